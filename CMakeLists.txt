@@ -1,0 +1,40 @@
+cmake_minimum_required(VERSION 3.24)
+project(shoestring LANGUAGES CXX)
+
+option(SHOESTRING_PYTHON "Build the Python extension" OFF)
+option(SHOESTRING_TESTS "Build the C++ tests" OFF)
+option(SHOESTRING_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include(cmake/dependencies.cmake)
+
+# Fusing a product into a sum would change decoded bits from one CPU to the next. Nothing here reads
+# floating-point exception flags or errno, and saying so lets plain loops vectorise.
+add_library(shoestring_flags INTERFACE)
+target_compile_options(shoestring_flags INTERFACE
+  -ffp-contract=off -fno-trapping-math -fno-math-errno
+  -Wall -Wextra -Wconversion $<$<BOOL:${SHOESTRING_WERROR}>:-Werror>)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(shoestring STATIC ${sources})
+add_library(shoestring::shoestring ALIAS shoestring)
+target_compile_features(shoestring PUBLIC cxx_std_20)
+target_include_directories(shoestring PUBLIC include PRIVATE src)
+target_include_directories(shoestring SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_link_libraries(shoestring PRIVATE shoestring_flags hwy::hwy Threads::Threads)
+
+if(SHOESTRING_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+
+if(SHOESTRING_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,53 @@
+# Each dependency is taken from the system if it is there, else downloaded at a pinned release. If
+# neither works, the build stops and names the package to install.
+include(FetchContent)
+
+function(shoestring_download name url package)
+  set(archive "${CMAKE_BINARY_DIR}/downloads/${name}.tar.gz")
+  if(NOT EXISTS "${archive}")
+    message(STATUS "${name} is not installed; downloading ${url}")
+    file(DOWNLOAD "${url}" "${archive}.part" STATUS status TLS_VERIFY ON INACTIVITY_TIMEOUT 30)
+    list(POP_FRONT status code)
+    if(NOT code EQUAL 0)
+      message(FATAL_ERROR "${name} is not installed, and downloading it failed: ${status}. "
+                          "Install it and try again; on Debian or Ubuntu: apt install ${package}")
+    endif()
+    file(RENAME "${archive}.part" "${archive}")
+  endif()
+  # Unpack only: the caller decides what to build.
+  FetchContent_Declare(${name} URL "${archive}" SOURCE_SUBDIR none DOWNLOAD_EXTRACT_TIMESTAMP ON)
+  FetchContent_MakeAvailable(${name})
+  set(${name}_SOURCE_DIR "${${name}_SOURCE_DIR}" PARENT_SCOPE)
+endfunction()
+
+find_package(Threads REQUIRED)
+
+find_package(hwy 1.0.3 CONFIG QUIET)
+if(NOT hwy_FOUND)
+  shoestring_download(highway
+    https://github.com/google/highway/archive/refs/tags/1.2.0.tar.gz libhwy-dev)
+  foreach(part CONTRIB EXAMPLES INSTALL TESTS)
+    set(HWY_ENABLE_${part} OFF CACHE BOOL "")
+  endforeach()
+  add_subdirectory("${highway_SOURCE_DIR}" highway EXCLUDE_FROM_ALL)
+  if(NOT TARGET hwy::hwy)
+    add_library(hwy::hwy ALIAS hwy)
+  endif()
+endif()
+
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+if(NOT XXHASH_INCLUDE_DIR)
+  shoestring_download(xxhash
+    https://github.com/Cyan4973/xxHash/archive/refs/tags/v0.8.2.tar.gz libxxhash-dev)
+  set(XXHASH_INCLUDE_DIR "${xxhash_SOURCE_DIR}")
+endif()
+
+if(SHOESTRING_TESTS)
+  find_package(GTest CONFIG QUIET)
+  if(NOT TARGET GTest::gmock_main)
+    shoestring_download(googletest
+      https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz libgmock-dev)
+    set(INSTALL_GTEST OFF CACHE BOOL "")
+    add_subdirectory("${googletest_SOURCE_DIR}" googletest EXCLUDE_FROM_ALL)
+  endif()
+endif()

@@ -1,0 +1,49 @@
+// Packing with error feedback.
+#pragma once
+
+#include <memory>
+
+#include "shoestring/extras.h"
+#include "shoestring/options.h"
+#include "shoestring/packet.h"
+#include "shoestring/tensor.h"
+
+namespace shoestring {
+
+// Packs one update after another. What a packet could not carry stays behind as a residual and is
+// added to the next update of that name, so over time everything gets through.
+//
+// It suits updates that are computed from what the receiver holds, such as gradients or federated
+// rounds. Calls from several threads take turns.
+class Sender {
+ public:
+  // Throws Error if the options contradict each other.
+  explicit Sender(const PackOptions& options = {});
+  Sender(Sender&&) noexcept;
+  Sender& operator=(Sender&&) noexcept;
+  ~Sender();
+
+  // As the free functions, but these throw NonFinite if a value that differs from the base is not
+  // finite, and Error if a name comes back with another dtype or shape.
+  Bytes pack(const Tensors& tensors, const Tensors* base = nullptr, const Extras& extras = {});
+  void pack_into(const PacketAllocator& allocate, const Tensors& tensors,
+                 const Tensors* base = nullptr, const Extras& extras = {});
+
+  // Says that `packet` never counted: the changes that it made to floating-point tensors go back
+  // into the residual. The latest packet can always be reclaimed, and up to 15 before it while
+  // their records are small.
+  //
+  // Throws CorruptPacket, and Error for a packet that is foreign, too old or already reclaimed.
+  void reclaim(ByteSpan packet);
+
+  // The options (but for `threads`) and all state. A loaded Sender goes on to write the same
+  // packets. `load` throws CorruptPacket and Unsupported.
+  Bytes save() const;
+  static Sender load(ByteSpan saved, int threads = 1);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace shoestring

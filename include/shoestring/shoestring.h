@@ -1,0 +1,10 @@
+// The whole public API.
+#pragma once
+
+#include "shoestring/aggregator.h"
+#include "shoestring/error.h"
+#include "shoestring/extras.h"
+#include "shoestring/options.h"
+#include "shoestring/packet.h"
+#include "shoestring/sender.h"
+#include "shoestring/tensor.h"

@@ -1,0 +1,67 @@
+// Tensors as the library takes and returns them.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shoestring {
+
+using Bytes = std::vector<uint8_t>;
+using ByteSpan = std::span<const uint8_t>;
+using Shape = std::vector<uint64_t>;
+
+// The numbers are the packet format's, and permanent.
+enum class DType : uint8_t {
+  kFloat32 = 0,
+  kFloat64 = 1,
+  kFloat16 = 2,
+  kBFloat16 = 3,
+  kFloat8E4M3FN = 4,
+  kFloat8E5M2 = 5,
+  kFloat8E4M3FNUZ = 6,
+  kFloat8E5M2FNUZ = 7,
+  kFloat8E8M0FNU = 8,
+  kBool = 9,
+  kInt8 = 10,
+  kInt16 = 11,
+  kInt32 = 12,
+  kInt64 = 13,
+  kUInt8 = 14,
+  kUInt16 = 15,
+  kUInt32 = 16,
+  kUInt64 = 17,
+  kComplex64 = 18,
+  kComplex128 = 19,
+};
+
+// Names are those of NumPy and torch: "float32", "bfloat16", "float8_e4m3fn", "int64", "bool".
+std::string_view dtype_name(DType dtype);
+std::optional<DType> find_dtype(std::string_view name);
+
+// A read-only view of an array in host memory. Copying a Tensor never copies its values.
+struct Tensor {
+  std::string name{};  // UTF-8
+  DType dtype = DType::kFloat32;
+  Shape shape{};
+  const void* data = nullptr;      // the element at index (0, ..., 0), in any alignment
+  std::vector<int64_t> strides{};  // in elements, of any sign; empty for row-major order
+  // Keeps `data` alive. Set on every tensor that the library returns, whose memory is row-major
+  // and the caller's alone to write to. Optional on inputs.
+  std::shared_ptr<const void> owner{};
+
+  uint64_t size() const;  // in elements
+  uint64_t nbytes() const;
+};
+
+// A model or an update: tensors with distinct names, or a list of them known by position.
+struct Tensors {
+  std::vector<Tensor> items{};
+  bool is_list = false;  // if set, names are ignored on the way in and empty on the way out
+};
+
+}  // namespace shoestring

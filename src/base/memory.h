@@ -1,0 +1,39 @@
+// Memory for whole tensors and for the working space of one tile.
+#pragma once
+
+#include <cstddef>
+#include <cstdlib>
+#include <memory>
+
+#include "shoestring/tensor.h"
+
+namespace shoestring {
+
+struct Free {
+  void operator()(void* memory) const { std::free(memory); }
+};
+
+// An owned array of trivial values.
+template <class T>
+using Buffer = std::unique_ptr<T[], Free>;
+
+void* allocate_bytes(size_t count, size_t size, bool zeroed);
+
+template <class T>
+Buffer<T> allocate(size_t count) {
+  return Buffer<T>(static_cast<T*>(allocate_bytes(count, sizeof(T), false)));
+}
+
+// A large block of zeros costs nothing until it is written to.
+template <class T>
+Buffer<T> allocate_zeros(size_t count) {
+  return Buffer<T>(static_cast<T*>(allocate_bytes(count, sizeof(T), true)));
+}
+
+// Zeros for a result, on huge pages if there are enough of them.
+std::shared_ptr<uint8_t> share_zeros(size_t nbytes);
+
+// Empties `bytes` and hands its pages to the system at once, which `free` would not do.
+void release(Bytes& bytes);
+
+}  // namespace shoestring

@@ -1,0 +1,93 @@
+#include "base/tensor.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/dtype.h"
+#include "base/memory.h"
+#include "base/text.h"
+#include "shoestring/error.h"
+
+namespace shoestring {
+
+uint64_t Tensor::size() const {
+  uint64_t count = 1;
+  for (const uint64_t length : shape) count *= length;
+  return count;
+}
+
+uint64_t Tensor::nbytes() const { return size() * size_of(dtype); }
+
+bool is_possible(DType dtype, const Shape& shape) {
+  uint64_t room = ((uint64_t{1} << 62) - 1) / size_of(dtype);
+  for (const uint64_t length : shape) room /= std::max<uint64_t>(length, 1);
+  return room > 0 && shape.size() <= kMaxAxes;
+}
+
+Tensors checked(const Tensors& tensors) {
+  Tensors named = tensors;
+  for (size_t position = 0; position < named.items.size(); ++position) {
+    Tensor& tensor = named.items[position];
+    if (named.is_list) tensor.name = std::to_string(position);
+    const auto refuse = [&](const char* why) {
+      throw Error("tensor " + quote(tensor.name) + " " + why);
+    };
+    if (!is_utf8(tensor.name)) refuse("has a name that is not UTF-8");
+    if (!is_possible(tensor.dtype, tensor.shape)) refuse("has too many axes or elements");
+    if (tensor.data == nullptr && tensor.size() != 0) refuse("has no data");
+    if (!tensor.strides.empty() && tensor.strides.size() != tensor.shape.size()) {
+      refuse("needs one stride for each axis, or none");
+    }
+  }
+  index_names(named);
+  return named;
+}
+
+NameIndex index_names(const Tensors& tensors) {
+  NameIndex index(tensors.items.size());
+  for (const Tensor& tensor : tensors.items) {
+    if (!index.try_emplace(tensor.name, index.size()).second) {
+      throw Error("two tensors are named " + quote(tensor.name));
+    }
+  }
+  return index;
+}
+
+Tensors allocate_tensors(Tensors like) {
+  // Tensors too small for huge pages of their own share slabs. The smallest stay out, so that
+  // keeping a counter does not keep a slab.
+  constexpr size_t kSmallest = size_t{32} << 10;
+  constexpr size_t kSlab = size_t{8} << 20;
+  std::vector<Tensor*> sharing;
+  size_t slab_size = 0;
+  const auto padded = [](const Tensor* tensor) { return (tensor->nbytes() + 63) / 64 * 64; };
+  const auto close_slab = [&] {
+    const std::shared_ptr<uint8_t> slab = share_zeros(std::exchange(slab_size, 0));
+    const uint8_t* next = slab.get();
+    for (Tensor* tensor : std::exchange(sharing, {})) {
+      tensor->owner = slab;
+      tensor->data = std::exchange(next, next + padded(tensor));
+    }
+  };
+
+  for (Tensor& tensor : like.items) {
+    tensor = {like.is_list ? "" : std::move(tensor.name), tensor.dtype, std::move(tensor.shape)};
+    if (tensor.nbytes() < kSmallest || tensor.nbytes() >= kSlab) {
+      tensor.owner = share_zeros(tensor.nbytes());
+      tensor.data = tensor.owner.get();
+      continue;
+    }
+    sharing.push_back(&tensor);
+    slab_size += padded(&tensor);
+    if (slab_size >= kSlab) close_slab();
+  }
+  close_slab();
+  return like;
+}
+
+uint8_t* writable(const Tensor& tensor, size_t position) {
+  return static_cast<uint8_t*>(const_cast<void*>(tensor.data)) +
+         (position * size_of(value_type(tensor.dtype)));
+}
+
+}  // namespace shoestring

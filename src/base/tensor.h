@@ -1,0 +1,34 @@
+// Checking callers' tensors, finding them by name, and making new ones.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "shoestring/tensor.h"
+
+namespace shoestring {
+
+inline constexpr size_t kMaxAxes = 64;
+
+// Whether a tensor of this shape can exist: its axes are few enough, and its size in bytes, with
+// empty axes taken as 1, is below 2^62.
+bool is_possible(DType dtype, const Shape& shape);
+
+// A copy of the views in which a list's tensors are named by position, so that everything behind
+// the public API can go by name. Throws Error if a view is invalid or a name comes twice.
+Tensors checked(const Tensors& tensors);
+
+using NameIndex = std::unordered_map<std::string, size_t>;
+NameIndex index_names(const Tensors& tensors);
+
+// Turns names, dtypes and shapes into a result for the caller: row-major tensors of zeros that own
+// their memory, with no names if they are a list.
+Tensors allocate_tensors(Tensors like);
+
+// Where value `position` lies in a tensor from `allocate_tensors`.
+uint8_t* writable(const Tensor& tensor, size_t position = 0);
+
+}  // namespace shoestring

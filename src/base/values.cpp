@@ -1,0 +1,96 @@
+#include "base/values.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/bytes.h"
+#include "base/dtype.h"
+
+namespace shoestring {
+
+const void* zeros() {
+  static constexpr Block kZeros{};
+  return kZeros.bytes.data();
+}
+
+uint64_t count_values(DType dtype, const Shape& shape) {
+  uint64_t count = size_of(dtype) / size_of(value_type(dtype));
+  for (const uint64_t length : shape) count *= length;
+  return count;
+}
+
+Values::Values(const Tensor& tensor)
+    : data_(static_cast<const uint8_t*>(tensor.data)), size_(size_of(value_type(tensor.dtype))) {
+  if (tensor.size() == 0) return;
+  const auto value_size = static_cast<ptrdiff_t>(size_);
+  const auto element_size = static_cast<ptrdiff_t>(size_of(tensor.dtype));
+
+  // Axes that continue each other in memory are merged, so a row-major tensor ends up with one.
+  axes_.push_back({static_cast<size_t>(element_size / value_size), value_size});
+  for (size_t axis = tensor.shape.size(); axis-- > 0;) {
+    const size_t length = tensor.shape[axis];
+    if (length == 1) continue;
+    Axis& inner = axes_.back();
+    const ptrdiff_t continued = inner.stride * static_cast<ptrdiff_t>(inner.length);
+    const ptrdiff_t stride =
+        tensor.strides.empty() ? continued : tensor.strides[axis] * element_size;
+    if (stride == continued) {
+      inner.length *= length;
+    } else if (inner.length == 1) {
+      inner = {length, stride};
+    } else {
+      axes_.push_back({length, stride});
+    }
+  }
+  const bool aligned = reinterpret_cast<uintptr_t>(data_) % size_ == 0;
+  if (axes_.size() == 1 && axes_[0].stride == value_size && aligned) axes_.clear();
+}
+
+const uint8_t* Values::locate(size_t position) const {
+  if (axes_.empty()) return data_ + (position * size_);
+  ptrdiff_t offset = 0;
+  for (const Axis& axis : axes_) {
+    offset += static_cast<ptrdiff_t>(position % axis.length) * axis.stride;
+    position /= axis.length;
+  }
+  return data_ + offset;
+}
+
+const void* Values::read(size_t first, size_t count, Block& scratch) const {
+  if (!present()) return zeros();
+  if (axes_.empty()) return locate(first);
+  copy(first, count, scratch.data());
+  return scratch.data();
+}
+
+void Values::copy(size_t first, size_t count, void* out) const {
+  if (axes_.empty()) {
+    std::memcpy(out, locate(first), count * size_);
+    return;
+  }
+  with_word(size_, [&]<class Word>(Word) {
+    const auto [length, stride] = axes_.front();
+    for (size_t done = 0; done < count;) {
+      const uint8_t* from = locate(first + done);
+      const size_t run = std::min(count - done, length - ((first + done) % length));
+      for (size_t i = 0; i < run; ++i) {
+        store(load<Word>(from + (static_cast<ptrdiff_t>(i) * stride)), out, done + i);
+      }
+      done += run;
+    }
+  });
+}
+
+const void* Values::gather(const size_t* positions, size_t count, Block& scratch) const {
+  if (!present()) return zeros();
+  with_word(size_, [&]<class Word>(Word) {
+    const uint8_t* all = contiguous();
+    for (size_t i = 0; i < count; ++i) {
+      const Word value = all ? load<Word>(all, positions[i]) : load<Word>(locate(positions[i]));
+      store(value, scratch.data(), i);
+    }
+  });
+  return scratch.data();
+}
+
+}  // namespace shoestring

@@ -1,0 +1,66 @@
+// A tensor as a flat row-major sequence of real values, whatever its strides.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "shoestring/tensor.h"
+
+namespace shoestring {
+
+// Values are worked on at most this many at a time, so that they stay in the fastest cache.
+inline constexpr size_t kBlock = 2048;
+
+// Room for a block of values of any dtype. Left uninitialised, for speed.
+struct Block {
+  alignas(64) std::array<uint8_t, kBlock * sizeof(double)> bytes;
+
+  void* data() { return bytes.data(); }
+};
+
+// A block of zeros, which are zeros in every dtype.
+const void* zeros();
+
+// The number of real values: that of the elements, or twice that if they are complex.
+uint64_t count_values(DType dtype, const Shape& shape);
+
+class Values {
+ public:
+  // An absent tensor, which reads as zeros.
+  Values() = default;
+  // `tensor` must be valid, and its memory must outlive this.
+  explicit Values(const Tensor& tensor);
+  // Values of `size` bytes that follow each other at `data`.
+  Values(const void* data, size_t size) : data_(static_cast<const uint8_t*>(data)), size_(size) {}
+
+  bool present() const { return size_ != 0; }
+
+  // Values `first` to `first + count`, aligned: where they lie if possible, else in `scratch`.
+  // `count` is at most kBlock.
+  const void* read(size_t first, size_t count, Block& scratch) const;
+
+  // The same for any count, always copied. The tensor must be present.
+  void copy(size_t first, size_t count, void* out) const;
+
+  // The values at `count` positions, at most kBlock of them.
+  const void* gather(const size_t* positions, size_t count, Block& scratch) const;
+
+  // All values, or nullptr unless they lie in order and aligned.
+  const uint8_t* contiguous() const { return axes_.empty() ? data_ : nullptr; }
+
+ private:
+  struct Axis {
+    size_t length;
+    ptrdiff_t stride;  // in bytes
+  };
+
+  const uint8_t* locate(size_t position) const;
+
+  const uint8_t* data_ = nullptr;
+  size_t size_ = 0;
+  std::vector<Axis> axes_;  // innermost first; none if contiguous
+};
+
+}  // namespace shoestring

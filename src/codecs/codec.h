@@ -1,0 +1,65 @@
+// The interface of a codec, and the table of them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "base/memory.h"
+#include "codecs/tiling.h"
+#include "codecs/update.h"
+#include "shoestring/tensor.h"
+
+namespace shoestring {
+
+// At most kBlock scattered values of a tile, each at a place of its own.
+struct Changes {
+  size_t count;
+  const size_t* positions;  // in the tensor
+  const void* values;
+  const void* base;
+};
+
+// Where a decoder delivers one tile, in the tensor's dtype. The tile comes either as runs that
+// cover it, or as one call to `keep_base` followed by any changes.
+class Sink {
+ public:
+  virtual ~Sink() = default;
+  // Where to build a run, so that `put` need not copy it.
+  virtual void* room_for(const Run& /*run*/, Block& scratch) { return scratch.data(); }
+  virtual void put(const Run& run, const void* values) = 0;
+  virtual void keep_base() = 0;
+  virtual void change(const Changes& changes) = 0;
+};
+
+// Codecs hold no state. No bytes at all is a valid tile in each, and means "as the base".
+class Codec {
+ public:
+  virtual ~Codec() = default;
+
+  // The smaller the positive `tolerance`, the closer the result; each codec says how.
+  virtual Bytes encode(const Update& update, const Tile& tile, double tolerance) const = 0;
+
+  // Takes untrusted bytes, and throws CorruptPacket or Unsupported.
+  virtual void decode(ByteSpan bytes, const Reference& reference, const Tile& tile,
+                      Sink& sink) const = 0;
+};
+
+// Permanent. 0 is taken: it marks a tied entry.
+enum class CodecId : uint8_t { kLossless = 1, kAuto = 2, kRelative = 3 };
+
+struct CodecRow {
+  CodecId id;
+  std::string_view name;
+  const Codec& (*codec)();
+  bool lossy;  // if so, it takes finite floating-point values only
+};
+
+std::span<const CodecRow> codec_table();
+
+// Throws Unsupported if the table has no such id.
+const CodecRow& find_codec(uint64_t id);
+inline const CodecRow& find_codec(CodecId id) { return find_codec(static_cast<uint64_t>(id)); }
+
+}  // namespace shoestring

@@ -1,0 +1,28 @@
+// Decoding a tile into memory.
+#pragma once
+
+#include <cstdint>
+
+#include "base/memory.h"
+#include "codecs/codec.h"
+
+namespace shoestring {
+
+// Writes the tile to its place in the row-major `tensor`, which starts as zeros if there is no
+// base.
+void decode_into(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile,
+                 void* tensor);
+
+// A tile's values on their own.
+class DecodedTile {
+ public:
+  DecodedTile(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile);
+
+  const void* operator[](const Run& run) const { return values_.get() + (run.offset * size_); }
+
+ private:
+  size_t size_;
+  Buffer<uint8_t> values_;
+};
+
+}  // namespace shoestring

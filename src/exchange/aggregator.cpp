@@ -1,0 +1,175 @@
+#include "shoestring/aggregator.h"
+
+#include <array>
+#include <cmath>
+#include <mutex>
+
+#include "base/parallel.h"
+#include "base/text.h"
+#include "exchange/mean.h"
+#include "exchange/staged_tile.h"
+#include "packet/read.h"
+#include "shoestring/error.h"
+
+namespace shoestring {
+namespace {
+
+struct Account {
+  Tensor tensor;                 // the base's, or with no base just a name, dtype and shape
+  std::unique_ptr<Mean> mean{};  // from its first sender of any weight
+};
+
+}  // namespace
+
+struct Aggregator::State {
+  State(const Tensors* given_base, Divisor divisor, const UnpackOptions& options)
+      : base(open_base(given_base, options.threads)), divisor(divisor), options(options) {
+    if (!base) return;
+    is_list = base->tensors().is_list;
+    for (const Tensor& tensor : base->tensors().items) account_of(tensor);
+  }
+
+  Account& account_of(const Tensor& tensor) {
+    const auto [name, is_new] = names.try_emplace(tensor.name, accounts.size());
+    if (is_new) accounts.push_back({tensor});
+    return accounts[name->second];
+  }
+
+  // Throws unless the packet belongs with the base and the packets so far.
+  void admit(Packet& packet) const {
+    if (packet.header.base) {
+      bind(packet, base);
+    } else if (base) {
+      base->check_form(packet.header.is_list);
+      for (const Entry& entry : packet.entries) base->match(entry.tensor);
+      throw WrongBase("the packet was packed without a base, but this Aggregator has one");
+    } else {
+      admit_without_base(packet);
+    }
+  }
+
+  void admit_without_base(const Packet& packet) const {
+    if (is_list && *is_list != packet.header.is_list) {
+      throw Error("packets of lists and packets of named tensors cannot be averaged together");
+    }
+    double nbytes = 0;
+    for (const Account& account : accounts) nbytes += static_cast<double>(account.tensor.nbytes());
+    for (const Entry& entry : packet.entries) {
+      const Tensor& tensor = entry.tensor;
+      if (const auto found = names.find(tensor.name); found != names.end()) {
+        const Tensor& known = accounts[found->second].tensor;
+        if (tensor.dtype == known.dtype && tensor.shape == known.shape) continue;
+        throw Error(describe_mismatch(tensor, known, "in earlier packets"));
+      }
+      if (is_list && divisor == Divisor::kAll) {
+        throw Error("unknown name: tensor " + quote(tensor.name) + " is not in the first packet; " +
+                    "if senders cover different tensors, give a base or the divisor \"tensor\"");
+      }
+      nbytes += static_cast<double>(tensor.nbytes());
+    }
+    check_decoded_size(nbytes, options.max_decoded_bytes);
+  }
+
+  void finish_tile(const Account& account, const Tile& tile, const Tensor& out) const {
+    const Values origin = base ? Values(account.tensor) : Values();
+    Block scratch;
+    tile.for_each_run([&](const Run& run) {
+      uint8_t* place = writable(out, run.position);
+      if (!account.mean) {
+        origin.copy(run.position, run.count, place);
+      } else if (!account.mean->finish(run, origin.read(run.position, run.count, scratch),
+                                       total_weight, place)) {
+        throw NonFinite("the weighted sum of tensor " + quote(account.tensor.name) + " overflowed");
+      }
+    });
+  }
+
+  const std::optional<Base> base;
+  const Divisor divisor;
+  const UnpackOptions options;
+
+  std::optional<bool> is_list;  // known from the base or the first packet
+  std::vector<Account> accounts;
+  NameIndex names;
+  double total_weight = 0;
+  Stage stage;
+  std::mutex mutex;
+};
+
+Divisor parse_divisor(std::string_view name) {
+  constexpr std::array<std::string_view, 3> kNames = {"all", "tensor", "element"};
+  return static_cast<Divisor>(choose("divisor", name, kNames));
+}
+
+Aggregator::Aggregator(const Tensors* base, Divisor divisor, const UnpackOptions& options)
+    : state_(std::make_unique<State>(base, divisor, options)) {}
+Aggregator::Aggregator(Aggregator&&) noexcept = default;
+Aggregator& Aggregator::operator=(Aggregator&&) noexcept = default;
+Aggregator::~Aggregator() = default;
+
+void Aggregator::add(ByteSpan packet, double weight) {
+  State& state = *state_;
+  const std::scoped_lock lock(state.mutex);
+  const DefaultFloatMode mode;
+  if (!(weight >= 0 && std::isfinite(weight))) {
+    throw Error("a weight must be finite and not negative or NaN, but this one is " +
+                describe(weight));
+  }
+  if (!std::isfinite(state.total_weight + weight)) throw Error("the total weight would overflow");
+  Packet read = read_packet(packet);
+  state.admit(read);
+
+  const std::vector<CodedTile> tiles = tiles_of(read);
+  std::vector<StagedTile> staged(tiles.size());
+  state.stage.reset(values_in(tiles));
+  for_each_tile(read, tiles, state.options.threads, [&](size_t i) {
+    staged[i].check(read.entries[tiles[i].entry], tiles[i], state.stage);
+  });
+  if (weight == 0) return;
+
+  std::vector<Mean*> means;
+  for (const Entry& entry : read.entries) {
+    Account& account = state.account_of(entry.tensor);
+    if (!account.mean) account.mean = make_mean(entry.tensor, state.divisor);
+    account.mean->begin(weight, entry.nonnegative);
+    means.push_back(account.mean.get());
+  }
+  for_each_tile(read, tiles, state.options.threads, [&](size_t i) {
+    staged[i].count(read.entries[tiles[i].entry], tiles[i], *means[tiles[i].entry]);
+  });
+  state.is_list = read.header.is_list;
+  state.total_weight += weight;
+}
+
+Tensors Aggregator::finish() const {
+  State& state = *state_;
+  const std::scoped_lock lock(state.mutex);
+  const DefaultFloatMode mode;
+  if (state.total_weight == 0) {
+    throw Error("the total weight is zero: add a packet with a weight above 0 before finishing");
+  }
+  if (state.base && state.base->identify(state.options.threads) != state.base->id()) {
+    throw WrongBase(
+        "the base has changed since this Aggregator was made; give it a copy of a model that goes "
+        "on training");
+  }
+
+  Tensors means{.is_list = state.is_list.value_or(false)};
+  std::vector<std::pair<size_t, Tile>> tiles;
+  uint64_t values = 0;
+  for (const Account& account : state.accounts) {
+    const Tensor& like = account.tensor;
+    const Tiling tiling(like.dtype, like.shape);
+    for (size_t i = 0; i < tiling.size(); ++i) tiles.emplace_back(means.items.size(), tiling[i]);
+    values += tiling.values();
+    means.items.push_back(like);
+  }
+  means = allocate_tensors(std::move(means));
+  parallel_for(tiles.size(), threads_for(values, state.options.threads), [&](size_t i) {
+    const auto& [index, tile] = tiles[i];
+    state.finish_tile(state.accounts[index], tile, means.items[index]);
+  });
+  return means;
+}
+
+}  // namespace shoestring

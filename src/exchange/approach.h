@@ -1,0 +1,29 @@
+// Finding the setting at which a costly measurement comes just under a limit.
+#pragma once
+
+#include <functional>
+
+namespace shoestring {
+
+struct Interval {
+  double low;
+  double high;
+};
+
+using Curve = std::function<double(double)>;
+
+// Where the rising `curve` crosses `aim`, or the nearer end of the interval.
+double invert(const Curve& curve, double aim, Interval interval);
+
+struct Ceiling {
+  double limit;
+  double slack;  // how far under the limit is close enough; stubborn curves get up to 8 times this
+};
+
+// Searches the interval for a cost just under the limit. `measure` gives the true cost, which
+// mostly rises with the setting. `predict` is a cheap guess that may learn from each measurement.
+//
+// Returns whether any setting met the limit. If so, the last one measured is the best found.
+bool approach(Ceiling ceiling, Interval interval, const Curve& predict, const Curve& measure);
+
+}  // namespace shoestring

@@ -1,0 +1,109 @@
+#include "exchange/cap.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <map>
+
+#include "exchange/step_search.h"
+
+namespace shoestring {
+namespace {
+
+using Group = std::vector<Draft*>;
+
+uint64_t fraction_of(uint64_t bytes, double fraction) {
+  return std::min(bytes, static_cast<uint64_t>(static_cast<double>(bytes) * fraction));
+}
+
+bool is_full(uint64_t cost, uint64_t limit) { return cost >= fraction_of(limit, 0.985); }
+
+// Gives running statistics the finest relative precision that is worth its part of the cap.
+bool try_relative(Drafts statistics, uint64_t limit, int threads) {
+  struct Offer {
+    double tolerance;
+    double part_of_cap;
+  };
+  constexpr std::array<Offer, 6> kOffers = {{{0x1p-16, 1.0 / 32},
+                                             {0x1p-12, 1.0 / 16},
+                                             {0x1p-9, 1.0 / 12},
+                                             {0x1p-7, 1.0 / 8},
+                                             {0x1p-5, 1.0 / 4},
+                                             {0x1p-4, 1.0 / 3}}};
+  return try_exact(statistics, limit / 32, threads) ||
+         std::ranges::any_of(kOffers, [&](const Offer& offer) {
+           return try_codec(statistics, CodecId::kRelative, offer.tolerance,
+                            fraction_of(limit, offer.part_of_cap), threads);
+         });
+}
+
+void fit_role(Group group, uint64_t limit, int threads) {
+  if (try_exact(group, limit, threads)) return;
+  // Buffers are not terms of one loss: each has a unit of its own.
+  const Steps steps = group[0]->entry.role == Role::kBuffer ? Steps::kProportional : Steps::kShared;
+  while (!group.empty()) {
+    fill_with_auto(group, steps, limit, threads);
+
+    // Some tensors, constant or barely touched, are smaller exact. The others get what that frees.
+    const uint64_t limit_before = limit;
+    std::erase_if(group, [&](Draft* draft) {
+      const uint64_t cost = cost_of(draft->tiles);
+      if (cost == 0 || !try_exact({&draft, 1}, cost, threads)) return false;
+      limit -= cost_of(draft->tiles);
+      return true;
+    });
+    if (limit == limit_before || is_full(cost_of(group), limit)) return;
+  }
+}
+
+// Roles share bytes, not a step, so that scales do not matter. Shares go by the square root of a
+// role's size: a small one is cheap to send well.
+void fit_roles(Drafts drafts, uint64_t limit, int threads) {
+  std::map<Role, Group> by_role;
+  for (Draft* draft : drafts) by_role[draft->entry.role].push_back(draft);
+  std::vector<Group> groups;
+  groups.reserve(by_role.size());
+  for (auto& [role, group] : by_role) groups.push_back(std::move(group));
+  const auto weight = [](const Group& group) { return std::sqrt(values_in(group)); };
+  std::ranges::stable_sort(groups, {}, weight);
+
+  // What a role leaves goes to the next. If the last ones leave much, the rest get another turn.
+  for (uint64_t open = limit; !groups.empty();) {
+    uint64_t left = open;
+    for (size_t i = 0; i < groups.size(); ++i) {
+      double weights = 0;
+      for (const Group& group : std::span(groups).subspan(i)) weights += weight(group);
+      fit_role(groups[i], fraction_of(left, weight(groups[i]) / weights), threads);
+      left -= cost_of(groups[i]);
+    }
+    if (is_full(limit - left, limit)) return;
+    const size_t settled = std::erase_if(groups, [&](const Group& group) {
+      const bool exact = std::ranges::all_of(group, &Draft::is_exact);
+      if (exact) open -= cost_of(group);
+      return exact;
+    });
+    if (settled == 0) return;
+  }
+}
+
+}  // namespace
+
+void fit_cap(Drafts drafts, uint64_t limit, int threads) {
+  Group statistics;
+  Group others;
+  for (Draft* draft : drafts) (draft->is_statistic() ? statistics : others).push_back(draft);
+  const bool mixed = std::ranges::any_of(
+      drafts, [&](const Draft* draft) { return draft->entry.role != drafts[0]->entry.role; });
+  if (mixed && try_exact(drafts, limit, threads)) return;
+
+  if (!statistics.empty() && !others.empty() && try_relative(statistics, limit, threads)) {
+    fit_roles(others, limit - cost_of(statistics), threads);
+    if (!std::ranges::all_of(others, &Draft::is_exact)) return;
+    // With nothing else left to spend on, the statistics take the rest.
+    fit_roles(statistics, limit - cost_of(others), threads);
+    return;
+  }
+  fit_roles(drafts, limit, threads);
+}
+
+}  // namespace shoestring

@@ -1,0 +1,27 @@
+#include "base/parallel.h"
+#include "base/tensor.h"
+#include "exchange/packer.h"
+#include "shoestring/packet.h"
+
+namespace shoestring {
+
+void pack_into(const PacketAllocator& allocate, const Tensors& tensors, const Tensors* base,
+               const PackOptions& options, const Extras& extras) {
+  const DefaultFloatMode mode;
+  check_options(options);
+  Packer(checked(tensors), open_base(base, options.threads), options).write(extras, allocate);
+}
+
+Bytes pack(const Tensors& tensors, const Tensors* base, const PackOptions& options,
+           const Extras& extras) {
+  Bytes packet;
+  pack_into(resizing(packet), tensors, base, options, extras);
+  return packet;
+}
+
+uint64_t fingerprint(const Tensors& tensors, int threads) {
+  check_threads(threads);
+  return Base(tensors, threads).id().fingerprint;
+}
+
+}  // namespace shoestring

@@ -1,0 +1,53 @@
+#include "exchange/roles.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/dtype.h"
+#include "base/text.h"
+#include "shoestring/error.h"
+
+namespace shoestring {
+namespace {
+
+bool is_named_as_statistic(std::string_view name) {
+  constexpr std::array<std::string_view, 5> kEndings = {
+      "running_mean", "running_var", "num_batches_tracked", "moving_mean", "moving_variance"};
+  return std::ranges::any_of(kEndings, [&](std::string_view end) { return name.ends_with(end); });
+}
+
+// A state dict that has lost its names still shows a BatchNorm as two vectors and then a counter.
+bool is_batch_norm(const Tensor& mean, const Tensor& variance, const Tensor& counter) {
+  return is_float(mean.dtype) && mean.shape.size() == 1 && mean.dtype == variance.dtype &&
+         mean.shape == variance.shape && counter.dtype == DType::kInt64 && counter.shape.empty();
+}
+
+}  // namespace
+
+std::vector<Role> assign_roles(const Roles& roles, const Tensors& tensors,
+                               const std::optional<Base>& base) {
+  const std::vector<Tensor>& items = tensors.items;
+  std::vector<Role> assigned(items.size(), Role::kParameter);
+  if (const auto* role = std::get_if<Role>(&roles)) {
+    std::ranges::fill(assigned, *role);
+    return assigned;
+  }
+
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (is_named_as_statistic(items[i].name)) assigned[i] = Role::kBuffer;
+    if (tensors.is_list && i >= 2 && is_batch_norm(items[i - 2], items[i - 1], items[i])) {
+      assigned[i - 2] = assigned[i - 1] = assigned[i] = Role::kBuffer;
+    }
+  }
+  const NameIndex index = index_names(tensors);
+  for (const auto& [name, role] : std::get<0>(roles)) {
+    if (const auto found = index.find(name); found != index.end()) {
+      assigned[found->second] = role;
+    } else if (!base || !base->has(name)) {
+      throw Error("unknown name: roles mentions " + quote(name) + ", but there is no such tensor");
+    }
+  }
+  return assigned;
+}
+
+}  // namespace shoestring

@@ -1,0 +1,204 @@
+#include "shoestring/sender.h"
+
+#include <algorithm>
+#include <mutex>
+#include <ranges>
+
+#include "base/dtype.h"
+#include "base/parallel.h"
+#include "base/text.h"
+#include "codecs/auto/auto.h"
+#include "exchange/finite.h"
+#include "exchange/packer.h"
+#include "exchange/sender_state.h"
+#include "packet/read.h"
+#include "shoestring/error.h"
+
+namespace shoestring {
+namespace {
+
+std::vector<Values> find_residuals(const SenderState& state, const Tensors& tensors) {
+  std::vector<Values> residuals;
+  for (const Tensor& tensor : tensors.items) {
+    Values& values = residuals.emplace_back();
+    const auto found = state.names.find(tensor.name);
+    if (found == state.names.end()) continue;
+    const Residual& residual = state.residuals[found->second];
+    if (tensor.dtype != residual.tensor().dtype || tensor.shape != residual.tensor().shape) {
+      throw Error(describe_mismatch(tensor, residual.tensor(), "in this Sender's earlier packets") +
+                  "; use a new Sender");
+    }
+    values = residual.values();
+  }
+  return residuals;
+}
+
+void refuse_nonfinite(const Draft& draft) {
+  if (draft.update.finite) return;
+  UpdateReader reader(draft.update);
+  for (size_t index = 0; index < draft.tiling.size(); ++index) {
+    draft.tiling[index].for_each_run([&](const Run& run) {
+      reader.read(run);
+      check_finite(draft.entry.tensor.name, draft.update.reference.dtype, reader.values,
+                   reader.base, run.count, /*strict=*/false);
+    });
+  }
+}
+
+// Whether an entry's change can be decoded without its base. The auto codec's can, to within
+// float32's rounding, unless the sum is rounded further, raised to zero, or replaced verbatim.
+bool speaks_for_itself(const ReadEntry& entry, std::span<const CodedTile> tiles) {
+  if (!entry.reference.base.present()) return true;
+  if (entry.codec == CodecId::kLossless) return entry.payload.empty();
+  return entry.codec == CodecId::kAuto && size_of(entry.reference.dtype) >= 4 &&
+         !entry.nonnegative && std::ranges::none_of(tiles, has_verbatim_values, &CodedTile::bytes);
+}
+
+// Moves what the packet lacks into the residuals. It goes by the packet's own bytes, so the
+// residuals are true to what a receiver decodes, rounding included.
+Receipt settle(SenderState& state, const Packet& packet, std::span<const Draft> drafts) {
+  const std::vector<CodedTile> tiles = tiles_of(packet);
+  Receipt receipt;
+  auto next_tile = tiles.begin();
+  for (size_t i = 0; i < drafts.size(); ++i) {
+    const ReadEntry& entry = packet.entries[i];
+    const auto [name, is_new] = state.names.try_emplace(entry.tensor.name, state.residuals.size());
+    if (is_new) state.residuals.emplace_back(entry.tensor);
+    Receipt::Item& item = receipt.items.emplace_back(Receipt::Item{name->second});
+    const std::span own_tiles(next_tile, drafts[i].tiling.size());
+    next_tile += std::ssize(own_tiles);
+    if (!is_float(entry.reference.dtype)) continue;
+    if (entry.codec != CodecId::kLossless) state.residuals[item.residual].open();
+    if (!speaks_for_itself(entry, own_tiles)) item.changes.resize(own_tiles.size());
+  }
+
+  for_each_tile(packet, tiles, state.options.threads, [&](size_t i) {
+    const CodedTile& coded = tiles[i];
+    const ReadEntry& entry = packet.entries[coded.entry];
+    Receipt::Item& item = receipt.items[coded.entry];
+    Residual& residual = state.residuals[item.residual];
+    if (!residual.is_open() && item.changes.empty()) return;
+    const DecodedTile decoded(entry.codec, coded.bytes, entry.reference, coded.tile);
+    if (residual.is_open()) {
+      residual.keep_shortfall(drafts[coded.entry].update.values, decoded, coded.tile);
+    }
+    if (!item.changes.empty()) {
+      item.changes[coded.index] = record_change(entry.reference, decoded, coded.tile);
+    }
+  });
+  return receipt;
+}
+
+void forget_old_receipts(SenderState& state) {
+  constexpr size_t kMaxReceipts = 16;
+  size_t room = size_t{4} << 20;
+  for (const Residual& residual : state.residuals) room += residual.bytes().size() / 8;
+
+  size_t kept = 0;
+  size_t used = 0;
+  for (const Receipt& receipt : std::views::reverse(state.receipts)) {
+    for (const Receipt::Item& item : receipt.items) used += cost_of(item.changes);
+    if (kept == kMaxReceipts || (kept > 0 && used > room)) break;
+    ++kept;
+  }
+  while (state.receipts.size() > kept) state.receipts.pop_front();
+}
+
+void give_back(SenderState& state, Packet& packet, const Receipt& receipt) {
+  if (packet.entries.size() != receipt.items.size())
+    throw_malformed("a receipt is another packet's");
+  describe_entries(packet, [&](size_t i) -> const Tensor& {
+    return state.residuals[receipt.items[i].residual].tensor();
+  });
+  std::vector<CodedTile> tiles = tiles_of(packet);
+  for (CodedTile& coded : tiles) {
+    const Receipt::Item& item = receipt.items[coded.entry];
+    if (item.changes.empty()) continue;
+    ReadEntry& entry = packet.entries[coded.entry];
+    entry.codec = CodecId::kLossless;
+    entry.reference = {state.residuals[item.residual].real_type()};
+    coded.bytes = item.changes[coded.index];
+  }
+  std::erase_if(tiles, [&](const CodedTile& coded) {
+    return coded.bytes.empty() || !is_float(packet.entries[coded.entry].reference.dtype);
+  });
+
+  // A loaded receipt is untrusted, so every tile is tried before any counts.
+  for (const bool counts : {false, true}) {
+    for_each_tile(packet, tiles, state.options.threads, [&](size_t i) {
+      const ReadEntry& entry = packet.entries[tiles[i].entry];
+      const DecodedTile decoded(entry.codec, tiles[i].bytes, entry.reference, tiles[i].tile);
+      Residual& residual = state.residuals[receipt.items[tiles[i].entry].residual];
+      if (counts) residual.add(entry.reference.dtype, decoded, tiles[i].tile);
+    });
+    for (const CodedTile& coded : tiles)
+      state.residuals[receipt.items[coded.entry].residual].open();
+  }
+}
+
+}  // namespace
+
+struct Sender::State : SenderState {
+  explicit State(SenderState state) : SenderState(std::move(state)) { check_options(options); }
+
+  std::mutex mutex;
+};
+
+Sender::Sender(const PackOptions& options)
+    : state_(std::make_unique<State>(SenderState{options})) {}
+Sender::Sender(Sender&&) noexcept = default;
+Sender& Sender::operator=(Sender&&) noexcept = default;
+Sender::~Sender() = default;
+
+Bytes Sender::pack(const Tensors& tensors, const Tensors* base, const Extras& extras) {
+  Bytes packet;
+  pack_into(resizing(packet), tensors, base, extras);
+  return packet;
+}
+
+void Sender::pack_into(const PacketAllocator& allocate, const Tensors& tensors, const Tensors* base,
+                       const Extras& extras) {
+  const std::scoped_lock lock(state_->mutex);
+  const DefaultFloatMode mode;
+  const Tensors named = checked(tensors);
+  const std::optional<Base> opened = open_base(base, state_->options.threads);
+  Packer packer(named, opened, state_->options, find_residuals(*state_, named));
+  for (const Draft& draft : packer.drafts()) refuse_nonfinite(draft);
+  const ByteSpan bytes = packer.write(extras, allocate);
+
+  Packet packet = read_packet(bytes);
+  bind(packet, opened);
+  state_->receipts.push_back(settle(*state_, packet, packer.drafts()));
+  state_->receipts.back().checksum = checksum_of(bytes);
+  forget_old_receipts(*state_);
+}
+
+void Sender::reclaim(ByteSpan packet) {
+  const std::scoped_lock lock(state_->mutex);
+  Packet read = read_packet(packet);
+  auto& receipts = state_->receipts;
+  const auto found = std::ranges::find(receipts.rbegin(), receipts.rend(), checksum_of(packet),
+                                       &Receipt::checksum);
+  if (found == receipts.rend()) {
+    throw Error(
+        "this packet cannot be reclaimed: it is not one of this Sender's latest, or it has been "
+        "reclaimed already");
+  }
+  give_back(*state_, read, *found);
+  receipts.erase(std::next(found).base());
+}
+
+Bytes Sender::save() const {
+  const std::scoped_lock lock(state_->mutex);
+  return save_state(*state_);
+}
+
+Sender Sender::load(ByteSpan saved, int threads) {
+  SenderState state = load_state(saved);
+  state.options.threads = threads;
+  Sender sender;
+  sender.state_ = std::make_unique<State>(std::move(state));
+  return sender;
+}
+
+}  // namespace shoestring

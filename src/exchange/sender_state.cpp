@@ -1,0 +1,173 @@
+#include "exchange/sender_state.h"
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+
+#include "base/dtype.h"
+#include "codecs/arithmetic.h"
+#include "packet/envelope.h"
+#include "packet/fields.h"
+
+namespace shoestring {
+namespace {
+
+constexpr Envelope kEnvelope{"SHOS", 1, "Sender state"};
+
+enum Budget : uint8_t { kNone, kMaxBytes, kRatio, kBits, kSnr };
+
+void write_options(ByteWriter& out, const PackOptions& options) {
+  const auto write_real = [&](Budget budget, double value) {
+    out.byte(budget);
+    out.fixed(value);
+  };
+  if (options.max_bytes) {
+    out.byte(kMaxBytes);
+    out.fixed(*options.max_bytes);
+  } else if (options.ratio) {
+    write_real(kRatio, *options.ratio);
+  } else if (options.bits) {
+    write_real(kBits, *options.bits);
+  } else if (options.snr) {
+    write_real(kSnr, *options.snr);
+  } else {
+    out.byte(kNone);
+  }
+  out.byte(static_cast<uint8_t>(options.effort));
+
+  if (const auto* role = std::get_if<Role>(&options.roles)) {
+    out.varint(1 + static_cast<uint64_t>(*role));
+    return;
+  }
+  out.varint(0);
+  out.varint(std::get<0>(options.roles).size());
+  for (const auto& [name, role] : std::get<0>(options.roles)) {
+    out.text(name);
+    out.varint(static_cast<uint64_t>(role));
+  }
+}
+
+PackOptions read_options(ByteReader& in) {
+  PackOptions options;
+  const uint8_t budget = in.byte();
+  if (budget > kSnr) throw_newer("budget number " + std::to_string(budget));
+  if (budget == kMaxBytes) options.max_bytes = in.fixed<uint64_t>();
+  if (budget == kRatio) options.ratio = in.fixed<double>();
+  if (budget == kBits) options.bits = in.fixed<double>();
+  if (budget == kSnr) options.snr = in.fixed<double>();
+  options.effort = static_cast<Effort>(in.byte());
+  if (options.effort > Effort::kFast) throw_newer("an unknown effort");
+
+  if (const uint64_t role = in.varint(); role != 0) {
+    options.roles = read_role(role - 1);
+    return options;
+  }
+  for (size_t left = in.count(); left > 0; --left) {
+    const std::string name = in.text();
+    std::get<0>(options.roles)[name] = read_role(in.varint());
+  }
+  return options;
+}
+
+Residual read_residual(ByteReader& in) {
+  Tensor tensor{in.text()};
+  read_layout(in, tensor);
+  Residual residual(tensor);
+  const ByteSpan reals = in.sized();
+  if (reals.empty()) return residual;
+
+  const DType type = residual.real_type();
+  const size_t count = count_values(tensor.dtype, tensor.shape);
+  if (!is_float(value_type(tensor.dtype)) || reals.size() != count * size_of(type)) {
+    throw_malformed("a residual does not fit its tensor");
+  }
+  const bool finite = with_real(type, [&]<class Real>(Real) {
+    bool all = true;
+    for (size_t i = 0; i < count; ++i) all &= std::isfinite(load<Real>(reals.data(), i));
+    return all;
+  });
+  if (!finite) throw_malformed("a residual is not finite");
+  residual.open();
+  std::ranges::copy(reals, residual.bytes().begin());
+  return residual;
+}
+
+void write_receipt(ByteWriter& out, const Receipt& receipt) {
+  out.fixed(receipt.checksum);
+  out.varint(receipt.items.size());
+  for (const Receipt::Item& item : receipt.items) {
+    out.varint(item.residual);
+    out.varint(item.changes.size());
+    for (const Bytes& change : item.changes) out.sized(change);
+  }
+}
+
+Receipt read_receipt(ByteReader& in, std::span<const Residual> residuals) {
+  Receipt receipt{in.fixed<uint64_t>()};
+  receipt.items.resize(in.count());
+  for (Receipt::Item& item : receipt.items) {
+    item.residual = in.varint();
+    if (item.residual >= residuals.size()) throw_malformed("a receipt refers to no tensor");
+    const Tensor& tensor = residuals[item.residual].tensor();
+    item.changes.resize(in.count());
+    if (!item.changes.empty() && item.changes.size() != Tiling(tensor.dtype, tensor.shape).size()) {
+      throw_malformed("a receipt does not fit its tensor");
+    }
+    for (Bytes& change : item.changes) {
+      const ByteSpan bytes = in.sized();
+      change.assign(bytes.begin(), bytes.end());
+    }
+  }
+  return receipt;
+}
+
+}  // namespace
+
+Bytes save_state(const SenderState& state) {
+  // The residuals come last and are counted beforehand, so that they are copied only once.
+  ByteWriter receipts;
+  receipts.varint(state.receipts.size());
+  for (const Receipt& receipt : state.receipts) write_receipt(receipts, receipt);
+
+  ByteWriter out;
+  kEnvelope.begin(out);
+  write_options(out, state.options);
+  out.sized(receipts.bytes());
+  size_t size = out.bytes().size() + varint_size(UINT64_MAX) + kChecksumSize;
+  for (const Residual& residual : state.residuals) {
+    const Tensor& tensor = residual.tensor();
+    size += tensor.name.size() + residual.bytes().size() +
+            ((tensor.shape.size() + 3) * varint_size(UINT64_MAX));
+  }
+  out.reserve(size);
+  out.varint(state.residuals.size());
+  for (const Residual& residual : state.residuals) {
+    out.text(residual.tensor().name);
+    write_layout(out, residual.tensor());
+    out.sized(residual.bytes());
+  }
+  out.fixed(uint64_t{0});
+  Bytes saved = out.take();
+  seal(saved);
+  return saved;
+}
+
+SenderState load_state(ByteSpan saved) {
+  ByteReader in = kEnvelope.open(saved);
+  SenderState state{read_options(in)};
+  ByteReader receipts(in.sized());
+  for (size_t left = in.count(); left > 0; --left) {
+    const Residual& residual = state.residuals.emplace_back(read_residual(in));
+    if (!state.names.try_emplace(residual.tensor().name, state.names.size()).second) {
+      throw_malformed("two residuals have one name");
+    }
+  }
+  in.expect_end();
+  for (size_t left = receipts.count(); left > 0; --left) {
+    state.receipts.push_back(read_receipt(receipts, state.residuals));
+  }
+  receipts.expect_end();
+  return state;
+}
+
+}  // namespace shoestring

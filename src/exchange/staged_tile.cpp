@@ -1,0 +1,105 @@
+#include "exchange/staged_tile.h"
+
+#include <array>
+
+#include "base/dtype.h"
+#include "exchange/finite.h"
+
+namespace shoestring {
+namespace {
+
+class Counter final : public Sink {
+ public:
+  Counter(const Reference& reference, const Tile& tile, Mean& mean)
+      : reference_(reference), tile_(tile), mean_(mean) {}
+
+  void put(const Run& run, const void* values) override {
+    mean_.add(run, values, reference_.base.read(run.position, run.count, scratch_));
+  }
+
+  void keep_base() override {
+    if (is_float(reference_.dtype)) return;
+    tile_.for_each_run([&](const Run& run) {
+      const void* base = reference_.base.read(run.position, run.count, scratch_);
+      mean_.add(run, base, base);
+    });
+  }
+
+  void change(const Changes& changes) override {
+    std::array<Difference, kBlock> differences;
+    take_differences(reference_.dtype, changes, differences.data());
+    mean_.add(std::span(differences).first(changes.count));
+  }
+
+ private:
+  const Reference& reference_;
+  const Tile& tile_;
+  Mean& mean_;
+  Block scratch_;
+};
+
+}  // namespace
+
+void Stage::reset(size_t values) {
+  used_ = 0;
+  const size_t capacity = values / sizeof(Difference);
+  if (capacity <= capacity_) return;
+  differences_ = allocate<Difference>(capacity);
+  capacity_ = capacity;
+}
+
+std::span<Difference> Stage::take(size_t count) {
+  const size_t first = used_.fetch_add(count);
+  if (first + count > capacity_) return {};
+  return {&differences_[first], count};
+}
+
+class StagedTile::Checker final : public Sink {
+ public:
+  Checker(StagedTile& tile, const ReadEntry& entry, Stage& stage)
+      : tile_(tile), entry_(entry), dtype_(entry.reference.dtype), stage_(stage) {}
+
+  void put(const Run& run, const void* values) override {
+    tile_.is_kept_ = false;
+    check(values, entry_.reference.base.read(run.position, run.count, scratch_), run.count);
+  }
+
+  void keep_base() override { tile_.is_kept_ = is_float(dtype_); }
+
+  void change(const Changes& changes) override {
+    check(changes.values, changes.base, changes.count);
+    const std::span<Difference> room = stage_.take(changes.count);
+    tile_.is_kept_ = tile_.is_kept_ && !room.empty();
+    if (!tile_.is_kept_) return;
+    take_differences(dtype_, changes, room.data());
+    tile_.batches_.emplace_back(room);
+  }
+
+ private:
+  void check(const void* values, const void* base, size_t count) const {
+    if (!is_float(dtype_)) return;
+    check_finite(entry_.tensor.name, dtype_, values, base, count, /*strict=*/true);
+  }
+
+  StagedTile& tile_;
+  const ReadEntry& entry_;
+  DType dtype_;
+  Stage& stage_;
+  Block scratch_;
+};
+
+void StagedTile::check(const ReadEntry& entry, const CodedTile& coded, Stage& stage) {
+  Checker checker(*this, entry, stage);
+  find_codec(entry.codec).codec().decode(coded.bytes, entry.reference, coded.tile, checker);
+}
+
+void StagedTile::count(const ReadEntry& entry, const CodedTile& coded, Mean& mean) const {
+  if (is_kept_) {
+    for (const std::span<const Difference> batch : batches_) mean.add(batch);
+    return;
+  }
+  Counter counter(entry.reference, coded.tile, mean);
+  find_codec(entry.codec).codec().decode(coded.bytes, entry.reference, coded.tile, counter);
+}
+
+}  // namespace shoestring

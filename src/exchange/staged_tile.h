@@ -1,0 +1,45 @@
+// One tile of a packet between being checked and being counted.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "exchange/mean.h"
+#include "packet/read.h"
+
+namespace shoestring {
+
+// Room for the scattered differences of one packet, kept from one packet to the next.
+class Stage {
+ public:
+  // Empties the stage. It takes at most a byte for each of the packet's values.
+  void reset(size_t values);
+
+  // Nothing if the stage is full. Threads may call this at once.
+  std::span<Difference> take(size_t count);
+
+ private:
+  Buffer<Difference> differences_;
+  size_t capacity_ = 0;
+  std::atomic<size_t> used_ = 0;
+};
+
+// An Aggregator must know that a whole packet is good before it counts any of it. A tile's
+// scattered changes are kept from that check; anything larger is decoded a second time.
+class StagedTile {
+ public:
+  // Throws CorruptPacket and NonFinite.
+  void check(const ReadEntry& entry, const CodedTile& coded, Stage& stage);
+
+  void count(const ReadEntry& entry, const CodedTile& coded, Mean& mean) const;
+
+ private:
+  class Checker;
+
+  std::vector<std::span<const Difference>> batches_;
+  bool is_kept_ = true;
+};
+
+}  // namespace shoestring

@@ -1,0 +1,190 @@
+// The setting that is searched is the fineness, -log2(step), with which the size rises.
+#include "exchange/step_search.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <numbers>
+
+#include "codecs/auto/auto.h"
+#include "exchange/approach.h"
+
+namespace shoestring {
+namespace {
+
+// Spreads consecutive numbers evenly over [0, 1).
+double scatter(size_t index) {
+  return std::fmod(static_cast<double>(index) * std::numbers::phi, 1);
+}
+
+double root_mean_square(const Draft& draft) {
+  double sum = 0;
+  for (const Forecast& forecast : draft.forecasts) sum += forecast.error(INFINITY, draft.peak);
+  return draft.peak * std::sqrt(sum / static_cast<double>(draft.tiling.values()));
+}
+
+// A part's forecast, scaled to agree with its latest real encoding.
+struct Estimate {
+  double log_scale;  // log2 of the part's step at fineness 0
+  double correction = 1;
+
+  double step(double fineness) const {
+    return std::exp2(std::clamp<double>(log_scale - fineness, -kMaxStepExponent, kMaxStepExponent));
+  }
+};
+
+class StepSearch {
+ public:
+  StepSearch(Drafts drafts, Steps steps, uint64_t limit, int threads)
+      : drafts_(drafts), limit_(static_cast<double>(limit)), threads_(threads) {
+    struct Shuffled {
+      double key;
+      Part part;
+      double log_scale;
+    };
+    std::vector<Shuffled> shuffled;
+    for (Draft* draft : drafts) {
+      const double scale = steps == Steps::kShared ? 1 : root_mean_square(*draft);
+      for (const Part& part : parts_of({&draft, 1})) {
+        // Steps differ by up to 0.5%, so that tiles of equal values do not all switch on at once.
+        const double key = scatter(shuffled.size());
+        shuffled.push_back({key, part, std::log2(std::max(scale, DBL_MIN)) + (key / 128)});
+      }
+    }
+    // Any prefix of the parts is now a fair sample of them.
+    std::ranges::sort(shuffled, {}, &Shuffled::key);
+    for (const auto& [key, part, log_scale] : shuffled) {
+      parts_.push_back(part);
+      estimates_.push_back({log_scale});
+      if (part.forecast().peak() == 0) continue;
+      range_.low = std::min(range_.low, log_scale - std::log2(part.forecast().peak()) - 2);
+      range_.high = std::max(range_.high, log_scale + kMaxStepExponent);
+    }
+  }
+
+  void run() {
+    if (values_in(drafts_) >= kLargeValues && parts_.size() >= 4 && run_in_one_pass()) return;
+
+    const size_t all = parts_.size();
+    const bool fits = approach(
+        {limit_, std::max(limit_ / 256, 2.0)}, range_,
+        [&](double fineness) { return predict(all, fineness); },
+        [&](double fineness) { return encode(0, all, fineness); });
+    if (!fits) clear(drafts_);
+  }
+
+ private:
+  // Calibrates on a few parts, and codes the others in two waves, the second making up for the
+  // first. The first few are then coded again to meet the limit. So steps end up a few percent
+  // apart, which adds only a second-order error.
+  bool run_in_one_pass() {
+    constexpr double kMaxDetour = 0.3;  // in octaves of the step
+    constexpr double kLeverage = 6;     // the bytes coded again, for each byte of a miss
+    const size_t all = parts_.size();
+    const double slack = limit_ / 128;
+    const double aim = limit_ - (slack / 2);
+    const auto solve = [&](size_t count, Interval interval) {
+      return invert([&](double fineness) { return predict(count, fineness); }, aim, interval);
+    };
+
+    // Parts are coded from the back, so that the ones still open are always a prefix.
+    const double guess = solve(all, range_);
+    const size_t pilot = prefix_with(limit_ / 16, guess);
+    encode(0, pilot, guess);
+    generalise(0, pilot, pilot, all, guess);
+    const double fineness = solve(all, {guess - 1, range_.high});
+    const Interval near{fineness - kMaxDetour, fineness + kMaxDetour};
+
+    const size_t open = std::max(pilot, prefix_with(limit_ / 2, fineness));
+    encode(open, all, fineness);
+    generalise(open, all, pilot, open, fineness);
+    const double second = solve(open, near);
+    encode(pilot, open, second);
+
+    double cost = predict(pilot, second);
+    for (int attempt = 0; attempt < 4; ++attempt) {
+      const size_t needed = prefix_with(kLeverage * std::abs(cost - aim), fineness);
+      const size_t count = attempt == 0 ? std::max(pilot, needed) : needed;
+      cost = encode(0, count, solve(count, near));
+      if (std::abs(cost - aim) <= slack / 2) return true;
+    }
+    return false;
+  }
+
+  // The grain on both sides of the correction keeps a forecast of next to nothing from ruling it.
+  double forecast(size_t i, double fineness) const {
+    const Forecast& forecast = parts_[i].forecast();
+    return forecast.bytes(estimates_[i].step(fineness)) + forecast.grain();
+  }
+
+  double corrected(size_t i, double fineness) const {
+    const double bytes = forecast(i, fineness) * estimates_[i].correction;
+    return std::max(bytes - parts_[i].forecast().grain(), 0.0);
+  }
+
+  // Gives parts that are yet to be coded the mean correction of those that have been.
+  void generalise(size_t coded, size_t coded_end, size_t open, size_t open_end, double fineness) {
+    double expected = 0;
+    double found = 0;
+    for (size_t i = coded; i < coded_end; ++i) {
+      const double bytes = forecast(i, fineness);
+      expected += bytes;
+      found += bytes * estimates_[i].correction;
+    }
+    if (expected == 0) return;
+    for (size_t i = open; i < open_end; ++i) estimates_[i].correction = found / expected;
+  }
+
+  // How many parts from the start it takes to have this many bytes. At least two, for threads.
+  size_t prefix_with(double bytes, double fineness) const {
+    size_t count = 0;
+    for (; count < parts_.size() && (bytes > 0 || count < 2); ++count) {
+      bytes -= corrected(count, fineness);
+    }
+    return count;
+  }
+
+  // The total cost if the first `count` parts were coded again.
+  double predict(size_t count, double fineness) const {
+    double cost = cost_;
+    for (size_t i = 0; i < count; ++i) {
+      cost += corrected(i, fineness) - static_cast<double>(parts_[i].bytes().size());
+    }
+    return cost;
+  }
+
+  // Codes parts `first` to `last` and returns the total cost.
+  double encode(size_t first, size_t last, double fineness) {
+    for_each_part(std::span(parts_).subspan(first, last - first), threads_, [&](size_t offset) {
+      const size_t i = first + offset;
+      const Part& part = parts_[i];
+      const double step = estimates_[i].step(fineness);
+      release(part.bytes());
+      if (part.forecast().peak() > step / 2) {
+        part.bytes() = auto_codec().encode(part.draft->update, part.tile(), step);
+      }
+      estimates_[i].correction =
+          (static_cast<double>(part.bytes().size()) + part.forecast().grain()) /
+          forecast(i, fineness);
+    });
+    cost_ = static_cast<double>(cost_of(drafts_));
+    return cost_;
+  }
+
+  Drafts drafts_;
+  double limit_;
+  int threads_;
+  std::vector<Part> parts_;
+  std::vector<Estimate> estimates_;
+  Interval range_{INFINITY, -INFINITY};  // from where all levels are zero to the finest step
+  double cost_ = 0;
+};
+
+}  // namespace
+
+void fill_with_auto(Drafts drafts, Steps steps, uint64_t limit, int threads) {
+  clear(drafts);
+  if (limit > 0 && !drafts.empty()) StepSearch(drafts, steps, limit, threads).run();
+}
+
+}  // namespace shoestring

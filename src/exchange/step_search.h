@@ -1,0 +1,18 @@
+// Finding the step at which tensors fill a number of bytes.
+#pragma once
+
+#include <cstdint>
+
+#include "exchange/draft.h"
+
+namespace shoestring {
+
+enum class Steps : uint8_t {
+  kShared,        // one for all drafts, which gives the least summed squared error
+  kProportional,  // each draft's in proportion to its own scale
+};
+
+// Codes negotiable drafts with the auto codec so that they cost just under `limit`.
+void fill_with_auto(Drafts drafts, Steps steps, uint64_t limit, int threads);
+
+}  // namespace shoestring

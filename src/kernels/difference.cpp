@@ -1,0 +1,78 @@
+#include "kernels/difference.h"
+
+#include <bit>
+#include <cfloat>
+
+#include "kernels/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/difference.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "kernels/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shoestring::HWY_NAMESPACE {
+namespace {
+
+Scan scan_floats(const float* values, const float* base, size_t count) {
+  // Magnitudes are compared as integers, among which infinities and NaNs are the largest.
+  constexpr auto kMaxBits = std::bit_cast<int32_t>(FLT_MAX);
+  auto peak = hn::Zero(kI32);
+  auto largest = hn::Zero(kI32);
+  auto negative = hn::Zero(kF32);
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const auto value = hn::LoadU(kF32, values + i);
+    const auto origin = hn::LoadU(kF32, base + i);
+    peak = hn::Max(peak, magnitude_bits(value - origin));
+    largest = hn::Max(largest, hn::Max(magnitude_bits(value), magnitude_bits(origin)));
+    negative = hn::Or(negative, hn::VecFromMask(kF32, value < hn::Zero(kF32)));
+  }
+  Scan found = scalar::scan(values + i, base + i, count - i);
+  found.merge({.peak = std::bit_cast<float>(std::min(max_of(peak), kMaxBits)),
+               .finite = max_of(largest) <= kMaxBits,
+               .negative = max_of(sign_bit(negative)) != 0});
+  if (!found.finite) found.peak = 0;
+  return found;
+}
+
+void add_floats(const float* origin, const float* offsets, float scale, Range<float> range,
+                size_t count, float* out) {
+  const auto low = hn::Set(kF32, range.low);
+  const auto high = hn::Set(kF32, range.high);
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const auto start = hn::LoadU(kF32, origin + i);
+    const auto offset = hn::LoadU(kF32, offsets + i);
+    auto sum =
+        hn::IfThenElse(offset == hn::Zero(kF32), start, start + (offset * hn::Set(kF32, scale)));
+    // Min and Max differ between CPUs on zeros of opposite signs; comparisons do not.
+    sum = hn::IfThenElse(sum < low, low, sum);
+    hn::StoreU(hn::IfThenElse(high < sum, high, sum), kF32, out + i);
+  }
+  scalar::add_scaled(origin + i, offsets + i, scale, range, count - i, out + i);
+}
+
+}  // namespace
+}  // namespace shoestring::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shoestring {
+
+HWY_EXPORT(scan_floats);
+HWY_EXPORT(add_floats);
+
+Scan scan(const float* values, const float* base, size_t count) {
+  return HWY_DYNAMIC_DISPATCH(scan_floats)(values, base, count);
+}
+
+void add_scaled(const float* origin, const float* offsets, float scale, Range<float> range,
+                size_t count, float* out) {
+  HWY_DYNAMIC_DISPATCH(add_floats)(origin, offsets, scale, range, count, out);
+}
+
+}  // namespace shoestring
+#endif

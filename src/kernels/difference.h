@@ -1,0 +1,74 @@
+// Looking differences over, and adding them back.
+//
+// float64 has the scalar twins alone. Only `scan` may be given values that are not finite.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <limits>
+
+namespace shoestring {
+
+// What one pass finds out about new values and their base.
+struct Scan {
+  double peak = 0;        // the largest difference in magnitude, if all is finite
+  bool finite = true;     // every value and every base value is
+  bool negative = false;  // some value is below zero
+
+  void merge(const Scan& other) {
+    peak = std::max(peak, other.peak);
+    finite = finite && other.finite;
+    negative = negative || other.negative;
+  }
+  bool operator==(const Scan&) const = default;
+};
+
+// The bounds within which a sum is kept.
+template <class Real>
+struct Range {
+  Real low;
+  Real high;
+};
+
+template <class Real>
+Real saturate(Real value) {
+  constexpr Real kMax = std::numeric_limits<Real>::max();
+  return std::clamp(value, -kMax, kMax);
+}
+
+namespace scalar {
+
+template <class Real>
+Scan scan(const Real* values, const Real* base, size_t count) {
+  Scan found;
+  for (size_t i = 0; i < count; ++i) {
+    found.peak = std::max<double>(found.peak, std::abs(saturate(values[i] - base[i])));
+    found.finite &= std::isfinite(values[i]) && std::isfinite(base[i]);
+    found.negative |= values[i] < 0;
+  }
+  if (!found.finite) found.peak = 0;
+  return found;
+}
+
+// out = origin + offsets * scale, kept within `range`. A zero offset keeps the sign of a zero.
+template <class Real, class Offset, class Scale>
+void add_scaled(const Real* origin, const Offset* offsets, Scale scale, Range<Real> range,
+                size_t count, Real* out) {
+  for (size_t i = 0; i < count; ++i) {
+    const Scale sum = offsets[i] == 0 ? origin[i] : origin[i] + (offsets[i] * scale);
+    out[i] = static_cast<Real>(std::clamp<Scale>(sum, range.low, range.high));
+  }
+}
+
+}  // namespace scalar
+
+Scan scan(const float* values, const float* base, size_t count);
+inline Scan scan(const double* values, const double* base, size_t count) {
+  return scalar::scan(values, base, count);
+}
+
+void add_scaled(const float* origin, const float* offsets, float scale, Range<float> range,
+                size_t count, float* out);
+
+}  // namespace shoestring

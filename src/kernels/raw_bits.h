@@ -1,0 +1,75 @@
+// Bits that no model could predict, packed lowest first.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "base/bytes.h"
+
+namespace shoestring {
+
+class BitWriter {
+ public:
+  explicit BitWriter(size_t max_bits) : bytes_((max_bits / 8) + sizeof(pending_) + 1) {}
+
+  // `value` must fit `count` bits, at most 32.
+  void put(uint32_t value, int count) {
+    pending_ |= uint64_t{value} << pending_bits_;
+    pending_bits_ += static_cast<size_t>(count);
+    store(pending_, bytes_.data() + size_);
+    size_ += pending_bits_ / 8;
+    pending_ >>= pending_bits_ & ~size_t{7};
+    pending_bits_ %= 8;
+  }
+
+  Bytes finish() {
+    bytes_.resize(size_ + divide_up(pending_bits_, 8));
+    return std::move(bytes_);
+  }
+
+ private:
+  Bytes bytes_;
+  size_t size_ = 0;
+  uint64_t pending_ = 0;
+  size_t pending_bits_ = 0;
+};
+
+// Reads zeros past the end; `finish` tells whether that happened.
+class BitReader {
+ public:
+  explicit BitReader(ByteSpan bytes) : bytes_(bytes) {}
+
+  // The next kPeekBits bits, and maybe more.
+  static constexpr size_t kPeekBits = 56;
+  uint64_t peek() const {
+    const size_t first = position_ / 8;
+    uint64_t window = 0;
+    if (first + sizeof(window) <= bytes_.size()) {
+      window = load<uint64_t>(bytes_.data() + first);
+    } else if (first < bytes_.size()) {
+      std::memcpy(&window, bytes_.data() + first, bytes_.size() - first);
+    }
+    return window >> (position_ % 8);
+  }
+
+  void skip(int count) { position_ += static_cast<size_t>(count); }
+
+  uint32_t get(int count) {
+    const auto value = static_cast<uint32_t>(peek() & ((uint64_t{1} << count) - 1));
+    skip(count);
+    return value;
+  }
+
+  void finish() const {
+    if (divide_up(position_, 8) != bytes_.size()) throw_malformed("raw bits have the wrong length");
+  }
+
+ private:
+  ByteSpan bytes_;
+  size_t position_ = 0;
+};
+
+}  // namespace shoestring

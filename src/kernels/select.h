@@ -1,0 +1,16 @@
+// Finding the few bytes that matter among many.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace shoestring {
+
+// Writes the positions of the bytes above `floor` in ascending order, and returns their number.
+size_t find_above(const uint8_t* bytes, size_t count, uint8_t floor, uint32_t* positions);
+
+namespace scalar {
+size_t find_above(const uint8_t* bytes, size_t count, uint8_t floor, uint32_t* positions);
+}  // namespace scalar
+
+}  // namespace shoestring

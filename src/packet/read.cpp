@@ -1,0 +1,159 @@
+#include "packet/read.h"
+
+#include <string>
+#include <unordered_set>
+
+#include "base/dtype.h"
+#include "base/parallel.h"
+#include "base/text.h"
+#include "packet/fields.h"
+#include "shoestring/error.h"
+
+namespace shoestring {
+namespace {
+
+Header read_header(ByteReader& in) {
+  const uint8_t flags = in.byte();
+  if (flags > (Header::kHasBase | Header::kIsList))
+    throw_newer("packet flags " + std::to_string(flags));
+  Header header{.is_list = (flags & Header::kIsList) != 0};
+  if ((flags & Header::kHasBase) != 0) header.base = {in.fixed<uint64_t>(), in.fixed<uint16_t>()};
+  header.extras = read_extras(in);
+  return header;
+}
+
+ReadEntry read_entry(ByteReader& in, const Packet& packet, NameCode& names) {
+  const size_t remaining = in.remaining();
+  ReadEntry entry;
+  if (packet.header.base) {
+    entry.slot = in.varint();
+  } else {
+    entry.tensor.name =
+        packet.header.is_list ? std::to_string(packet.entries.size()) : names.read(in);
+    read_layout(in, entry.tensor);
+  }
+  const uint64_t descriptor = in.varint();
+  entry.role = read_role(descriptor % Entry::kNonnegative);
+  entry.nonnegative = (descriptor & Entry::kNonnegative) != 0;
+
+  if (const uint64_t codec = descriptor >> Entry::kCodecShift; codec != 0) {
+    entry.codec = find_codec(codec).id;
+    entry.payload = in.sized();
+  } else {
+    const uint64_t source = in.varint();
+    if (source >= packet.entries.size()) throw_malformed("an entry is tied to a later one");
+    entry.tied_to = source;
+    entry.codec = packet.entries[source].codec;
+    entry.payload = packet.entries[source].payload;
+  }
+  entry.nbytes = remaining - in.remaining();
+  return entry;
+}
+
+// The checks that need names, dtypes and shapes.
+void complete(Packet& packet) {
+  std::unordered_set<std::string_view> names;
+  for (ReadEntry& entry : packet.entries) {
+    const Tensor& tensor = entry.tensor;
+    const auto refuse = [&](const char* why) {
+      throw_malformed("tensor " + quote(tensor.name) + " " + why);
+    };
+    entry.reference.dtype = value_type(tensor.dtype);
+    entry.reference.nonnegative = entry.nonnegative;
+    if (!names.insert(tensor.name).second) refuse("comes twice");
+    if (find_codec(entry.codec).lossy && !is_float(entry.reference.dtype)) {
+      refuse("has a codec that is for floating-point values");
+    }
+    if (tensor.size() == 0 && !entry.payload.empty()) refuse("is empty, but has values");
+    if (entry.tied_to) {
+      const Tensor& source = packet.entries[*entry.tied_to].tensor;
+      if (source.dtype != tensor.dtype || source.shape != tensor.shape) {
+        refuse("is tied to one of another dtype or shape");
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Packet read_packet(ByteSpan bytes) {
+  ByteReader in = kPacketEnvelope.open(bytes);
+  Packet packet{read_header(in), {}};
+  NameCode names;
+  for (size_t left = in.count(); left > 0; --left) {
+    packet.entries.push_back(read_entry(in, packet, names));
+  }
+  in.expect_end();
+  if (!packet.header.base) complete(packet);
+  return packet;
+}
+
+void describe_entries(Packet& packet, const std::function<const Tensor&(size_t)>& tensor_of) {
+  for (size_t i = 0; i < packet.entries.size(); ++i) {
+    const Tensor& tensor = tensor_of(i);
+    packet.entries[i].tensor = {tensor.name, tensor.dtype, tensor.shape};
+  }
+  complete(packet);
+}
+
+void bind(Packet& packet, const std::optional<Base>& base) {
+  const std::optional<BaseId>& wanted = packet.header.base;
+  if (!wanted) return;
+  const std::string hint = "give the base that it was packed against, whose fingerprint is " +
+                           describe_fingerprint(wanted->fingerprint);
+  if (!base) throw WrongBase("the packet holds differences and needs a base; " + hint);
+  if (base->id() != *wanted) {
+    const bool same_layout = base->id().layout == wanted->layout;
+    throw WrongBase(std::string("wrong base: its ") +
+                    (same_layout ? "values" : "names, dtypes or shapes") +
+                    " are not those that the packet expects; " + hint);
+  }
+  if (packet.header.is_list != base->tensors().is_list) throw_malformed("a list has a named base");
+
+  for (ReadEntry& entry : packet.entries) {
+    if (entry.slot >= base->size()) throw_malformed("an entry refers to no tensor of the base");
+    entry.reference.base = Values((*base)[entry.slot]);
+  }
+  describe_entries(packet,
+                   [&](size_t i) -> const Tensor& { return (*base)[packet.entries[i].slot]; });
+}
+
+void check_decoded_size(double nbytes, uint64_t limit) {
+  if (nbytes <= static_cast<double>(limit)) return;
+  throw Unsupported("the tensors would take " + describe(nbytes) + " bytes, over the limit of " +
+                    std::to_string(limit) + "; raise max_decoded_bytes if you trust the packet");
+}
+
+std::vector<CodedTile> tiles_of(const Packet& packet) {
+  std::vector<CodedTile> tiles;
+  for (size_t index = 0; index < packet.entries.size(); ++index) {
+    const ReadEntry& entry = packet.entries[index];
+    const Tiling tiling(entry.tensor.dtype, entry.tensor.shape);
+    ByteReader in(entry.payload);
+    for (size_t i = 0; i < tiling.size(); ++i) {
+      const bool has_length = !entry.payload.empty() && i + 1 < tiling.size();
+      tiles.push_back({index, i, tiling[i], has_length ? in.sized() : in.raw(in.remaining())});
+    }
+  }
+  return tiles;
+}
+
+uint64_t values_in(std::span<const CodedTile> tiles) {
+  uint64_t values = 0;
+  for (const CodedTile& coded : tiles) values += coded.tile.count;
+  return values;
+}
+
+void for_each_tile(const Packet& packet, std::span<const CodedTile> tiles, int threads,
+                   const std::function<void(size_t)>& visit) {
+  parallel_for(tiles.size(), threads_for(values_in(tiles), threads), [&](size_t index) {
+    try {
+      visit(index);
+    } catch (const CorruptPacket& error) {
+      const std::string& name = packet.entries[tiles[index].entry].tensor.name;
+      throw CorruptPacket("tensor " + quote(name) + " cannot be read: " + error.what());
+    }
+  });
+}
+
+}  // namespace shoestring

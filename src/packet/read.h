@@ -1,0 +1,57 @@
+// The one door through which a packet's bytes come in. Codecs check the inside of each tile.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "codecs/tiling.h"
+#include "codecs/update.h"
+#include "packet/packet.h"
+
+namespace shoestring {
+
+struct ReadEntry : Entry {
+  ByteSpan payload{};
+  uint64_t nbytes = 0;  // with its header
+  Reference reference{};
+};
+
+// Views the packet's bytes and the base, which must outlive it.
+struct Packet {
+  Header header;
+  std::vector<ReadEntry> entries;
+};
+
+// A packet with a base has no names, dtypes or shapes until it is bound.
+// Throws CorruptPacket and Unsupported.
+Packet read_packet(ByteSpan bytes);
+
+// Gives a packet its base, or throws WrongBase. Does nothing to a packet that needs none.
+void bind(Packet& packet, const std::optional<Base>& base);
+
+// Gives a packet with a base the names, dtypes and shapes of its entries, and nothing else.
+void describe_entries(Packet& packet, const std::function<const Tensor&(size_t entry)>& tensor_of);
+
+// Throws Unsupported if tensors of `nbytes` are more than a packet with no base may ask for.
+void check_decoded_size(double nbytes, uint64_t limit);
+
+struct CodedTile {
+  size_t entry;
+  size_t index;  // among that entry's tiles
+  Tile tile;
+  ByteSpan bytes;
+};
+
+// Every tile of a bound packet, in order.
+std::vector<CodedTile> tiles_of(const Packet& packet);
+
+uint64_t values_in(std::span<const CodedTile> tiles);
+
+// Calls `visit` with each tile's index, on threads, and names the tensor in any CorruptPacket.
+void for_each_tile(const Packet& packet, std::span<const CodedTile> tiles, int threads,
+                   const std::function<void(size_t)>& visit);
+
+}  // namespace shoestring

@@ -1,0 +1,99 @@
+#include "packet/write.h"
+
+#include <algorithm>
+
+#include "base/memory.h"
+#include "packet/fields.h"
+#include "shoestring/error.h"
+
+namespace shoestring {
+namespace {
+
+// Every tile but the last has its length in front. If all are empty, so is the payload.
+uint64_t payload_size(std::span<const Bytes> tiles) {
+  if (std::ranges::all_of(tiles, &Bytes::empty)) return 0;
+  uint64_t size = 0;
+  for (const Bytes& tile : tiles) size += varint_size(tile.size()) + tile.size();
+  return size - varint_size(tiles.back().size());
+}
+
+void write_header(ByteWriter& out, const Header& header) {
+  kPacketEnvelope.begin(out);
+  out.byte((header.base ? Header::kHasBase : 0) | (header.is_list ? Header::kIsList : 0));
+  if (header.base) {
+    out.fixed(header.base->fingerprint);
+    out.fixed(header.base->layout);
+  }
+  write_extras(out, header.extras);
+}
+
+void write_entry(ByteWriter& out, const Header& header, const Entry& entry, NameCode& names) {
+  if (header.base) {
+    out.varint(entry.slot);
+  } else {
+    if (!header.is_list) names.write(out, entry.tensor.name);
+    write_layout(out, entry.tensor);
+  }
+  const uint64_t codec = entry.tied_to ? 0 : static_cast<uint64_t>(entry.codec);
+  out.varint((codec << Entry::kCodecShift) | (entry.nonnegative ? Entry::kNonnegative : 0) |
+             static_cast<uint64_t>(entry.role));
+}
+
+// Hands `emit` each piece of the packet in order, up to the checksum.
+template <class Emit>
+void walk(const Header& header, std::span<CodedEntry* const> entries, const Emit& emit) {
+  ByteWriter framing;
+  const auto flush = [&] {
+    Bytes bytes = framing.take();
+    emit(bytes);
+  };
+  write_header(framing, header);
+  framing.varint(entries.size());
+  NameCode names;
+  for (CodedEntry* coded : entries) {
+    write_entry(framing, header, coded->entry, names);
+    if (coded->entry.tied_to) {
+      framing.varint(*coded->entry.tied_to);
+      continue;
+    }
+    const uint64_t size = payload_size(coded->tiles);
+    framing.varint(size);
+    if (size == 0) continue;
+    for (Bytes& tile : coded->tiles) {
+      if (&tile != &coded->tiles.back()) framing.varint(tile.size());
+      flush();
+      emit(tile);
+    }
+  }
+  flush();
+}
+
+}  // namespace
+
+uint64_t cost_of(std::span<const Bytes> tiles) {
+  const uint64_t size = payload_size(tiles);
+  return size + varint_size(size) - varint_size(0);
+}
+
+uint64_t packet_size(const Header& header, std::span<CodedEntry* const> entries) {
+  uint64_t size = kChecksumSize;
+  walk(header, entries, [&](const Bytes& piece) { size += piece.size(); });
+  return size;
+}
+
+ByteSpan write_packet(const Header& header, std::span<CodedEntry* const> entries,
+                      const PacketAllocator& allocate) {
+  const uint64_t size = packet_size(header, entries);
+  const std::span<uint8_t> packet = allocate(size);
+  if (packet.size() != size)
+    throw Error("the allocator must return as many bytes as it is asked for");
+  auto next = packet.begin();
+  walk(header, entries, [&](Bytes& piece) {
+    next = std::ranges::copy(piece, next).out;
+    release(piece);
+  });
+  seal(packet);
+  return packet;
+}
+
+}  // namespace shoestring
