@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV := .venv
+BUILD := build/dev
+PIP := $(VENV)/bin/python -m pip --disable-pip-version-check
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+
+.PHONY: demo test setup lint format bench clean
+
+demo: setup
+	$(VENV)/bin/shoestring demo
+
+test: setup $(VENV)/test.installed
+	$(VENV)/bin/cmake --build $(BUILD)
+	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure
+	$(VENV)/bin/pytest
+
+# One build tree serves the editable package, the C++ tests and clang-tidy.
+setup: $(VENV)/build.installed
+	$(PIP) install --quiet --no-build-isolation --editable '.[plot]' \
+	  --config-settings build-dir=$(BUILD) \
+	  --config-settings cmake.define.SHOESTRING_TESTS=ON \
+	  --config-settings cmake.define.SHOESTRING_WERROR=$(if $(CI),ON,OFF) \
+	  --config-settings cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+
+lint: setup $(VENV)/lint.installed
+	scripts/lint $(BUILD)
+
+format: $(VENV)/lint.installed
+	git ls-files -z '*.cpp' '*.h' | xargs -0 $(VENV)/bin/clang-format -i
+	$(VENV)/bin/ruff format
+
+# The peers' pins stay out of the environment that the tests run in.
+bench: VENV := .venv-bench
+bench: system-packages
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --quiet $$(grep ^torch requirements/test.txt)
+	$(PIP) install --quiet --requirement requirements/peers.txt || echo "Going on without the peers."
+	$(PIP) install --quiet --config-settings build-dir=build/bench .
+	$(VENV)/bin/python bench/run.py $(BENCH_FLAGS)
+
+clean:
+	rm -rf build .venv .venv-bench
+
+.PHONY: system-packages
+system-packages:
+	scripts/install-system-packages $(PYTHON)
+
+$(VENV)/pyvenv.cfg: | system-packages
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.installed: requirements/%.txt | $(VENV)/pyvenv.cfg
+	$(PIP) install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,27 @@
+#include <nanobind/stl/string_view.h>
+
+#include "bindings.h"
+
+namespace shoestring::python {
+namespace {
+
+void construct(Aggregator* self, const Tensors* base, std::string_view divisor,
+               const UnpackOptions& options) {
+  without_gil([&] { new (self) Aggregator(base, parse_divisor(divisor), options); });
+}
+
+void add(Aggregator& aggregator, const nb::bytes& packet, double weight) {
+  without_gil([&, bytes = view(packet)] { aggregator.add(bytes, weight); });
+}
+
+}  // namespace
+
+void bind_aggregator(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Aggregator>(module, "Aggregator")
+      .def("__init__", construct, "base"_a.none(), "divisor"_a, "options"_a)
+      .def("add", add, "packet"_a, "weight"_a)
+      .def("finish", &Aggregator::finish, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace shoestring::python

@@ -1,0 +1,41 @@
+// What the binding files share. There is one for each public header.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+#include "shoestring/shoestring.h"
+
+namespace shoestring::python {
+
+namespace nb = nanobind;
+
+void bind_errors(nb::module_& module);
+void bind_tensors(nb::module_& module);
+void bind_options(nb::module_& module);
+void bind_packet(nb::module_& module);
+void bind_sender(nb::module_& module);
+void bind_aggregator(nb::module_& module);
+
+// Throw Unsupported for a value that extras cannot hold.
+Extras to_extras(const nb::dict& extras);
+nb::dict from_extras(const Extras& extras);
+
+inline ByteSpan view(const nb::bytes& bytes) {
+  return {static_cast<const uint8_t*>(bytes.data()), bytes.size()};
+}
+
+// Runs `work` while other Python threads run.
+template <class Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release release;
+  return work();
+}
+
+// Runs `write` without the GIL, and has it write its packet straight into a bytes object.
+nb::bytes collect_packet(const std::function<void(const PacketAllocator&)>& write);
+
+}  // namespace shoestring::python

@@ -1,0 +1,13 @@
+#include "bindings.h"
+
+NB_MODULE(_core, module) {
+  namespace python = shoestring::python;
+  // A Sender in a global is still alive when the interpreter exits, and is no leak.
+  nanobind::set_leak_warnings(false);
+  python::bind_errors(module);
+  python::bind_tensors(module);
+  python::bind_options(module);
+  python::bind_packet(module);
+  python::bind_sender(module);
+  python::bind_aggregator(module);
+}

@@ -1,0 +1,59 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+
+namespace shoestring::python {
+namespace {
+
+nb::bytes pack_tensors(const Tensors& tensors, const Tensors* base, const PackOptions& options,
+                       const nb::dict& extras) {
+  const Extras converted = to_extras(extras);
+  return collect_packet([&](const PacketAllocator& allocate) {
+    pack_into(allocate, tensors, base, options, converted);
+  });
+}
+
+Tensors unpack_bytes(const nb::bytes& packet, const Tensors* base, const UnpackOptions& options) {
+  return without_gil([&, bytes = view(packet)] { return unpack(bytes, base, options); });
+}
+
+nb::tuple inspect_bytes(const nb::bytes& packet, const Tensors* base, int threads) {
+  const PacketInfo info =
+      without_gil([&, bytes = view(packet)] { return inspect(bytes, base, threads); });
+  nb::list entries;
+  for (const EntryInfo& entry : info.entries) {
+    const auto dtype = entry.dtype ? std::optional(dtype_name(*entry.dtype)) : std::nullopt;
+    entries.append(nb::make_tuple(entry.name, dtype, entry.shape, role_name(entry.role),
+                                  entry.codec, entry.nbytes));
+  }
+  return nb::make_tuple(info.nbytes, info.base_fingerprint, from_extras(info.extras), entries);
+}
+
+}  // namespace
+
+nb::bytes collect_packet(const std::function<void(const PacketAllocator&)>& write) {
+  nb::object packet;
+  without_gil([&] {
+    write([&](size_t nbytes) {
+      const nb::gil_scoped_acquire acquire;
+      packet = nb::steal(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(nbytes)));
+      if (!packet.is_valid()) throw nb::python_error();
+      return std::span(reinterpret_cast<uint8_t*>(PyBytes_AsString(packet.ptr())), nbytes);
+    });
+  });
+  return nb::borrow<nb::bytes>(packet);
+}
+
+void bind_packet(nb::module_& module) {
+  using namespace nb::literals;
+  module.def("pack", pack_tensors, "tensors"_a, "base"_a.none(), "options"_a, "extras"_a);
+  module.def("unpack", unpack_bytes, "packet"_a, "base"_a.none(), "options"_a);
+  module.def("inspect", inspect_bytes, "packet"_a, "base"_a.none(), "threads"_a);
+  module.def("fingerprint", fingerprint, "tensors"_a, "threads"_a,
+             nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace shoestring::python

@@ -1,0 +1,39 @@
+#include "bindings.h"
+
+namespace shoestring::python {
+namespace {
+
+nb::bytes pack_tensors(Sender& sender, const Tensors& tensors, const Tensors* base,
+                       const nb::dict& extras) {
+  const Extras converted = to_extras(extras);
+  return collect_packet([&](const PacketAllocator& allocate) {
+    sender.pack_into(allocate, tensors, base, converted);
+  });
+}
+
+void reclaim(Sender& sender, const nb::bytes& packet) {
+  without_gil([&, bytes = view(packet)] { sender.reclaim(bytes); });
+}
+
+nb::bytes save(const Sender& sender) {
+  const Bytes saved = without_gil([&] { return sender.save(); });
+  return nb::bytes(saved.data(), saved.size());
+}
+
+Sender load(const nb::bytes& saved, int threads) {
+  return without_gil([&, bytes = view(saved)] { return Sender::load(bytes, threads); });
+}
+
+}  // namespace
+
+void bind_sender(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Sender>(module, "Sender")
+      .def(nb::init<const PackOptions&>(), "options"_a)
+      .def("pack", pack_tensors, "tensors"_a, "base"_a.none(), "extras"_a)
+      .def("reclaim", reclaim, "packet"_a)
+      .def("save", save)
+      .def_static("load", load, "saved"_a, "threads"_a);
+}
+
+}  // namespace shoestring::python

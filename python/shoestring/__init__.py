@@ -1,0 +1,36 @@
+"""shoestring: train on a byte budget."""
+
+from shoestring._aggregator import Aggregator
+from shoestring._errors import (
+    BudgetTooSmall,
+    CorruptPacket,
+    Error,
+    NonFinite,
+    Unsupported,
+    WrongBase,
+)
+from shoestring._packet import EntryInfo, PacketInfo, fingerprint, inspect, pack, unpack
+from shoestring._sender import Sender
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Aggregator",
+    "BudgetTooSmall",
+    "CorruptPacket",
+    "EntryInfo",
+    "Error",
+    "NonFinite",
+    "PacketInfo",
+    "Sender",
+    "Unsupported",
+    "WrongBase",
+    "fingerprint",
+    "inspect",
+    "pack",
+    "unpack",
+]
+
+# Tracebacks and pickles use the public names, so that the private modules are free to move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,3 @@
+from shoestring._cli.main import main
+
+main()

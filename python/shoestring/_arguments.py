@@ -1,0 +1,109 @@
+"""Python's loosely typed arguments to the core's strict ones. The core judges their values."""
+
+import numbers
+import operator
+import os
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from shoestring import _core
+from shoestring._errors import Error
+
+Data: TypeAlias = bytes | bytearray | memoryview | npt.NDArray[np.uint8]
+Effort: TypeAlias = Literal["best", "fast"]
+Roles: TypeAlias = str | Mapping[str, str] | Mapping[int, str]
+
+_MAX_THREADS = 1024
+
+
+def pack_options(
+    *,
+    max_bytes: int | None,
+    ratio: float | None,
+    bits: float | None,
+    snr: float | None,
+    effort: Effort,
+    roles: Roles | None,
+    threads: int | None,
+) -> _core.PackOptions:
+    """Gathers the arguments that `pack` and `Sender` share."""
+    if isinstance(roles, Mapping):
+        named: str | dict[str, str] = {str(name): str(role) for name, role in roles.items()}
+    else:
+        named = {} if roles is None else str(roles)
+    return _core.PackOptions(
+        None if max_bytes is None else _byte_count("max_bytes", max_bytes),
+        None if ratio is None else real("ratio", ratio),
+        None if bits is None else real("bits", bits),
+        None if snr is None else real("snr", snr),
+        str(effort),
+        named,
+        thread_count(threads),
+    )
+
+
+def unpack_options(max_decoded_bytes: int | None, threads: int | None) -> _core.UnpackOptions:
+    """Gathers the arguments that `unpack` and `Aggregator` share."""
+    options = _core.UnpackOptions()
+    options.threads = thread_count(threads)
+    if max_decoded_bytes is not None:
+        options.max_decoded_bytes = _byte_count("max_decoded_bytes", max_decoded_bytes)
+    return options
+
+
+def thread_count(threads: int | None) -> int:
+    """Defaults to the CPUs that this process may use, or to OMP_NUM_THREADS if that is lower."""
+    if threads is not None:
+        if not isinstance(threads, numbers.Integral) or threads < 1:
+            raise Error(f"threads must be a whole number, at least 1, not {threads!r}")
+        return min(operator.index(threads), _MAX_THREADS)
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cpus, int(limit)) if limit.isdecimal() and int(limit) > 0 else cpus
+
+
+def real(name: str, value: Any) -> float:
+    """Takes any one number, a 0-d array or tensor included."""
+    number = _plain(value)
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise Error(f"{name} must be a number, not {value!r}")
+    try:
+        return float(number)
+    except OverflowError:
+        raise Error(f"{name} is too large") from None
+
+
+def to_bytes(data: Data) -> bytes:
+    """Copies a mutable buffer, which could otherwise change between being checked and used."""
+    if isinstance(data, bytes):
+        return data
+    try:
+        return memoryview(data).tobytes()  # type: ignore[arg-type]
+    except TypeError:
+        raise Error(f"expected bytes, not {type(data).__name__}") from None
+
+
+def to_extras(extras: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Turns tuples, and frameworks' scalars and vectors, into Python's own types."""
+    if extras is None:
+        return {}
+    if not isinstance(extras, Mapping):
+        raise Error(f"extras must be a mapping from names to values, not {type(extras).__name__}")
+    return {
+        name: [_plain(item) for item in value] if isinstance(value, list | tuple) else _plain(value)
+        for name, value in extras.items()
+    }
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _byte_count(name: str, value: Any) -> int:
+    number = value if type(value) is int else real(name, value)
+    if not 0 <= number < float("inf"):
+        raise Error(f"{name} must be finite and not negative, not {value!r}")
+    return min(int(number), 2**64 - 1)

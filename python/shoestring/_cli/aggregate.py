@@ -1,0 +1,81 @@
+"""`shoestring aggregate`."""
+
+from pathlib import Path
+from typing import Literal
+
+import click
+
+import shoestring
+from shoestring._cli.models import Model, check_model_output, read_base, write_model
+from shoestring._cli.options import (
+    PATH,
+    about,
+    base_option,
+    limit_option,
+    model_output_option,
+    threads_option,
+)
+from shoestring._cli.terminal import say, steps
+
+
+def _parse_weights(text: str) -> list[float]:
+    try:
+        return [float(weight) for weight in text.replace(",", " ").split()]
+    except ValueError:
+        raise ValueError(f"{text!r} is not a list of numbers; write it like 600,250") from None
+
+
+@click.command()
+@click.argument("packets", type=PATH, nargs=-1, required=True)
+@base_option
+@click.option(
+    "--weights",
+    "--weight",
+    "weight_lists",
+    multiple=True,
+    type=_parse_weights,
+    metavar="W,W,...",
+    help="One for each packet, in order; equal by default.",
+)
+@click.option(
+    "--divisor",
+    type=click.Choice(["all", "tensor", "element"]),
+    default="all",
+    help="Whose weights a sum is divided by: all senders (the default), or those of a tensor or "
+    "of an element.",
+)
+@limit_option
+@threads_option
+@model_output_option
+def aggregate(
+    packets: tuple[Path, ...],
+    base: Path | None,
+    weight_lists: tuple[list[float], ...],
+    divisor: Literal["all", "tensor", "element"],
+    max_decoded_bytes: int | None,
+    threads: int | None,
+    output: Path,
+) -> None:
+    """Write the weighted mean of packets to a model file."""
+    weights = [weight for listed in weight_lists or [[1.0] * len(packets)] for weight in listed]
+    if len(weights) != len(packets):
+        raise click.UsageError(f"there are {len(packets)} packets, but {len(weights)} weights")
+    check_model_output(output, keep=packets)
+
+    with steps(len(packets) + 2) as progress:
+        progress.start("reading the base")
+        old = read_base(base)
+        total = shoestring.Aggregator(
+            old.tensors if old else None,
+            divisor=divisor,
+            framework="numpy",
+            max_decoded_bytes=max_decoded_bytes,
+            threads=threads,
+        )
+        for packet, weight in zip(packets, weights, strict=True):
+            progress.start(f"adding {packet}")
+            with about(packet):
+                total.add(packet.read_bytes(), weight)
+        progress.start(f"writing {output}")
+        write_model(output, Model(total.finish(), old.metadata if old else {}))
+    say(f"{output}: the mean of {len(packets):,} packet{'s' * (len(packets) != 1)}")

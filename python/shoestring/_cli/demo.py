@@ -1,0 +1,116 @@
+"""`shoestring demo`."""
+
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+from rich import box
+from rich.table import Table
+
+import shoestring
+from shoestring._cli.options import PATH
+from shoestring._cli.quantities import format_ratio, format_size, parse_ratio
+from shoestring._cli.terminal import console, say, steps
+from shoestring._demo import fashion_mnist, federated
+from shoestring._demo.federated import Round
+from shoestring._output import check_output, replacing
+
+
+@click.command()
+@click.option(
+    "--data",
+    type=PATH,
+    metavar="DIR",
+    help="A folder with Fashion-MNIST's four files. By default Debian's copy, or a download.",
+)
+@click.option(
+    "--ratio",
+    type=parse_ratio,
+    default="100x",
+    show_default=True,
+    metavar="RATIO",
+    help="The cap on each update.",
+)
+@click.option("--rounds", type=click.IntRange(min=1), default=30, show_default=True, metavar="N")
+@click.option(
+    "--seed",
+    type=click.IntRange(min=0),
+    default=0,
+    show_default=True,
+    metavar="N",
+    help="Picks the split, the first weights and the batches.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    default="shoestring-demo.png",
+    show_default=True,
+    metavar="PLOT",
+    help="The plot to write: .png, .svg or .pdf.",
+)
+def demo(data: Path | None, ratio: float, rounds: int, seed: int, output: Path) -> None:
+    """Train a federated model with and without packets, and compare."""
+    check_output(output)
+    if output.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise shoestring.Error(f"{output}: a plot's file name must end in .png, .svg or .pdf")
+    folder = data or fashion_mnist.find(announce=lambda message: say(message, stderr=True))
+    train, test = fashion_mnist.load(folder)
+
+    runs = {
+        "uncompressed": federated.train(train, test, rounds=rounds, seed=seed, ratio=None),
+        f"shoestring {ratio:g}x": federated.train(
+            train, test, rounds=rounds, seed=seed, ratio=ratio
+        ),
+    }
+    say(f"Fashion-MNIST on {federated.CLIENTS} clients with unequal data, {rounds} rounds")
+    histories = _follow(runs, rounds)
+    _compare(histories)
+
+    if importlib.util.find_spec("matplotlib") is None:
+        say("Install matplotlib to get a plot as well.")
+        return
+    from shoestring._demo.plot import draw
+
+    with replacing(output) as temporary:
+        draw(histories).savefig(temporary, format=output.suffix[1:].lower(), dpi=150)
+    say(f"Saved a plot of accuracy against bytes to {output}")
+
+
+def _follow(runs: dict[str, Iterator[Round]], rounds: int) -> dict[str, list[Round]]:
+    """Advances the runs side by side. Where no bar can be shown, it prints some rounds."""
+    histories: dict[str, list[Round]] = {name: [] for name in runs}
+    with steps(rounds) as progress:
+        progress.start("round 1")
+        for number in range(1, rounds + 1):
+            for name, run in runs.items():
+                histories[name].append(next(run))
+            scores = (f"{name} {past[-1].accuracy:.1%}" for name, past in histories.items())
+            status = f"round {number}: {', '.join(scores)}"
+            progress.start(status)
+            if number % 5 == 0 and not console(stderr=True).is_terminal:
+                say(status, stderr=True)
+    return histories
+
+
+def _compare(histories: dict[str, list[Round]]) -> None:
+    plain, packed = histories.values()
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column("")
+    for name in histories:
+        table.add_column(name, justify="right")
+    updates = len(plain) * federated.CLIENTS
+    table.add_row("test accuracy", *(f"{federated.score(run):.2%}" for run in (plain, packed)))
+    table.add_row("uploaded", *(format_size(run[-1].uploaded) for run in (plain, packed)))
+    table.add_row(
+        "each update", *(format_size(run[-1].uploaded / updates) for run in (plain, packed))
+    )
+    console().print(table)
+
+    lost = 100 * (federated.score(plain) - federated.score(packed))
+    say(
+        f"{format_ratio(plain[-1].uploaded, packed[-1].uploaded)} fewer bytes, "
+        f"{abs(lost):.2f} points {'lost' if lost >= 0 else 'gained'} "
+        f"(accuracy is the mean of the last {min(len(plain), federated.SCORED_ROUNDS)} rounds)"
+    )

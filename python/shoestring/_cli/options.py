@@ -1,0 +1,37 @@
+"""What several commands share: flags, and blaming the right file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from shoestring import Error
+from shoestring._cli.quantities import parse_size
+
+PATH = click.Path(path_type=Path, readable=False)
+
+base_option = click.option(
+    "--base", type=PATH, metavar="MODEL", help="The model that both ends hold."
+)
+threads_option = click.option(
+    "--threads", type=click.IntRange(min=1), metavar="N", help="By default, one for each CPU."
+)
+limit_option = click.option(
+    "--max-decoded-bytes",
+    type=parse_size,
+    metavar="SIZE",
+    help="The most that a packet with no base may unpack to; 8GiB by default.",
+)
+model_output_option = click.option(
+    "-o", "--output", type=PATH, metavar="MODEL", required=True, help="The model to write."
+)
+
+
+@contextmanager
+def about(path: Path) -> Iterator[None]:
+    """Puts the file's name in front of any error."""
+    try:
+        yield
+    except Error as error:
+        raise Error(f"{path}: {error}") from None

@@ -1,0 +1,131 @@
+"""`shoestring pack`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+import shoestring
+from shoestring._arguments import Effort, Roles
+from shoestring._cli import quantities
+from shoestring._cli.models import read_base, read_model
+from shoestring._cli.options import PATH, base_option, threads_option
+from shoestring._cli.quantities import Ratio, format_ratio, format_size
+from shoestring._cli.terminal import say, steps
+from shoestring._output import check_output, replacing
+
+
+def _parse_extra(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"{text!r} is not NAME=VALUE")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value
+
+
+def _gather_roles(texts: tuple[str, ...]) -> Roles:
+    if len(texts) == 1 and "=" not in texts[0]:
+        return texts[0]
+    if not all("=" in text for text in texts):
+        raise click.UsageError("give --roles one role for all tensors, or NAME=ROLE each time")
+    return {name: role for name, _, role in (text.rpartition("=") for text in texts)}
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@base_option
+@click.option(
+    "--max-bytes",
+    type=quantities.parse_cap,
+    metavar="SIZE",
+    help="A cap on the packet, such as 50kB or 1.5MiB.",
+)
+@click.option(
+    "--ratio",
+    type=quantities.parse_ratio,
+    metavar="RATIO",
+    help="A cap this many times below the tensors' size, such as 100x.",
+)
+@click.option(
+    "--bits", type=quantities.parse_bits, metavar="BITS", help="A cap in bits for each value."
+)
+@click.option(
+    "--snr",
+    type=quantities.parse_decibels,
+    metavar="DB",
+    help="A floor on each tensor's signal-to-noise ratio, such as 20dB.",
+)
+@click.option(
+    "--effort",
+    type=click.Choice(["best", "fast"]),
+    default="best",
+    help="Both run the same codec today.",
+)
+@click.option(
+    "--roles",
+    multiple=True,
+    metavar="[NAME=]ROLE",
+    help="The role of all tensors, or of one; repeat for more.",
+)
+@click.option(
+    "--extras",
+    multiple=True,
+    type=_parse_extra,
+    metavar="NAME=VALUE",
+    help="A value to carry, as JSON or else as text; repeat for more.",
+)
+@threads_option
+@click.option(
+    "-o", "--output", type=PATH, metavar="PACKET", required=True, help="The packet to write."
+)
+def pack(
+    model: Path,
+    base: Path | None,
+    max_bytes: int | Ratio | None,
+    ratio: float | None,
+    bits: float | None,
+    snr: float | None,
+    effort: Effort,
+    roles: tuple[str, ...],
+    extras: tuple[tuple[str, Any], ...],
+    threads: int | None,
+    output: Path,
+) -> None:
+    """Pack a model, or its difference from a base.
+
+    Give at most one budget. With none, the packet is bit-exact.
+    """
+    if sum(budget is not None for budget in (max_bytes, ratio, bits, snr)) > 1:
+        raise click.UsageError("give at most one of --max-bytes, --ratio, --bits and --snr")
+    if isinstance(max_bytes, Ratio):
+        max_bytes, ratio = None, max_bytes.times
+    check_output(output, keep=(model, base))
+
+    with steps(3) as progress:
+        progress.start(f"reading {model}")
+        new, old = read_model(model), read_base(base)
+        nbytes = sum(array.nbytes for array in new.arrays)
+        progress.start(f"packing {format_size(nbytes)}")
+        data = shoestring.pack(
+            new.tensors,
+            old.tensors if old else None,
+            max_bytes=max_bytes,
+            ratio=ratio,
+            bits=bits,
+            snr=snr,
+            effort=effort,
+            roles=_gather_roles(roles),
+            extras=dict(extras),
+            threads=threads,
+        )
+        progress.start(f"writing {output}")
+        with replacing(output) as temporary:
+            temporary.write_bytes(data)
+
+    if new.metadata and new.metadata != (old.metadata if old else {}):
+        say(f"note: the metadata of {model} is not packed: {', '.join(new.metadata)}", stderr=True)
+    gain = format_ratio(nbytes, len(data))
+    say(f"{output}: {format_size(nbytes)} in {len(data):,} bytes ({gain})")

@@ -1,0 +1,94 @@
+"""Sizes and other numbers as people type them, and as they like to read them."""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+
+_QUANTITY = re.compile(
+    r"\s*(?P<number>[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?|\d[\d_]*\.?\d*|\.\d+)"
+    r"(?:e[-+]?\d{1,2})?)\s*(?P<unit>[^\d\s,.]*|:1)\s*"
+)
+_TIMES = ("x", "×", ":1")
+_BYTES = dict.fromkeys(("", "b", "byte", "bytes"), 1) | {
+    prefix + ending: size**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for ending, size in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """A size given relative to the input's."""
+
+    times: float
+
+
+def parse_size(text: str) -> int:
+    """Reads "50kB" or "1.5 MiB". kB and MB are powers of 1000, KiB and MiB of 1024."""
+    number, unit = _split(text)
+    if number is None or number < 0 or unit not in _BYTES:
+        raise ValueError(f"{text!r} is not a size; write it like 8000, 50kB or 1.5MiB")
+    return int(number * _BYTES[unit])
+
+
+def parse_cap(text: str) -> int | Ratio:
+    """Reads a size, or a ratio that ends in "x"."""
+    return Ratio(parse_ratio(text)) if _split(text)[1] in _TIMES else parse_size(text)
+
+
+def parse_ratio(text: str) -> float:
+    """Reads "100" or "100x"."""
+    return _parse_number(text, _TIMES, "a ratio; write it like 100 or 100x")
+
+
+def parse_bits(text: str) -> float:
+    """Reads "0.5" or "2 bits"."""
+    return _parse_number(text, ("bit", "bits"), "a number of bits; write it like 2 or 0.25")
+
+
+def parse_decibels(text: str) -> float:
+    """Reads "20" or "20dB"."""
+    return _parse_number(text, ("db",), "a level; write it like 20 or 20dB")
+
+
+def join_units(arguments: list[str]) -> list[str]:
+    """Puts together what the shell has split, as in `--max-bytes 1.5 MiB`."""
+    joined: list[str] = []
+    for argument in arguments:
+        is_unit = argument.lower() in (*_BYTES, *_TIMES, "db", "bit", "bits")
+        option, _, value = " ".join(joined[-2:]).replace("=", " ").rpartition(" ")
+        takes_unit = option.endswith(("-bytes", "--ratio", "--bits", "--snr"))
+        if is_unit and takes_unit and _split(value)[0] is not None:
+            joined[-1] += argument
+        else:
+            joined.append(argument)
+    return joined
+
+
+def format_size(nbytes: float) -> str:
+    """Gives three digits and a decimal unit."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:,.1f} TB"
+
+
+def format_ratio(whole: float, part: float) -> str:
+    """Says how many times smaller the part is."""
+    ratio = whole / part
+    return f"{ratio:,.0f}x" if ratio >= 99.5 else f"{ratio:.3g}x"
+
+
+def _split(text: str) -> tuple[Decimal | None, str]:
+    match = _QUANTITY.fullmatch(text.lower())
+    if match is None:
+        return None, ""
+    return Decimal(re.sub("[,_]", "", match["number"])), match["unit"]
+
+
+def _parse_number(text: str, units: tuple[str, ...], expected: str) -> float:
+    number, unit = _split(text)
+    if number is None or unit not in ("", *units):
+        raise ValueError(f"{text!r} is not {expected}")
+    return float(number)

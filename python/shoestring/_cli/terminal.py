@@ -1,0 +1,57 @@
+"""Text and progress for a person at a terminal."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a name cannot move the cursor or start a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Gives a console that prints users' text as it is, and wraps no line in a pipe."""
+    plain = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not plain.is_terminal:
+        plain.width = 10_000
+    return plain
+
+
+def say(message: str, *, stderr: bool = False) -> None:
+    """Prints one line."""
+    console(stderr=stderr).print(printable(message), soft_wrap=True)
+
+
+class Steps:
+    """A bar that names the step under way and counts those done."""
+
+    def __init__(self, progress: Progress, total: int) -> None:
+        self._progress = progress
+        self._task = progress.add_task("", total=total)
+        self._started = 0
+
+    def start(self, description: str) -> None:
+        """Counts the step before as done."""
+        self._progress.update(
+            self._task, description=printable(description), completed=self._started
+        )
+        self._started += 1
+
+
+@contextmanager
+def steps(total: int) -> Iterator[Steps]:
+    """Shows a progress bar on standard error, if that is a terminal, until the block ends."""
+    errors = console(stderr=True)
+    with Progress(
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+        console=errors,
+        transient=True,
+        disable=not errors.is_terminal,
+    ) as progress:
+        yield Steps(progress, total)

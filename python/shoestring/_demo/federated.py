@@ -1,0 +1,85 @@
+"""Federated averaging, with the clients' updates sent whole or as packets."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+import shoestring
+from shoestring._demo import network
+from shoestring._demo.fashion_mnist import Examples
+from shoestring._demo.network import Weights
+
+CLIENTS = 10
+CONCENTRATION = 0.3  # of the Dirichlet draw that shares each class out; lower is more unequal
+WIDTHS = [784, 200, 200, 10]
+STEPS = 40
+BATCH = 32
+RATE = 0.05
+SCORED_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Round:
+    """The test accuracy after a round, and the bytes that all clients have uploaded so far."""
+
+    accuracy: float
+    uploaded: int
+
+
+def train(
+    examples: Examples, test: Examples, *, rounds: int, seed: int, ratio: float | None
+) -> Iterator[Round]:
+    """Trains with updates capped at `ratio`, or whole. Runs of one seed see the same batches."""
+    random = np.random.default_rng(seed)
+    shares = _split(examples.labels, random)
+    sizes = [len(share) for share in shares]
+    senders = [shoestring.Sender(ratio=ratio) for _ in shares]
+    model = network.initialise(WIDTHS, random)
+    uploaded = 0
+
+    for _ in range(rounds):
+        trained = [train_locally(model, examples, share, random) for share in shares]
+        if ratio is None:
+            uploaded += sum(array.nbytes for local in trained for array in local.values())
+            model = {name: _average([local[name] for local in trained], sizes) for name in model}
+        else:
+            total = shoestring.Aggregator(base=model)
+            for sender, local, size in zip(senders, trained, sizes, strict=True):
+                packet = sender.pack(local, base=model)
+                uploaded += len(packet)
+                total.add(packet, weight=size)
+            model = total.finish()
+        yield Round(float(np.mean(network.predict(model, test.images) == test.labels)), uploaded)
+
+
+def train_locally(
+    model: Weights, examples: Examples, share: npt.NDArray[np.intp], random: np.random.Generator
+) -> Weights:
+    """Gives a copy of the model after one client's steps on its share of the examples."""
+    local = {name: array.copy() for name, array in model.items()}
+    for batch in random.choice(share, (STEPS, BATCH)):
+        network.descend(local, examples.images[batch], examples.labels[batch], RATE)
+    return local
+
+
+def score(history: list[Round]) -> float:
+    """Gives the mean accuracy of the last rounds, which is steadier than the last one's."""
+    return float(np.mean([past.accuracy for past in history[-SCORED_ROUNDS:]]))
+
+
+def _split(
+    labels: npt.NDArray[np.uint8], random: np.random.Generator
+) -> list[npt.NDArray[np.intp]]:
+    owners = np.empty(len(labels), np.intp)
+    for label in np.unique(labels):
+        members = labels == label
+        odds = random.dirichlet([CONCENTRATION] * CLIENTS)
+        owners[members] = random.choice(CLIENTS, members.sum(), p=odds)
+    return [np.flatnonzero(owners == client) for client in np.unique(owners)]
+
+
+def _average(arrays: list[network.Floats], sizes: list[int]) -> network.Floats:
+    mean: network.Floats = np.average(arrays, axis=0, weights=sizes).astype(np.float32)
+    return mean
