@@ -38,7 +38,7 @@ struct Aggregator::State {
   // Throws unless the packet belongs with the base and the packets so far.
   void admit(Packet& packet) const {
     if (packet.header.base) {
-      bind(packet, base);
+      bind_base(packet, base);
     } else if (base) {
       base->check_form(packet.header.is_list);
       for (const Entry& entry : packet.entries) base->match(entry.tensor);

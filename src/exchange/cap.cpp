@@ -18,6 +18,9 @@ uint64_t fraction_of(uint64_t bytes, double fraction) {
 
 bool is_full(uint64_t cost, uint64_t limit) { return cost >= fraction_of(limit, 0.985); }
 
+// Whether more is left over than a search would leave: the tensors have nothing more to say.
+bool is_sated(uint64_t cost, uint64_t limit) { return cost + 32 < fraction_of(limit, 0.96); }
+
 // Gives running statistics the finest relative precision that is worth its part of the cap.
 bool try_relative(Drafts statistics, uint64_t limit, int threads) {
   struct Offer {
@@ -67,22 +70,26 @@ void fit_roles(Drafts drafts, uint64_t limit, int threads) {
   const auto weight = [](const Group& group) { return std::sqrt(values_in(group)); };
   std::ranges::stable_sort(groups, {}, weight);
 
-  // What a role leaves goes to the next. If the last ones leave much, the rest get another turn.
+  // What a role leaves goes to those after it. If too much is left in the end, the roles that had
+  // no use for their whole share are done, and the others share the rest.
   for (uint64_t open = limit; !groups.empty();) {
     uint64_t left = open;
+    std::vector<Group> hungry;
     for (size_t i = 0; i < groups.size(); ++i) {
       double weights = 0;
       for (const Group& group : std::span(groups).subspan(i)) weights += weight(group);
-      fit_role(groups[i], fraction_of(left, weight(groups[i]) / weights), threads);
-      left -= cost_of(groups[i]);
+      const uint64_t share = fraction_of(left, weight(groups[i]) / weights);
+      fit_role(groups[i], share, threads);
+      const uint64_t cost = cost_of(groups[i]);
+      left -= cost;
+      if (std::ranges::all_of(groups[i], &Draft::is_exact) || is_sated(cost, share)) {
+        open -= cost;
+      } else {
+        hungry.push_back(groups[i]);
+      }
     }
-    if (is_full(limit - left, limit)) return;
-    const size_t settled = std::erase_if(groups, [&](const Group& group) {
-      const bool exact = std::ranges::all_of(group, &Draft::is_exact);
-      if (exact) open -= cost_of(group);
-      return exact;
-    });
-    if (settled == 0) return;
+    if (is_full(limit - left, limit) || hungry.size() == groups.size()) return;
+    groups = std::move(hungry);
   }
 }
 
@@ -98,7 +105,7 @@ void fit_cap(Drafts drafts, uint64_t limit, int threads) {
 
   if (!statistics.empty() && !others.empty() && try_relative(statistics, limit, threads)) {
     fit_roles(others, limit - cost_of(statistics), threads);
-    if (!std::ranges::all_of(others, &Draft::is_exact)) return;
+    if (!is_sated(cost_of(drafts), limit)) return;
     // With nothing else left to spend on, the statistics take the rest.
     fit_roles(statistics, limit - cost_of(others), threads);
     return;

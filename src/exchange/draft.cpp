@@ -18,9 +18,7 @@ Draft::Draft(Entry entry, Update update)
   tiles.resize(tiling.size());
 }
 
-bool Draft::is_negotiable() const {
-  return is_float(update.reference.dtype) && update.finite && peak > 0;
-}
+bool Draft::is_negotiable() const { return is_float(update.reference.dtype) && update.finite; }
 
 uint64_t cost_of(Drafts drafts) {
   uint64_t cost = 0;

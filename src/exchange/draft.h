@@ -27,6 +27,8 @@ struct Draft : CodedEntry {
   Update update;
   Tiling tiling;
 
+  bool was_signed = false;  // it has had negative values in earlier packets
+
   // From the survey:
   bool changed = false;             // it differs from the base, residual included
   double peak = 0;                  // the largest difference

@@ -54,7 +54,7 @@ void check_options(const PackOptions& options) {
 }
 
 Packer::Packer(const Tensors& tensors, const std::optional<Base>& base, const PackOptions& options,
-               std::span<const Values> residuals)
+               std::span<const Residual* const> residuals)
     : options_(options), header_{.is_list = tensors.is_list} {
   if (base) {
     base->check_form(tensors.is_list);
@@ -71,8 +71,10 @@ Packer::Packer(const Tensors& tensors, const std::optional<Base>& base, const Pa
       entry.slot = base->match(tensor);
       update.reference.base = Values((*base)[entry.slot]);
     }
-    if (!residuals.empty()) update.residual = residuals[drafts_.size()];
+    const Residual* residual = residuals.empty() ? nullptr : residuals[drafts_.size()];
+    if (residual != nullptr) update.residual = residual->values();
     all_.push_back(&drafts_.emplace_back(std::move(entry), std::move(update)));
+    drafts_.back().was_signed = residual != nullptr && residual->is_signed;
   }
   // A small model packs in a millisecond or two either way, and its bytes count the most.
   const bool hurried = values_in(all_) >= kLargeValues;

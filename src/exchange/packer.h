@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "exchange/draft.h"
+#include "exchange/residual.h"
 #include "packet/base.h"
 #include "shoestring/packet.h"
 
@@ -16,10 +17,10 @@ void check_options(const PackOptions& options);
 
 class Packer {
  public:
-  // `tensors` comes from `checked`. `residuals` is empty, or has one for each tensor. All arguments
-  // must outlive this. Throws WrongBase and Error.
+  // `tensors` comes from `checked`. `residuals` is empty, or has one or nullptr for each tensor.
+  // All arguments must outlive this. Throws WrongBase and Error.
   Packer(const Tensors& tensors, const std::optional<Base>& base, const PackOptions& options,
-         std::span<const Values> residuals = {});
+         std::span<const Residual* const> residuals = {});
 
   // One for each tensor, surveyed but not coded.
   std::span<const Draft> drafts() const { return drafts_; }

@@ -33,6 +33,10 @@ class Residual {
   // Adds a tile of finite values of `dtype`.
   void add(DType dtype, const DecodedTile& decoded, const Tile& tile);
 
+  // The tensor has had negative values. If it has none later, say as a gradient of zeros, that is
+  // chance, and must not hold back the negative part of the residual.
+  bool is_signed = false;
+
  private:
   Tensor tensor_;
   Buffer<uint8_t> reals_;

@@ -17,10 +17,10 @@
 namespace shoestring {
 namespace {
 
-std::vector<Values> find_residuals(const SenderState& state, const Tensors& tensors) {
-  std::vector<Values> residuals;
+std::vector<const Residual*> find_residuals(const SenderState& state, const Tensors& tensors) {
+  std::vector<const Residual*> residuals;
   for (const Tensor& tensor : tensors.items) {
-    Values& values = residuals.emplace_back();
+    residuals.push_back(nullptr);
     const auto found = state.names.find(tensor.name);
     if (found == state.names.end()) continue;
     const Residual& residual = state.residuals[found->second];
@@ -28,7 +28,7 @@ std::vector<Values> find_residuals(const SenderState& state, const Tensors& tens
       throw Error(describe_mismatch(tensor, residual.tensor(), "in this Sender's earlier packets") +
                   "; use a new Sender");
     }
-    values = residual.values();
+    residuals.back() = &residual;
   }
   return residuals;
 }
@@ -68,7 +68,9 @@ Receipt settle(SenderState& state, const Packet& packet, std::span<const Draft> 
     const std::span own_tiles(next_tile, drafts[i].tiling.size());
     next_tile += std::ssize(own_tiles);
     if (!is_float(entry.reference.dtype)) continue;
-    if (entry.codec != CodecId::kLossless) state.residuals[item.residual].open();
+    Residual& residual = state.residuals[item.residual];
+    if (drafts[i].update.finite) residual.is_signed = !entry.nonnegative;
+    if (entry.codec != CodecId::kLossless) residual.open();
     if (!speaks_for_itself(entry, own_tiles)) item.changes.resize(own_tiles.size());
   }
 
@@ -167,7 +169,7 @@ void Sender::pack_into(const PacketAllocator& allocate, const Tensors& tensors, 
   const ByteSpan bytes = packer.write(extras, allocate);
 
   Packet packet = read_packet(bytes);
-  bind(packet, opened);
+  bind_base(packet, opened);
   state_->receipts.push_back(settle(*state_, packet, packer.drafts()));
   state_->receipts.back().checksum = checksum_of(bytes);
   forget_old_receipts(*state_);

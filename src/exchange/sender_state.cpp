@@ -73,6 +73,7 @@ Residual read_residual(ByteReader& in) {
   Tensor tensor{in.text()};
   read_layout(in, tensor);
   Residual residual(tensor);
+  residual.is_signed = in.byte() != 0;
   const ByteSpan reals = in.sized();
   if (reals.empty()) return residual;
 
@@ -144,6 +145,7 @@ Bytes save_state(const SenderState& state) {
   for (const Residual& residual : state.residuals) {
     out.text(residual.tensor().name);
     write_layout(out, residual.tensor());
+    out.byte(residual.is_signed ? 1 : 0);
     out.sized(residual.bytes());
   }
   out.fixed(uint64_t{0});

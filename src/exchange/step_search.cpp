@@ -18,9 +18,10 @@ double scatter(size_t index) {
 }
 
 double root_mean_square(const Draft& draft) {
+  if (draft.peak == 0) return 0;
   double sum = 0;
   for (const Forecast& forecast : draft.forecasts) sum += forecast.error(INFINITY, draft.peak);
-  return draft.peak * std::sqrt(sum / static_cast<double>(draft.tiling.values()));
+  return draft.peak * std::sqrt(std::min(sum / static_cast<double>(draft.tiling.values()), 1.0));
 }
 
 // A part's forecast, scaled to agree with its latest real encoding.
@@ -63,17 +64,40 @@ class StepSearch {
   }
 
   void run() {
+    if (range_.low > range_.high) return;  // Only the signs of zeros differ.
     if (values_in(drafts_) >= kLargeValues && parts_.size() >= 4 && run_in_one_pass()) return;
 
     const size_t all = parts_.size();
+    double best = range_.low;
     const bool fits = approach(
-        {limit_, std::max(limit_ / 256, 2.0)}, range_,
-        [&](double fineness) { return predict(all, fineness); },
-        [&](double fineness) { return encode(0, all, fineness); });
-    if (!fits) clear(drafts_);
+        ceiling(), range_, [&](double fineness) { return predict(all, fineness); },
+        [&](double fineness) { return encode(0, all, best = fineness); });
+    if (!fits) {
+      clear(drafts_);
+    } else if (limit_ - cost_ > 8 * ceiling().slack && limit_ >= 500) {
+      top_up(best);
+    }
   }
 
  private:
+  Ceiling ceiling() const { return {limit_, std::max(limit_ / 256, 2.0)}; }
+
+  // Values of just a few magnitudes can make the size jump past the limit. What is left then buys
+  // exact values, as many as fit, from the start of each tile.
+  void top_up(double fineness) {
+    const double floor = cost_;
+    double most = 0;
+    for (const Draft* draft : drafts_) most += static_cast<double>(draft->entry.tensor.nbytes());
+    const auto measure = [&](double share) {
+      verbatim_share_ = share;
+      return encode(0, parts_.size(), fineness);
+    };
+    const auto predict = [&](double share) {
+      return floor + (share * (verbatim_share_ > 0 ? (cost_ - floor) / verbatim_share_ : most));
+    };
+    if (!approach(ceiling(), {0, 1}, predict, measure)) measure(0);
+  }
+
   // Calibrates on a few parts, and codes the others in two waves, the second making up for the
   // first. The first few are then coded again to meet the limit. So steps end up a few percent
   // apart, which adds only a second-order error.
@@ -160,8 +184,11 @@ class StepSearch {
       const Part& part = parts_[i];
       const double step = estimates_[i].step(fineness);
       release(part.bytes());
-      if (part.forecast().peak() > step / 2) {
-        part.bytes() = auto_codec().encode(part.draft->update, part.tile(), step);
+      const Tile tile = part.tile();
+      const auto verbatim =
+          static_cast<size_t>((verbatim_share_ * static_cast<double>(tile.count)) + scatter(i));
+      if (part.forecast().peak() > step / 2 || verbatim != 0) {
+        part.bytes() = encode_auto(part.draft->update, tile, step, verbatim);
       }
       estimates_[i].correction =
           (static_cast<double>(part.bytes().size()) + part.forecast().grain()) /
@@ -178,13 +205,14 @@ class StepSearch {
   std::vector<Estimate> estimates_;
   Interval range_{INFINITY, -INFINITY};  // from where all levels are zero to the finest step
   double cost_ = 0;
+  double verbatim_share_ = 0;
 };
 
 }  // namespace
 
 void fill_with_auto(Drafts drafts, Steps steps, uint64_t limit, int threads) {
   clear(drafts);
-  if (limit > 0 && !drafts.empty()) StepSearch(drafts, steps, limit, threads).run();
+  if (limit > 0) StepSearch(drafts, steps, limit, threads).run();
 }
 
 }  // namespace shoestring

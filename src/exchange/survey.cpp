@@ -99,7 +99,8 @@ void survey(Drafts drafts, bool for_budget, int threads) {
     Reference& reference = draft->update.reference;
     draft->peak = whole.peak;
     draft->update.finite = whole.finite;
-    reference.nonnegative = is_float(reference.dtype) && whole.finite && !whole.negative;
+    reference.nonnegative =
+        is_float(reference.dtype) && whole.finite && !whole.negative && !draft->was_signed;
     draft->entry.nonnegative = reference.nonnegative;
   }
 }

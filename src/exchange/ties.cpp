@@ -31,7 +31,8 @@ bool equal(const Draft& one, const Draft& other) {
   const size_t count = one.tiling.values();
   const DType dtype = one.update.reference.dtype;
   const size_t real_size = with_real(dtype, [](auto real) { return sizeof(real); });
-  return equal(one.update.values, other.update.values, count, size_of(dtype)) &&
+  return one.entry.nonnegative == other.entry.nonnegative &&
+         equal(one.update.values, other.update.values, count, size_of(dtype)) &&
          equal(one.update.reference.base, other.update.reference.base, count, size_of(dtype)) &&
          equal(one.update.residual, other.update.residual, count, real_size);
 }

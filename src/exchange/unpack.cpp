@@ -7,7 +7,7 @@ namespace shoestring {
 
 Tensors unpack(ByteSpan packet, const Tensors* base, const UnpackOptions& options) {
   Packet read = read_packet(packet);
-  bind(read, open_base(read.header.base ? base : nullptr, options.threads));
+  bind_base(read, open_base(read.header.base ? base : nullptr, options.threads));
   if (!read.header.base) {
     double nbytes = 0;
     for (const Entry& entry : read.entries) nbytes += static_cast<double>(entry.tensor.nbytes());
@@ -30,7 +30,7 @@ Tensors unpack(ByteSpan packet, const Tensors* base, const UnpackOptions& option
 PacketInfo inspect(ByteSpan packet, const Tensors* base, int threads) {
   Packet read = read_packet(packet);
   const bool is_described = !read.header.base || base != nullptr;
-  if (is_described) bind(read, open_base(read.header.base ? base : nullptr, threads));
+  if (is_described) bind_base(read, open_base(read.header.base ? base : nullptr, threads));
 
   PacketInfo info{packet.size(), std::nullopt, std::move(read.header.extras), {}};
   if (read.header.base) info.base_fingerprint = read.header.base->fingerprint;

@@ -36,11 +36,15 @@ inline void quantize_from(size_t i, Differences row, size_t count, Rounding roun
 inline void sum_excess_from(size_t i, Differences row, const uint8_t* tokens, size_t count,
                             Excess& excess) {
   for (; i < count; ++i) {
-    const int32_t level = bucket_of_token(tokens[i]);
-    if (level == 0 || level >= kFirstLargeBucket) continue;
-    const float above = row.magnitude(i) - static_cast<float>(level);
-    (level == 1 ? excess.ones : excess.others) += 1;
-    (level == 1 ? excess.of_ones : excess.of_others) += static_cast<int32_t>(above * Excess::kUnit);
+    const int32_t bucket = bucket_of_token(tokens[i]);
+    if (bucket == 0 || bucket == kLastBucket) continue;
+    const float magnitude = row.magnitude(i);
+    const float above =
+        magnitude - (bucket < kFirstLargeBucket ? static_cast<float>(bucket)
+                                                : std::floor(magnitude + kRounding));
+    (bucket == 1 ? excess.ones : excess.others) += 1;
+    (bucket == 1 ? excess.of_ones : excess.of_others) +=
+        static_cast<int32_t>(above * Excess::kUnit);
   }
 }
 
@@ -101,13 +105,15 @@ Excess sum_row_excess(Differences row, const uint8_t* tokens, size_t count) {
   auto of_others = hn::Zero(kI32);
   size_t i = 0;
   for (; i + kLanes <= count; i += kLanes) {
-    const auto level = buckets_of(tokens + i);
+    const auto bucket = buckets_of(tokens + i);
     const auto difference = hn::LoadU(kF32, row.to + i) - hn::LoadU(kF32, row.from + i);
-    const auto above =
-        (hn::Abs(difference) * hn::Set(kF32, row.scale)) - hn::ConvertTo(kF32, level);
+    const auto magnitude = hn::Abs(difference) * hn::Set(kF32, row.scale);
+    const auto is_small = hn::RebindMask(kF32, bucket < hn::Set(kI32, kFirstLargeBucket));
+    const auto above = magnitude - hn::IfThenElse(is_small, hn::ConvertTo(kF32, bucket),
+                                                  hn::Floor(magnitude + hn::Set(kF32, kRounding)));
     const auto excess = hn::ConvertTo(kI32, above * hn::Set(kF32, Excess::kUnit));
-    const auto is_one = level == one;
-    const auto is_other = hn::And(level > one, level < hn::Set(kI32, kFirstLargeBucket));
+    const auto is_one = bucket == one;
+    const auto is_other = hn::And(bucket > one, bucket < hn::Set(kI32, kLastBucket));
     ones += hn::IfThenElseZero(is_one, one);
     of_ones += hn::IfThenElseZero(is_one, excess);
     others += hn::IfThenElseZero(is_other, one);

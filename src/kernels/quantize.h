@@ -12,6 +12,10 @@
 
 namespace shoestring {
 
+// The usual rounding. Falling short of 0.5 widens the zero bin, which saves more in bits than it
+// adds in error.
+inline constexpr float kRounding = 0.38F;
+
 inline constexpr int32_t kTopLevel = 1 << 24;
 inline constexpr int32_t kFirstLargeBucket = 8;
 inline constexpr int32_t kLastBucket = 92;
@@ -59,8 +63,8 @@ struct Tally {
 Tally quantize(Differences row, size_t count, Rounding rounding, uint8_t* tokens,
                uint32_t* column_sums, int32_t* large);
 
-// How far values lie above their levels, summed for level 1 and for the levels 2 to 7. The sums are
-// integers, so they do not depend on the order of summing.
+// How far values lie above their levels, summed for level 1 and for the others short of the top.
+// The sums are integers, so they do not depend on the order of summing.
 struct Excess {
   static constexpr float kUnit = 1024;
 

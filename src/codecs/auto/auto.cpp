@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "base/dtype.h"
 #include "codecs/arithmetic.h"
@@ -27,6 +28,36 @@ Form choose_form(const Grid& grid, bool hurried) {
   const size_t nonzeros = grid.nonzeros();
   if (nonzeros >= std::max<size_t>(hurried ? 2048 : 16384, grid.tile.count / 8)) return kDense;
   return hurried && nonzeros >= 128 ? kRice : kAdaptive;
+}
+
+// Quantizes the tile, and returns the values that travel verbatim.
+Bytes fill_grid(Grid& grid, const Update& update, double step, size_t verbatim_count) {
+  const DType dtype = update.reference.dtype;
+  const size_t size = size_of(dtype);
+  ByteWriter verbatim;
+  UpdateReader reader(update);
+  Block goal_scratch;
+  Block base_scratch;
+  std::array<float, kBlock> raised;
+  grid.tile.for_each_run([&](const Run& run) {
+    reader.read(run);
+    Differences steps =
+        in_steps(dtype, reader.goal, reader.base, step, run.count, goal_scratch, base_scratch);
+    if (run.offset < verbatim_count) {
+      for (size_t i = 0; i < run.count; ++i) {
+        const bool changed = load_word(reader.goal, size, i) != load_word(reader.base, size, i);
+        const bool raise = changed && run.offset + i < verbatim_count;
+        raised[i] = raise ? kTopLevel : (steps.to[i] - steps.from[i]) * steps.scale;
+      }
+      steps = {raised.data(), static_cast<const float*>(zeros()), 1};
+    }
+    if (!grid.fill(run, steps)) return;
+    for (size_t i = 0; i < run.count; ++i) {
+      if (bucket_of_token(grid.tokens[run.offset + i]) != kLastBucket) continue;
+      verbatim.raw({static_cast<const uint8_t*>(reader.goal) + (i * size), size});
+    }
+  });
+  return verbatim.take();
 }
 
 // Turns steps into values and delivers them.
@@ -94,38 +125,7 @@ class Delivery {
 class Auto final : public Codec {
  public:
   Bytes encode(const Update& update, const Tile& tile, double tolerance) const override {
-    const double step = std::clamp(tolerance, std::ldexp(1.0, -kMaxStepExponent),
-                                   std::ldexp(1.0, kMaxStepExponent));
-    const DType dtype = update.reference.dtype;
-    const size_t size = size_of(dtype);
-    Grid grid(tile);
-    ByteWriter verbatim;
-    UpdateReader reader(update);
-    Block goal_scratch;
-    Block base_scratch;
-    tile.for_each_run([&](const Run& run) {
-      reader.read(run);
-      const bool any_verbatim = grid.fill(run, in_steps(dtype, reader.goal, reader.base, step,
-                                                        run.count, goal_scratch, base_scratch));
-      if (!any_verbatim) return;
-      for (size_t i = 0; i < run.count; ++i) {
-        if (bucket_of_token(grid.tokens[run.offset + i]) != kLastBucket) continue;
-        verbatim.raw({static_cast<const uint8_t*>(reader.goal) + (i * size), size});
-      }
-    });
-    if (grid.nonzeros() == 0) return {};
-
-    RangeEncoder out;
-    const bool has_verbatim = !verbatim.bytes().empty();
-    const Form form = choose_form(grid, update.hurried);
-    out.number(form | (has_verbatim ? kVerbatim : 0));
-    write_scale(out, step, grid);
-    if (has_verbatim) out.section(verbatim.take());
-    const Contexts contexts = choose_contexts(grid);
-    write_contexts(out, contexts, form == kAdaptive);
-    constexpr std::array kWriters = {write_adaptive, write_rice, write_dense};
-    kWriters[form](out, grid, contexts);
-    return out.finish();
+    return encode_auto(update, tile, tolerance, 0);
   }
 
   void decode(ByteSpan bytes, const Reference& reference, const Tile& tile,
@@ -165,6 +165,24 @@ class Auto final : public Codec {
 const Codec& auto_codec() {
   static const Auto codec;
   return codec;
+}
+
+Bytes encode_auto(const Update& update, const Tile& tile, double step, size_t verbatim_count) {
+  step = std::clamp(step, std::ldexp(1.0, -kMaxStepExponent), std::ldexp(1.0, kMaxStepExponent));
+  Grid grid(tile);
+  Bytes verbatim = fill_grid(grid, update, step, verbatim_count);
+  if (grid.nonzeros() == 0) return {};
+
+  RangeEncoder out;
+  const Form form = choose_form(grid, update.hurried);
+  out.number(form | (verbatim.empty() ? 0 : kVerbatim));
+  write_scale(out, step, grid);
+  if (!verbatim.empty()) out.section(std::move(verbatim));
+  const Contexts contexts = choose_contexts(grid);
+  write_contexts(out, contexts, form == kAdaptive);
+  constexpr std::array kWriters = {write_adaptive, write_rice, write_dense};
+  kWriters[form](out, grid, contexts);
+  return out.finish();
 }
 
 bool has_verbatim_values(ByteSpan tile) {

@@ -8,11 +8,10 @@ namespace shoestring {
 // Steps outside these bounds are moved inside.
 inline constexpr int kMaxStepExponent = 1020;
 
-// A difference of d steps has the level floor(d + kRounding). Falling short of 0.5 widens the zero
-// bin, which saves more bits than it adds error.
-inline constexpr double kRounding = 0.38;
-
 const Codec& auto_codec();
+
+// As the codec's `encode`, but any change among the first `verbatim_count` values is sent exactly.
+Bytes encode_auto(const Update& update, const Tile& tile, double step, size_t verbatim_count);
 
 // Whether a valid tile sends some values as they are, rather than as differences.
 bool has_verbatim_values(ByteSpan tile);

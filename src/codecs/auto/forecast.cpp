@@ -4,7 +4,6 @@
 #include <array>
 #include <numeric>
 
-#include "codecs/auto/auto.h"
 #include "kernels/quantize.h"
 
 namespace shoestring {
@@ -94,7 +93,7 @@ double Forecast::bytes(double step) const {
     for (int32_t level = 1, low_bits = 0; rest > 0 && level < kTopLevel;) {
       if (level >= 4) low_bits = std::ilogb(level);
       level += 1 << low_bits;
-      const double beyond = context.count_above((level - kRounding) * step);
+      const double beyond = context.count_above((static_cast<float>(level) - kRounding) * step);
       bits += bits_of(rest - beyond, 1 + low_bits);
       rest = beyond;
     }

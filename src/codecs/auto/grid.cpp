@@ -4,8 +4,6 @@
 #include <array>
 #include <bit>
 
-#include "codecs/auto/auto.h"
-
 namespace shoestring {
 namespace {
 
@@ -14,7 +12,7 @@ namespace {
 Rounding rounding_at(const Tile& tile, size_t offset) {
   const auto count = static_cast<int32_t>(tile.count);
   const int32_t fall = static_cast<int32_t>(Tile::kMaxValues) / count;
-  const auto middle = std::bit_cast<int32_t>(static_cast<float>(kRounding));
+  const auto middle = std::bit_cast<int32_t>(kRounding);
   return {middle + (fall * ((count / 2) - static_cast<int32_t>(offset))), fall};
 }
 
@@ -62,7 +60,7 @@ int32_t Grid::level_bound() const {
 Centroids Grid::centroids() const {
   // Values that no sum covers lie evenly within their level.
   const auto mean = [](int32_t sum, int32_t count) {
-    if (count == 0) return static_cast<float>(0.5 - kRounding);
+    if (count == 0) return 0.5F - kRounding;
     return static_cast<float>(sum) / static_cast<float>(count) / Excess::kUnit;
   };
   return {mean(excess_.of_ones, excess_.ones), mean(excess_.of_others, excess_.others)};

@@ -1,0 +1,208 @@
+// Every vector kernel gives the bits of its scalar twin, on every target that this CPU can run.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <numeric>
+#include <tuple>
+
+#include "base/dtype.h"
+#include "kernels/convert.h"
+#include "kernels/difference.h"
+#include "kernels/quantize.h"
+#include "kernels/rans.h"
+#include "kernels/select.h"
+#include "samples.h"
+
+namespace shoestring {
+namespace {
+
+// Around the widths of vectors and of rANS rounds.
+constexpr std::array<size_t, 9> kCounts = {0, 1, 7, 8, 9, 33, 64, 191, 2048};
+
+constexpr std::array kNarrowTypes = {DType::kFloat16,        DType::kBFloat16,
+                                     DType::kFloat8E4M3FN,   DType::kFloat8E5M2,
+                                     DType::kFloat8E4M3FNUZ, DType::kFloat8E5M2FNUZ};
+
+std::vector<uint32_t> bits_of(const std::vector<float>& floats) {
+  std::vector<uint32_t> bits(floats.size());
+  std::ranges::transform(floats, bits.begin(), std::bit_cast<uint32_t, float>);
+  return bits;
+}
+
+// Values of every scale, with zeros of both signs, denormals and the extremes among them.
+std::vector<float> awkward_floats(size_t count, Random& random) {
+  constexpr std::array kSpecial = {0.0F, -0.0F, FLT_TRUE_MIN, -FLT_MIN, FLT_MAX, -FLT_MAX};
+  std::vector<float> floats = normal_floats(count, random);
+  for (float& value : floats) {
+    if (random() % 8 == 0) value = std::ldexp(value, static_cast<int>(random() % 60) - 30);
+    if (random() % 16 == 0) value = kSpecial.at(random() % kSpecial.size());
+  }
+  return floats;
+}
+
+Bytes every_code(DType dtype) {
+  const size_t size = size_of(dtype);
+  Bytes codes(size << (8 * size));
+  for (size_t code = 0; code < codes.size() / size; ++code)
+    store_word(code, codes.data(), size, code);
+  return codes;
+}
+
+TEST(Twins, WidenEveryCode) {
+  for (const DType dtype : kNarrowTypes) {
+    const Bytes codes = every_code(dtype);
+    std::vector<float> expected(codes.size() / size_of(dtype));
+    scalar::widen(dtype, codes.data(), expected.size(), expected.data());
+    on_every_target([&] {
+      std::vector<float> found(expected.size());
+      widen(dtype, codes.data(), found.size(), found.data());
+      EXPECT_EQ(bits_of(found), bits_of(expected)) << dtype_name(dtype);
+    });
+  }
+}
+
+TEST(Twins, NarrowRoundsToNearestEven) {
+  for (const DType dtype : kNarrowTypes) {
+    const size_t size = size_of(dtype);
+    const Bytes codes = every_code(dtype);
+    std::vector<float> values(traits(dtype).format.max_bits + 1);
+    scalar::widen(dtype, codes.data(), values.size(), values.data());
+
+    // Each value, and the midpoint to the next with its two neighbours; then all of them negated.
+    std::vector<float> floats;
+    std::vector<uint64_t> rounded;
+    for (size_t code = 0; code + 1 < values.size(); ++code) {
+      const float middle = std::midpoint(values[code], values[code + 1]);
+      floats.insert(floats.end(), {values[code], std::nextafter(middle, 0.0F), middle,
+                                   std::nextafter(middle, FLT_MAX)});
+      rounded.insert(rounded.end(), {code, code, code + (code % 2), code + 1});
+    }
+    for (size_t i = 0, positive = floats.size(); i < positive; ++i) {
+      const bool is_signed = rounded[i] != 0 || traits(dtype).format.has_negative_zero;
+      floats.push_back(-floats[i]);
+      rounded.push_back(rounded[i] | (is_signed ? uint64_t{1} << ((8 * size) - 1) : 0));
+    }
+    Bytes expected(floats.size() * size);
+    for (size_t i = 0; i < floats.size(); ++i) store_word(rounded[i], expected.data(), size, i);
+
+    Bytes found(expected.size());
+    scalar::narrow(dtype, floats.data(), floats.size(), found.data());
+    EXPECT_EQ(found, expected) << dtype_name(dtype);
+    on_every_target([&] {
+      std::ranges::fill(found, 0);
+      narrow(dtype, floats.data(), floats.size(), found.data());
+      EXPECT_EQ(found, expected) << dtype_name(dtype);
+    });
+  }
+}
+
+TEST(Twins, Scan) {
+  Random random(1);
+  for (const size_t count : kCounts) {
+    for (const float planted : {1.0F, -0.0F, -FLT_TRUE_MIN, INFINITY, NAN}) {
+      std::vector<float> values = awkward_floats(count, random);
+      for (float& value : values) value = std::abs(value);
+      if (count > 0) values[random() % count] = planted;
+      const std::vector<float> base = awkward_floats(count, random);
+      on_every_target([&] {
+        EXPECT_EQ(scan(values.data(), base.data(), count),
+                  scalar::scan(values.data(), base.data(), count));
+        EXPECT_EQ(scan(base.data(), values.data(), count),
+                  scalar::scan(base.data(), values.data(), count));
+      });
+    }
+  }
+}
+
+TEST(Twins, AddScaled) {
+  Random random(2);
+  for (const size_t count : kCounts) {
+    for (const Range<float> range : {Range{-FLT_MAX, FLT_MAX}, Range{0.0F, 448.0F}}) {
+      const std::vector<float> origin = awkward_floats(count, random);
+      const std::vector<float> offsets = awkward_floats(count, random);
+      std::vector<float> expected(count);
+      scalar::add_scaled(origin.data(), offsets.data(), 1.37F, range, count, expected.data());
+      on_every_target([&] {
+        std::vector<float> found(count);
+        add_scaled(origin.data(), offsets.data(), 1.37F, range, count, found.data());
+        EXPECT_EQ(bits_of(found), bits_of(expected));
+      });
+    }
+  }
+}
+
+TEST(Twins, QuantizeAndBack) {
+  Random random(3);
+  for (const size_t count : kCounts) {
+    const std::vector<float> to = awkward_floats(count, random);
+    const std::vector<float> from = awkward_floats(count, random);
+    const Differences row{to.data(), from.data(), 1.7F};
+    const auto run = [&](auto quantizer, auto excess_of, auto dequantizer) {
+      Bytes tokens(count);
+      std::vector<uint32_t> columns(count, 5);
+      std::vector<int32_t> large(count);
+      std::vector<float> steps(count);
+      const Tally tally = quantizer(row, count, {std::bit_cast<int32_t>(0.39F), 300}, tokens.data(),
+                                    columns.data(), large.data());
+      large.resize(tally.large);
+      dequantizer(tokens.data(), count, {-0.125F, 0.0625F}, steps.data());
+      return std::tuple(tally, tokens, columns, large, excess_of(row, tokens.data(), count),
+                        bits_of(steps));
+    };
+    const auto expected = run(scalar::quantize, scalar::sum_excess, scalar::dequantize);
+    on_every_target([&] { EXPECT_EQ(run(quantize, sum_excess, dequantize), expected); });
+  }
+}
+
+TEST(Twins, FindAbove) {
+  Random random(4);
+  for (const size_t count : kCounts) {
+    const Bytes bytes = random_bytes(count, random);
+    for (const uint8_t floor : Bytes{0, 127, 128, 250, 255}) {
+      const auto run = [&](auto find) {
+        std::vector<uint32_t> positions(count);
+        positions.resize(find(bytes.data(), count, floor, positions.data()));
+        return positions;
+      };
+      on_every_target([&] { EXPECT_EQ(run(find_above), run(scalar::find_above)); });
+    }
+  }
+}
+
+TEST(Twins, Rans) {
+  // A certain symbol, a lopsided pair, a flat table and an uneven one.
+  std::array<Frequencies, 4> tables{};
+  tables[0][7] = kRansTotal;
+  tables[1][0] = kRansTotal - 1;
+  tables[1][255] = 1;
+  tables[2].fill(kRansTotal / 256);
+  tables[3] = {3001, 1000, 77, 13, 3, 2};
+
+  Random random(5);
+  for (const size_t count : {0U, 1U, 31U, 32U, 33U, 513U, 100'003U}) {
+    Bytes contexts(count);
+    Bytes symbols(count);
+    for (size_t i = 0; i < count; ++i) {
+      contexts[i] = static_cast<uint8_t>(random() % 4);
+      const std::array<uint64_t, 4> choices = {7, random() % 2 * 255, random(), random() % 6};
+      symbols[i] = static_cast<uint8_t>(choices.at(contexts[i]));
+    }
+    const Bytes stream = scalar::rans_encode(tables, contexts.data(), symbols.data(), count);
+    const auto decode = [&](auto decoder) {
+      Bytes found(count);
+      decoder(tables, contexts.data(), stream, count, found.data());
+      return found;
+    };
+    EXPECT_EQ(decode(scalar::rans_decode), symbols);
+    on_every_target([&] {
+      EXPECT_EQ(rans_encode(tables, contexts.data(), symbols.data(), count), stream);
+      EXPECT_EQ(decode(rans_decode), symbols);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace shoestring
