@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BUILD := build/dev
-PIP := $(VENV)/bin/python -m pip --disable-pip-version-check
+PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 .PHONY: demo test setup lint format bench clean

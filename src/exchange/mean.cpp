@@ -105,13 +105,13 @@ class FloatMean final : public Mean {
     });
   }
 
-  void add(std::span<const Difference> differences) override {
+  void add(const Moves& moves) override {
     // Nearly every one misses the cache. Asking ahead keeps many misses in flight.
     constexpr size_t kAhead = 32;
     const double weight = weights_.current();
-    for (size_t i = 0; i < differences.size(); ++i) {
-      if (i + kAhead < differences.size()) differences_.prefetch(differences[i + kAhead].position);
-      differences_.add(differences[i].position, differences[i].amount, weight);
+    for (size_t i = 0; i < moves.count; ++i) {
+      if (i + kAhead < moves.count) differences_.prefetch(moves.positions[i + kAhead]);
+      differences_.add(moves.positions[i], moves.amounts[i], weight);
     }
   }
 
@@ -176,7 +176,7 @@ class IntegerMean final : public Mean {
     }
   }
 
-  void add(std::span<const Difference> /*differences*/) override {}
+  void add(const Moves& /*moves*/) override {}
 
   bool finish(const Run& run, const void* base, double total_weight, void* out) const override {
     const double divisor = weights_.divisor(total_weight);
@@ -219,12 +219,11 @@ class IntegerMean final : public Mean {
 
 }  // namespace
 
-void take_differences(DType dtype, const Changes& changes, Difference* differences) {
+void take_moves(DType dtype, const Changes& changes, const Moves& moves) {
+  std::copy_n(changes.positions, changes.count, moves.positions);
   with_real(dtype, [&]<class Real>(Real) {
     for_each_difference<Real>(dtype, changes.values, changes.base, changes.count,
-                              [&, positions = changes.positions](size_t i, double amount) {
-                                differences[i] = {positions[i], amount};
-                              });
+                              [amounts = moves.amounts](size_t i, double amount) { amounts[i] = amount; });
   });
 }
 

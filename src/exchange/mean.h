@@ -3,20 +3,21 @@
 
 #include <cstddef>
 #include <memory>
-#include <span>
 
 #include "codecs/codec.h"
 #include "shoestring/aggregator.h"
 
 namespace shoestring {
 
-struct Difference {
-  size_t position;
-  double amount;
+// Scattered differences from the base.
+struct Moves {
+  size_t count = 0;
+  size_t* positions = nullptr;
+  double* amounts = nullptr;
 };
 
-// Writes `changes` as differences from their base.
-void take_differences(DType dtype, const Changes& changes, Difference* differences);
+// Fills `moves`, which has room for as many as there are changes.
+void take_moves(DType dtype, const Changes& changes, const Moves& moves);
 
 // Takes decoded values, which must be finite where they differ from the base. Calls for different
 // tiles may run at once.
@@ -28,8 +29,8 @@ class Mean {
   virtual void begin(double weight, bool nonnegative) = 0;
 
   virtual void add(const Run& run, const void* values, const void* base) = 0;
-  // Scattered differences from the base. Only tensors of floats get these.
-  virtual void add(std::span<const Difference> differences) = 0;
+  // Only tensors of floats get these.
+  virtual void add(const Moves& moves) = 0;
 
   // Writes a run of the mean, given the weight of all senders of any tensor. Returns whether it
   // stayed finite.

@@ -26,9 +26,11 @@ class Counter final : public Sink {
   }
 
   void change(const Changes& changes) override {
-    std::array<Difference, kBlock> differences;
-    take_differences(reference_.dtype, changes, differences.data());
-    mean_.add(std::span(differences).first(changes.count));
+    std::array<size_t, kBlock> positions;
+    std::array<double, kBlock> amounts;
+    const Moves moves{changes.count, positions.data(), amounts.data()};
+    take_moves(reference_.dtype, changes, moves);
+    mean_.add(moves);
   }
 
  private:
@@ -42,16 +44,18 @@ class Counter final : public Sink {
 
 void Stage::reset(size_t values) {
   used_ = 0;
-  const size_t capacity = values / sizeof(Difference);
+  const size_t capacity = values / (sizeof(size_t) + sizeof(double));
   if (capacity <= capacity_) return;
-  differences_ = allocate<Difference>(capacity);
+  capacity_ = 0;
+  positions_ = allocate<size_t>(capacity);
+  amounts_ = allocate<double>(capacity);
   capacity_ = capacity;
 }
 
-std::span<Difference> Stage::take(size_t count) {
+Moves Stage::take(size_t count) {
   const size_t first = used_.fetch_add(count);
   if (first + count > capacity_) return {};
-  return {&differences_[first], count};
+  return {count, &positions_[first], &amounts_[first]};
 }
 
 class StagedTile::Checker final : public Sink {
@@ -68,11 +72,11 @@ class StagedTile::Checker final : public Sink {
 
   void change(const Changes& changes) override {
     check(changes.values, changes.base, changes.count);
-    const std::span<Difference> room = stage_.take(changes.count);
-    tile_.is_kept_ = tile_.is_kept_ && !room.empty();
+    const Moves room = stage_.take(changes.count);
+    tile_.is_kept_ = tile_.is_kept_ && room.count != 0;
     if (!tile_.is_kept_) return;
-    take_differences(dtype_, changes, room.data());
-    tile_.batches_.emplace_back(room);
+    take_moves(dtype_, changes, room);
+    tile_.batches_.push_back(room);
   }
 
  private:
@@ -95,7 +99,7 @@ void StagedTile::check(const ReadEntry& entry, const CodedTile& coded, Stage& st
 
 void StagedTile::count(const ReadEntry& entry, const CodedTile& coded, Mean& mean) const {
   if (is_kept_) {
-    for (const std::span<const Difference> batch : batches_) mean.add(batch);
+    for (const Moves& batch : batches_) mean.add(batch);
     return;
   }
   Counter counter(entry.reference, coded.tile, mean);

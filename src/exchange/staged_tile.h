@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <cstddef>
-#include <span>
 #include <vector>
 
 #include "exchange/mean.h"
@@ -18,10 +17,11 @@ class Stage {
   void reset(size_t values);
 
   // Nothing if the stage is full. Threads may call this at once.
-  std::span<Difference> take(size_t count);
+  Moves take(size_t count);
 
  private:
-  Buffer<Difference> differences_;
+  Buffer<size_t> positions_;
+  Buffer<double> amounts_;
   size_t capacity_ = 0;
   std::atomic<size_t> used_ = 0;
 };
@@ -38,7 +38,7 @@ class StagedTile {
  private:
   class Checker;
 
-  std::vector<std::span<const Difference>> batches_;
+  std::vector<Moves> batches_;
   bool is_kept_ = true;
 };
 

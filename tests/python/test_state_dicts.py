@@ -221,7 +221,7 @@ def test_other_threads_run_meanwhile():
     worker = threading.Thread(target=lambda: packets.append(shoestring._core.pack(*arguments)))
     options = shoestring._core.PackOptions(None, None, None, 40.0, "fast", {}, 1)
     arguments = (shoestring._arrays.to_core(new), None, options, {})
-    # With no forced switches, this thread goes on before the packet is done only if the call yields.
+    # With no forced switches, this thread can only go on early if the call lets go of the GIL.
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)
     try:

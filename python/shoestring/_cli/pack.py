@@ -101,7 +101,7 @@ def pack(
     if sum(budget is not None for budget in (max_bytes, ratio, bits, snr)) > 1:
         raise click.UsageError("give at most one of --max-bytes, --ratio, --bits and --snr")
     if isinstance(max_bytes, Ratio):
-        max_bytes, ratio = None, max_bytes.times
+        ratio, max_bytes = max_bytes.times, None
     check_output(output, keep=(model, base))
 
     with steps(3) as progress:

@@ -1,0 +1,69 @@
+"""Peak memory beyond inputs and outputs, each job in a process of its own. Linux only."""
+
+import multiprocessing
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import shoestring
+from tables import print_table
+from updates import Update
+
+# A job takes the update and a packet of it at 300x, and gives the size of its output.
+MemoryJob = Callable[[Update, bytes], int]
+
+
+def report(update: Update) -> None:
+    """Prints each job's peak beside its limit."""
+    model = update.nbytes
+    packing = model / 2 + 64e6
+    jobs: list[tuple[str, MemoryJob, float]] = [
+        ("`pack`, lossless", partial(_pack, None), packing),
+        ("`pack` at 2×", partial(_pack, 2), packing),
+        ("`pack` at 300×", partial(_pack, 300), packing),
+        ("`Sender` at 2×", partial(_send, 2), packing + model),
+        ("`Sender` at 300×", partial(_send, 300), packing + model),
+        ("`Aggregator`, 10 senders", partial(_aggregate, 10, "all"), 3 * model),
+        ("`Aggregator`, 10,000 senders", partial(_aggregate, 10_000, "all"), 3 * model),
+        ("`Aggregator` by element, 10 senders", partial(_aggregate, 10, "element"), 3 * model),
+    ]
+    packet = shoestring.pack(update.new, update.old, ratio=300)
+
+    def row(name: str, job: MemoryJob, limit: float) -> list[str]:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            extra = pool.apply(_measure, (job, Update(update.new, update.old), packet))
+        return [name, f"{extra / 1e6:.0f}", f"{extra / model:.2f}", f"{limit / 1e6:.0f}"]
+
+    print_table(["Job", "Extra MB", "In models", "Limit in MB"], (row(*job) for job in jobs))
+
+
+def _measure(job: MemoryJob, update: Update, packet: bytes) -> int:
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _status("VmRSS")
+    output = job(update, packet)
+    return _status("VmHWM") - before - output
+
+
+def _status(field: str) -> int:
+    (kibibytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kibibytes)
+
+
+def _pack(ratio: float | None, update: Update, _packet: bytes) -> int:
+    return len(shoestring.pack(update.new, update.old, ratio=ratio, threads=2))
+
+
+def _send(ratio: float, update: Update, _packet: bytes) -> int:
+    sender = shoestring.Sender(ratio=ratio, threads=2)
+    return max(len(sender.pack(update.new, update.old)) for _ in range(3))
+
+
+def _aggregate(
+    senders: int, divisor: Literal["all", "element"], update: Update, packet: bytes
+) -> int:
+    total = shoestring.Aggregator(update.old, divisor=divisor, threads=2)
+    for _ in range(senders):
+        total.add(packet)
+    return sum(array.nbytes for array in total.finish().values())
