@@ -18,8 +18,8 @@
 
 namespace shoestring {
 
-// Codes `tensors` within the budget. Integers, bools, extras and any tensor that holds a NaN or an
-// infinity travel exactly.
+// Codes `tensors` within the budget. Integers, bools, scalars, extras and any tensor that holds a
+// NaN or an infinity travel exactly.
 //
 // Throws BudgetTooSmall, WrongBase if a tensor has no match in the base, and Error.
 Bytes pack(const Tensors& tensors, const Tensors* base = nullptr, const PackOptions& options = {},

@@ -14,7 +14,7 @@ namespace shoestring {
 // added to the next update of that name, so over time everything gets through.
 //
 // It suits updates that are computed from what the receiver holds, such as gradients or federated
-// rounds. Calls from several threads take turns.
+// rounds. Integers and running statistics have no residual. Calls from several threads take turns.
 class Sender {
  public:
   // Throws Error if the options contradict each other.
@@ -29,9 +29,8 @@ class Sender {
   void pack_into(const PacketAllocator& allocate, const Tensors& tensors,
                  const Tensors* base = nullptr, const Extras& extras = {});
 
-  // Says that `packet` never counted: the changes that it made to floating-point tensors go back
-  // into the residual. The latest packet can always be reclaimed, and up to 15 before it while
-  // their records are small.
+  // Says that `packet` never counted: its changes go back into the residual. The latest packet can
+  // always be reclaimed, and up to 15 before it while their records are small.
   //
   // Throws CorruptPacket, and Error for a packet that is foreign, too old or already reclaimed.
   void reclaim(ByteSpan packet);

@@ -14,9 +14,10 @@ Scalar to_scalar(nb::handle name, nb::handle value) {
     return integer;
   }
   if (std::string text; nb::try_cast(value, text)) return text;
-  throw Unsupported(std::string("extra ") + nb::repr(name).c_str() + " holds this " +
-                    nb::inst_name(value).c_str() +
-                    "; extras are bools, 64-bit integers, floats, UTF-8 strings and lists of them");
+  throw Unsupported(
+      std::string("extra ") + nb::repr(name).c_str() + " cannot travel (its type is " +
+      nb::inst_name(value).c_str() +
+      "); extras are bools, 64-bit integers, floats, UTF-8 strings and lists of them");
 }
 
 }  // namespace

@@ -31,15 +31,17 @@ def pack_options(
 ) -> _core.PackOptions:
     """Gathers the arguments that `pack` and `Sender` share."""
     if isinstance(roles, Mapping):
-        named: str | dict[str, str] = {str(name): str(role) for name, role in roles.items()}
+        named: str | dict[str, str] = {_text(name): _text(role) for name, role in roles.items()}
+    elif roles is None or isinstance(roles, str):
+        named = {} if roles is None else _text(roles)
     else:
-        named = {} if roles is None else str(roles)
+        raise Error(f"roles must be one role or a mapping to roles, not {type(roles).__name__}")
     return _core.PackOptions(
         None if max_bytes is None else _byte_count("max_bytes", max_bytes),
         None if ratio is None else real("ratio", ratio),
         None if bits is None else real("bits", bits),
         None if snr is None else real("snr", snr),
-        str(effort),
+        _text(effort),
         named,
         thread_count(threads),
     )
@@ -96,6 +98,10 @@ def to_extras(extras: Mapping[str, Any] | None) -> dict[str, Any]:
         name: [_plain(item) for item in value] if isinstance(value, list | tuple) else _plain(value)
         for name, value in extras.items()
     }
+
+
+def _text(value: object) -> str:
+    return str(value).encode(errors="backslashreplace").decode()
 
 
 def _plain(value: Any) -> Any:

@@ -71,9 +71,14 @@ def to_torch(array: npt.NDArray[Any]) -> Any:
         import torch
     except ImportError:
         raise Unsupported("torch tensors need torch, which is not installed") from None
-    if _is_native(array.dtype):
+    if not is_extension(array.dtype):
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def is_extension(dtype: np.dtype[Any]) -> bool:
+    """Says whether a dtype, such as bfloat16, comes from ml_dtypes and not from NumPy itself."""
+    return dtype.type.__module__.startswith("ml_dtypes")
 
 
 def _items(arrays: Arrays, argument: str) -> Iterable[tuple[str, Any]]:
@@ -95,10 +100,6 @@ def _is_torch(array: Any) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
-def _is_native(dtype: np.dtype[Any]) -> bool:
-    return dtype.type.__module__ == "numpy"
-
-
 def _host_view(array: Any) -> tuple[Any, str | None]:
     """Gives an array that the core can read, and its dtype's name unless DLPack tells it."""
     if _is_torch(array):
@@ -112,17 +113,19 @@ def _host_view(array: Any) -> tuple[Any, str | None]:
             return array, None
     if hasattr(array, "__array__") or isinstance(array, int | float):
         return _numpy_view(np.asarray(array))
-    raise Unsupported(f"is a {type(array).__name__}, not an array; such values can go in extras")
+    raise Unsupported(
+        f"is of type {type(array).__name__}, not an array; flatten nested containers, and put "
+        "plain numbers and text in extras"
+    )
 
 
 def _numpy_view(array: npt.NDArray[Any]) -> tuple[Any, str]:
     dtype = array.dtype
-    is_number = dtype.kind in "biufc" and dtype.char not in "gG" if _is_native(dtype) else True
-    if not is_number:
+    if not is_extension(dtype) and (dtype.kind not in "biufc" or dtype.char in "gG"):
         raise Unsupported(f"has the dtype {dtype}, which cannot be packed")
     if not dtype.isnative or any(stride % dtype.itemsize for stride in array.strides):
         array = array.astype(dtype.newbyteorder("="), order="C")
-    return (array if _is_native(dtype) else array.view(f"u{dtype.itemsize}")), dtype.name
+    return (array.view(f"u{dtype.itemsize}") if is_extension(dtype) else array), dtype.name
 
 
 def _torch_view(tensor: Any) -> tuple[Any, str]:

@@ -12,6 +12,8 @@ from shoestring import Error
 
 def check_output(path: Path, *, keep: Iterable[Path | None] = ()) -> None:
     """Fails before any long work if `path` cannot be written, or is an input to keep."""
+    if str(path) == "-":
+        raise Error("cannot write to standard output; give a file name")
     if not path.parent.is_dir():
         raise Error(f"cannot write {path}: there is no folder {path.parent}")
     if not path.exists():

@@ -33,7 +33,7 @@ def pack(
 ) -> bytes:
     """Packs tensors within a budget, or bit for bit if none is given.
 
-    Integers, bools, extras and any tensor that holds a NaN or an infinity travel exactly.
+    Integers, bools, scalars, extras and any tensor that holds a NaN or an infinity travel exactly.
 
     Args:
         tensors: A mapping from names to arrays, or a list of arrays. It is never written to.

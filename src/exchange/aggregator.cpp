@@ -35,6 +35,24 @@ struct Aggregator::State {
     return accounts[name->second];
   }
 
+  // Each entry's mean. New ones are all allocated before any is entered, in case memory runs out.
+  std::vector<Mean*> open_means(const Packet& packet) {
+    std::vector<std::unique_ptr<Mean>> fresh;
+    fresh.reserve(packet.entries.size());
+    for (const Entry& entry : packet.entries) {
+      const auto found = names.find(entry.tensor.name);
+      const bool is_open = found != names.end() && accounts[found->second].mean;
+      fresh.push_back(is_open ? nullptr : make_mean(entry.tensor, divisor));
+    }
+    std::vector<Mean*> means(fresh.size());
+    for (size_t i = 0; i < fresh.size(); ++i) {
+      Account& account = account_of(packet.entries[i].tensor);
+      if (fresh[i]) account.mean = std::move(fresh[i]);
+      means[i] = account.mean.get();
+    }
+    return means;
+  }
+
   // Throws unless the packet belongs with the base and the packets so far.
   void admit(Packet& packet) const {
     if (packet.header.base) {
@@ -49,7 +67,8 @@ struct Aggregator::State {
   }
 
   void admit_without_base(const Packet& packet) const {
-    if (is_list && *is_list != packet.header.is_list) {
+    const bool is_first = total_weight == 0;
+    if (!is_first && is_list != packet.header.is_list) {
       throw Error("packets of lists and packets of named tensors cannot be averaged together");
     }
     double nbytes = 0;
@@ -61,7 +80,7 @@ struct Aggregator::State {
         if (tensor.dtype == known.dtype && tensor.shape == known.shape) continue;
         throw Error(describe_mismatch(tensor, known, "in earlier packets"));
       }
-      if (is_list && divisor == Divisor::kAll) {
+      if (!is_first && divisor == Divisor::kAll) {
         throw Error("unknown name: tensor " + quote(tensor.name) + " is not in the first packet; " +
                     "if senders cover different tensors, give a base or the divisor \"tensor\"");
       }
@@ -88,7 +107,7 @@ struct Aggregator::State {
   const Divisor divisor;
   const UnpackOptions options;
 
-  std::optional<bool> is_list;  // known from the base or the first packet
+  bool is_list = false;  // known from the base or the first packet
   std::vector<Account> accounts;
   NameIndex names;
   double total_weight = 0;
@@ -111,7 +130,7 @@ void Aggregator::add(ByteSpan packet, double weight) {
   State& state = *state_;
   const std::scoped_lock lock(state.mutex);
   const DefaultFloatMode mode;
-  if (!(weight >= 0 && std::isfinite(weight))) {
+  if (!std::isfinite(weight) || weight < 0) {
     throw Error("a weight must be finite and not negative or NaN, but this one is " +
                 describe(weight));
   }
@@ -127,13 +146,8 @@ void Aggregator::add(ByteSpan packet, double weight) {
   });
   if (weight == 0) return;
 
-  std::vector<Mean*> means;
-  for (const Entry& entry : read.entries) {
-    Account& account = state.account_of(entry.tensor);
-    if (!account.mean) account.mean = make_mean(entry.tensor, state.divisor);
-    account.mean->begin(weight, entry.nonnegative);
-    means.push_back(account.mean.get());
-  }
+  const std::vector<Mean*> means = state.open_means(read);
+  for (size_t i = 0; i < means.size(); ++i) means[i]->begin(weight, read.entries[i].nonnegative);
   for_each_tile(read, tiles, state.options.threads, [&](size_t i) {
     staged[i].count(read.entries[tiles[i].entry], tiles[i], *means[tiles[i].entry]);
   });
@@ -146,7 +160,7 @@ Tensors Aggregator::finish() const {
   const std::scoped_lock lock(state.mutex);
   const DefaultFloatMode mode;
   if (state.total_weight == 0) {
-    throw Error("the total weight is zero: add a packet with a weight above 0 before finishing");
+    throw Error("the total weight is zero: a mean needs a packet with a weight above 0");
   }
   if (state.base && state.base->identify(state.options.threads) != state.base->id()) {
     throw WrongBase(
@@ -154,7 +168,7 @@ Tensors Aggregator::finish() const {
         "on training");
   }
 
-  Tensors means{.is_list = state.is_list.value_or(false)};
+  Tensors means{.is_list = state.is_list};
   std::vector<std::pair<size_t, Tile>> tiles;
   uint64_t values = 0;
   for (const Account& account : state.accounts) {

@@ -24,7 +24,7 @@ double share_of(double aim, Trial low, Trial high) {
 
 double widened(double slack, int trial) {
   if (trial < kTrustedTrials + 1) return slack;
-  return slack * (trial < 10 ? 3 : 8);
+  return slack * (trial < 10 ? 2 : 4);
 }
 
 }  // namespace

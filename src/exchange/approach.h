@@ -17,7 +17,7 @@ double invert(const Curve& curve, double aim, Interval interval);
 
 struct Ceiling {
   double limit;
-  double slack;  // how far under the limit is close enough; stubborn curves get up to 8 times this
+  double slack;  // how far under the limit is close enough; stubborn curves get up to 4 times this
 };
 
 // Searches the interval for a cost just under the limit. `measure` gives the true cost, which

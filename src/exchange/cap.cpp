@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <map>
+#include <utility>
 
 #include "exchange/step_search.h"
 
@@ -11,6 +12,14 @@ namespace shoestring {
 namespace {
 
 using Group = std::vector<Draft*>;
+
+// What tensors must have in common to share a step: their role, and for an optimizer whether they
+// are second moments, which are squares and so on a scale of their own.
+using Unit = std::pair<Role, bool>;
+Unit unit_of(const Draft* draft) {
+  const Entry& entry = draft->entry;
+  return {entry.role, entry.role == Role::kOptimizer && entry.nonnegative};
+}
 
 uint64_t fraction_of(uint64_t bytes, double fraction) {
   return std::min(bytes, static_cast<uint64_t>(static_cast<double>(bytes) * fraction));
@@ -62,8 +71,8 @@ void fit_role(Group group, uint64_t limit, int threads) {
 // Roles share bytes, not a step, so that scales do not matter. Shares go by the square root of a
 // role's size: a small one is cheap to send well.
 void fit_roles(Drafts drafts, uint64_t limit, int threads) {
-  std::map<Role, Group> by_role;
-  for (Draft* draft : drafts) by_role[draft->entry.role].push_back(draft);
+  std::map<Unit, Group> by_role;
+  for (Draft* draft : drafts) by_role[unit_of(draft)].push_back(draft);
   std::vector<Group> groups;
   groups.reserve(by_role.size());
   for (auto& [role, group] : by_role) groups.push_back(std::move(group));
@@ -98,9 +107,9 @@ void fit_roles(Drafts drafts, uint64_t limit, int threads) {
 void fit_cap(Drafts drafts, uint64_t limit, int threads) {
   Group statistics;
   Group others;
-  for (Draft* draft : drafts) (draft->is_statistic() ? statistics : others).push_back(draft);
+  for (Draft* draft : drafts) (draft->entry.is_statistic() ? statistics : others).push_back(draft);
   const bool mixed = std::ranges::any_of(
-      drafts, [&](const Draft* draft) { return draft->entry.role != drafts[0]->entry.role; });
+      drafts, [&](const Draft* draft) { return unit_of(draft) != unit_of(drafts[0]); });
   if (mixed && try_exact(drafts, limit, threads)) return;
 
   if (!statistics.empty() && !others.empty() && try_relative(statistics, limit, threads)) {

@@ -18,7 +18,10 @@ Draft::Draft(Entry entry, Update update)
   tiles.resize(tiling.size());
 }
 
-bool Draft::is_negotiable() const { return is_float(update.reference.dtype) && update.finite; }
+bool Draft::is_negotiable() const {
+  // A scalar is a count or a coefficient, and costs a few bytes.
+  return is_float(update.reference.dtype) && update.finite && !entry.tensor.shape.empty();
+}
 
 uint64_t cost_of(Drafts drafts) {
   uint64_t cost = 0;

@@ -19,9 +19,6 @@ struct Draft : CodedEntry {
 
   // Whether a budget may cost it precision.
   bool is_negotiable() const;
-  bool is_statistic() const {
-    return entry.role == Role::kBuffer && entry.tensor.shape.size() <= 1;
-  }
   bool is_exact() const { return entry.codec == CodecId::kLossless; }
 
   Update update;

@@ -22,8 +22,7 @@ void check_finite(const std::string& name, DType dtype, const void* values, cons
   for (size_t i = 0; i < count; ++i) {
     if (load_word(values, size, i) == load_word(base, size, i)) continue;
     if (!is_finite(dtype, values, i)) {
-      throw NonFinite("tensor " + quote(name) +
-                      " holds a NaN or an infinity; skip this update, or send it with pack");
+      throw NonFinite("tensor " + quote(name) + " holds a NaN or an infinity; skip this update");
     }
     if (strict && !is_finite(dtype, base, i)) {
       throw NonFinite("tensor " + quote(name) + " changes a value that is NaN or infinite in the " +

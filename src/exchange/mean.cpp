@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 
@@ -28,7 +29,11 @@ void for_each_difference(DType dtype, const void* values, const void* base, size
 // The weighted sum of differences from the base, in double.
 class Sums {
  public:
-  explicit Sums(size_t count) : sums_(allocate_zeros<double>(count)) {}
+  explicit Sums(size_t count) : count_(count), sums_(allocate_zeros<double>(count)) {}
+
+  void scale_weights(double factor) {
+    for (size_t i = 0; i < count_; ++i) sums_[i] *= factor;
+  }
 
   void add(size_t position, double difference, double weight) {
     sums_[position] += weight * difference;
@@ -37,6 +42,7 @@ class Sums {
   double mean(size_t position, double divisor) const { return sums_[position] / divisor; }
 
  private:
+  size_t count_;
   Buffer<double> sums_;
 };
 
@@ -45,7 +51,12 @@ class Sums {
 template <class Real>
 class ElementMeans {
  public:
-  explicit ElementMeans(size_t count) : elements_(allocate_zeros<Element>(count)) {}
+  explicit ElementMeans(size_t count) : count_(count), elements_(allocate_zeros<Element>(count)) {}
+
+  void scale_weights(double factor) {
+    for (size_t i = 0; i < count_; ++i)
+      elements_[i].weight = static_cast<Real>(elements_[i].weight * factor);
+  }
 
   void add(size_t position, double difference, double weight) {
     if (difference == 0) return;
@@ -62,17 +73,23 @@ class ElementMeans {
     Real mean;
     Real weight;
   };
+  size_t count_;
   Buffer<Element> elements_;
 };
 
-// Weights are taken relative to the first, so that their unit cannot make a sum overflow.
+// Weights are taken in a unit near the largest so far, so that they cannot make a sum overflow.
 class Weights {
  public:
   explicit Weights(Divisor divisor) : by_all_(divisor == Divisor::kAll) {}
 
-  void begin(double weight) {
-    if (sum_ == 0) unit_ = std::ldexp(1.0, std::ilogb(weight));
-    current_ = weight / unit_;
+  template <class Totals>
+  void begin(double weight, Totals& totals) {
+    if (sum_ == 0 || weight > unit_ * 0x1p32) {
+      const double unit = std::ldexp(1.0, std::ilogb(weight));
+      if (sum_ != 0) totals.scale_weights(unit_ / unit);
+      unit_ = unit;
+    }
+    current_ = std::max(weight / unit_, DBL_MIN);
     sum_ += weight;
   }
 
@@ -94,7 +111,7 @@ class FloatMean final : public Mean {
       : dtype_(dtype), weights_(divisor), differences_(count) {}
 
   void begin(double weight, bool nonnegative) override {
-    weights_.begin(weight);
+    weights_.begin(weight, differences_);
     nonnegative_ = nonnegative_ && nonnegative;
   }
 
@@ -161,7 +178,7 @@ class IntegerMean final : public Mean {
 
   void begin(double weight, bool /*nonnegative*/) override {
     is_first_ = weights_.senders() == 0;
-    weights_.begin(weight);
+    weights_.begin(weight, distances_);
   }
 
   void add(const Run& run, const void* values, const void* /*base*/) override {
@@ -176,17 +193,18 @@ class IntegerMean final : public Mean {
     }
   }
 
+  // Scattered changes come from lossy codecs alone, which a packet may not use for integers.
   void add(const Moves& /*moves*/) override {}
 
   bool finish(const Run& run, const void* base, double total_weight, void* out) const override {
     const double divisor = weights_.divisor(total_weight);
-    const double absent = divisor - weights_.senders();
+    const double absent = 1 - (weights_.senders() / divisor);
     for (size_t i = 0; i < run.count; ++i) {
       const Word anchor = anchors_[run.position + i];
-      const double sum =
-          distances_.mean(run.position + i, 1) + (absent * distance(anchor, load<Word>(base, i)));
+      const double mean = distances_.mean(run.position + i, divisor) +
+                          (absent * distance(anchor, load<Word>(base, i)));
       // Rounding from the even number below the anchor sends ties to even results.
-      const double offset = std::nearbyint((sum / divisor) + static_cast<double>(anchor & 1));
+      const double offset = std::nearbyint(mean + static_cast<double>(anchor & 1));
       store(move(static_cast<Word>(anchor - (anchor & 1)), offset), out, i);
     }
     return true;
@@ -222,8 +240,9 @@ class IntegerMean final : public Mean {
 void take_moves(DType dtype, const Changes& changes, const Moves& moves) {
   std::copy_n(changes.positions, changes.count, moves.positions);
   with_real(dtype, [&]<class Real>(Real) {
-    for_each_difference<Real>(dtype, changes.values, changes.base, changes.count,
-                              [amounts = moves.amounts](size_t i, double amount) { amounts[i] = amount; });
+    for_each_difference<Real>(
+        dtype, changes.values, changes.base, changes.count,
+        [amounts = moves.amounts](size_t i, double amount) { amounts[i] = amount; });
   });
 }
 

@@ -44,7 +44,7 @@ void check_options(const PackOptions& options) {
   check_threads(options.threads);
   if (count_budgets(options) > 1) throw Error("give at most one of max_bytes, ratio, bits and snr");
   for (const auto& [name, value] : {std::pair("ratio", options.ratio), {"bits", options.bits}}) {
-    if (value && !(std::isfinite(*value) && *value > 0)) {
+    if (value && (!std::isfinite(*value) || *value <= 0)) {
       throw Error(std::string(name) + " must be finite and above 0, not " + describe(*value));
     }
   }
@@ -72,7 +72,7 @@ Packer::Packer(const Tensors& tensors, const std::optional<Base>& base, const Pa
       update.reference.base = Values((*base)[entry.slot]);
     }
     const Residual* residual = residuals.empty() ? nullptr : residuals[drafts_.size()];
-    if (residual != nullptr) update.residual = residual->values();
+    if (residual != nullptr && has_residual(entry)) update.residual = residual->values();
     all_.push_back(&drafts_.emplace_back(std::move(entry), std::move(update)));
     drafts_.back().was_signed = residual != nullptr && residual->is_signed;
   }

@@ -29,6 +29,10 @@ void add_difference(DType dtype, const void* to, const void* from, size_t count,
 
 }  // namespace
 
+bool has_residual(const Entry& entry) {
+  return is_float(value_type(entry.tensor.dtype)) && !entry.is_statistic();
+}
+
 Residual::Residual(const Tensor& like) : tensor_{like.name, like.dtype, like.shape} {}
 
 DType Residual::real_type() const { return real_type_of(tensor_.dtype); }

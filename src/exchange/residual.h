@@ -8,8 +8,13 @@
 #include "base/values.h"
 #include "codecs/decode.h"
 #include "codecs/update.h"
+#include "packet/packet.h"
 
 namespace shoestring {
+
+// Running statistics have none. They are estimated afresh from the receiver's values, so the next
+// difference already holds what was missed, and counting it twice would drive variances to zero.
+bool has_residual(const Entry& entry);
 
 // Kept as float32, or as float64 for a float64 tensor. Calls on different tiles may run at once.
 class Residual {

@@ -67,7 +67,7 @@ Receipt settle(SenderState& state, const Packet& packet, std::span<const Draft> 
     Receipt::Item& item = receipt.items.emplace_back(Receipt::Item{name->second});
     const std::span own_tiles(next_tile, drafts[i].tiling.size());
     next_tile += std::ssize(own_tiles);
-    if (!is_float(entry.reference.dtype)) continue;
+    if (!has_residual(entry)) continue;
     Residual& residual = state.residuals[item.residual];
     if (drafts[i].update.finite) residual.is_signed = !entry.nonnegative;
     if (entry.codec != CodecId::kLossless) residual.open();
@@ -79,7 +79,7 @@ Receipt settle(SenderState& state, const Packet& packet, std::span<const Draft> 
     const ReadEntry& entry = packet.entries[coded.entry];
     Receipt::Item& item = receipt.items[coded.entry];
     Residual& residual = state.residuals[item.residual];
-    if (!residual.is_open() && item.changes.empty()) return;
+    if (!has_residual(entry) || (!residual.is_open() && item.changes.empty())) return;
     const DecodedTile decoded(entry.codec, coded.bytes, entry.reference, coded.tile);
     if (residual.is_open()) {
       residual.keep_shortfall(drafts[coded.entry].update.values, decoded, coded.tile);
@@ -122,7 +122,7 @@ void give_back(SenderState& state, Packet& packet, const Receipt& receipt) {
     coded.bytes = item.changes[coded.index];
   }
   std::erase_if(tiles, [&](const CodedTile& coded) {
-    return coded.bytes.empty() || !is_float(packet.entries[coded.entry].reference.dtype);
+    return coded.bytes.empty() || !has_residual(packet.entries[coded.entry]);
   });
 
   // A loaded receipt is untrusted, so every tile is tried before any counts.

@@ -91,8 +91,8 @@ void fit_draft(Draft* draft, double snr, int threads) {
   const double limit = signal * std::pow(10, -snr / 10) * (1 - 1e-5);
   bool fits = std::isfinite(signal);
   if (fits && snr > 0 && draft->peak > 0) {
-    fits = draft->is_statistic() ? fit_with_relative(alone, parts, limit, threads)
-                                 : fit_with_auto(*draft, parts, limit, threads);
+    fits = draft->entry.is_statistic() ? fit_with_relative(alone, parts, limit, threads)
+                                       : fit_with_auto(*draft, parts, limit, threads);
   }
   if (fits) {
     try_exact(alone, cost_of(alone), threads);

@@ -20,7 +20,7 @@ double scatter(size_t index) {
 double root_mean_square(const Draft& draft) {
   if (draft.peak == 0) return 0;
   double sum = 0;
-  for (const Forecast& forecast : draft.forecasts) sum += forecast.error(INFINITY, draft.peak);
+  for (const Forecast& forecast : draft.forecasts) sum += forecast.error(HUGE_VAL, draft.peak);
   return draft.peak * std::sqrt(std::min(sum / static_cast<double>(draft.tiling.values()), 1.0));
 }
 
@@ -74,13 +74,13 @@ class StepSearch {
         [&](double fineness) { return encode(0, all, best = fineness); });
     if (!fits) {
       clear(drafts_);
-    } else if (limit_ - cost_ > 8 * ceiling().slack && limit_ >= 500) {
+    } else if (limit_ - cost_ > limit_ / 40 && limit_ >= 500) {
       top_up(best);
     }
   }
 
  private:
-  Ceiling ceiling() const { return {limit_, std::max(limit_ / 256, 2.0)}; }
+  Ceiling ceiling() const { return {limit_, std::max(limit_ / 256, 4.0)}; }
 
   // Values of just a few magnitudes can make the size jump past the limit. What is left then buys
   // exact values, as many as fit, from the start of each tile.
@@ -105,8 +105,8 @@ class StepSearch {
     constexpr double kMaxDetour = 0.3;  // in octaves of the step
     constexpr double kLeverage = 6;     // the bytes coded again, for each byte of a miss
     const size_t all = parts_.size();
-    const double slack = limit_ / 128;
-    const double aim = limit_ - (slack / 2);
+    const Ceiling loose{limit_, 2 * ceiling().slack};
+    const double aim = limit_ - (loose.slack / 2);
     const auto solve = [&](size_t count, Interval interval) {
       return invert([&](double fineness) { return predict(count, fineness); }, aim, interval);
     };
@@ -125,14 +125,15 @@ class StepSearch {
     const double second = solve(open, near);
     encode(pilot, open, second);
 
-    double cost = predict(pilot, second);
-    for (int attempt = 0; attempt < 4; ++attempt) {
-      const size_t needed = prefix_with(kLeverage * std::abs(cost - aim), fineness);
-      const size_t count = attempt == 0 ? std::max(pilot, needed) : needed;
-      cost = encode(0, count, solve(count, near));
-      if (std::abs(cost - aim) <= slack / 2) return true;
-    }
-    return false;
+    const double miss = std::abs(predict(pilot, second) - aim);
+    const auto lands_with = [&](size_t count) {
+      const bool fits = approach(
+          loose, near, [&](double setting) { return predict(count, setting); },
+          [&](double setting) { return encode(0, count, setting); });
+      return fits && limit_ - cost_ <= 2 * loose.slack;
+    };
+    const size_t few = std::max(pilot, prefix_with(kLeverage * miss, fineness));
+    return lands_with(few) || (few < open && lands_with(open));
   }
 
   // The grain on both sides of the correction keeps a forecast of next to nothing from ruling it.
@@ -203,7 +204,7 @@ class StepSearch {
   int threads_;
   std::vector<Part> parts_;
   std::vector<Estimate> estimates_;
-  Interval range_{INFINITY, -INFINITY};  // from where all levels are zero to the finest step
+  Interval range_{DBL_MAX, -DBL_MAX};  // from where all levels are zero to the finest step
   double cost_ = 0;
   double verbatim_share_ = 0;
 };

@@ -23,7 +23,7 @@ inline void quantize_from(size_t i, Differences row, size_t count, Rounding roun
     const auto offset =
         std::bit_cast<float>(rounding.start - (static_cast<int32_t>(i) * rounding.fall));
     const auto level = static_cast<int32_t>(std::min<float>(row.magnitude(i) + offset, kTopLevel));
-    const int32_t capped = std::min(level, Tally::kLevelCap);
+    const int32_t capped = level == kTopLevel ? 2 : std::min(level, Tally::kLevelCap);
     const bool negative = level != 0 && row.to[i] < row.from[i];
     tokens[i] = static_cast<uint8_t>((2 * bucket_of_level(level)) - (negative ? 1 : 0));
     column_sums[i] += static_cast<uint32_t>(capped);
@@ -84,7 +84,8 @@ Tally quantize_row(Differences row, size_t count, Rounding rounding, uint8_t* HW
       large_count += hwy::PopCount(mask);
       const auto top_bits = hn::ShiftRight<21>(hn::BitCast(kI32, hn::ConvertTo(kF32, level)));
       bucket = hn::IfThenElse(is_large, top_bits - hn::Set(kI32, kBucketBias), level);
-      level = hn::Min(level, hn::Set(kI32, Tally::kLevelCap));
+      level = hn::IfThenElse(level == hn::Set(kI32, kTopLevel), hn::Set(kI32, 2),
+                             hn::Min(level, hn::Set(kI32, Tally::kLevelCap)));
     }
     const auto is_nonzero = hn::Min(level, hn::Set(kI32, 1));
     levels += level;

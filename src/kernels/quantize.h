@@ -49,7 +49,8 @@ struct Rounding {
 };
 
 struct Tally {
-  static constexpr int32_t kLevelCap = 1 << 17;  // on each term of `levels` and the column sums
+  // Caps each term of `levels` and the column sums. The top level, a mere marker, counts as 2.
+  static constexpr int32_t kLevelCap = 1 << 17;
 
   int32_t levels = 0;
   int32_t nonzeros = 0;

@@ -37,6 +37,8 @@ struct Entry {
   bool nonnegative = false;
   CodecId codec = CodecId::kLossless;
   std::optional<size_t> tied_to{};  // an earlier entry, whose codec and payload serve this one too
+
+  bool is_statistic() const { return role == Role::kBuffer && tensor.shape.size() <= 1; }
 };
 
 }  // namespace shoestring

@@ -95,6 +95,15 @@ def test_the_unit_of_the_weights_does_not_matter(unit, divisor):
     np.testing.assert_allclose(found[0], [1.5e38, 4], rtol=1e-6)
 
 
+@pytest.mark.parametrize("weights", [[1e-40, 1, 1], [1e-300, 1e300, 1e300], [1, 1e12, 1e12]])
+@pytest.mark.parametrize("divisor", ["all", "element"])
+def test_a_negligible_weight_is_negligible_in_any_order(weights, divisor):
+    models = [[np.float32([value]), np.array(100 * value)] for value in (1, 3, 5)]
+    for order in (1, -1):
+        found = mean_of(models[::order], weights[::order], divisor=divisor)
+        assert (found[0][0], found[1]) == (4, 400)
+
+
 def test_ten_thousand_senders_lose_no_precision():
     new = [normal(0, 50)]
     data = shoestring.pack(new)

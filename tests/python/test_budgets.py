@@ -160,6 +160,15 @@ def test_one_roles_scale_does_not_starve_anothers():
     assert min(snr(new[name], apart[name]) for name in new) > 10
 
 
+@pytest.mark.parametrize("budget", [{"ratio": 8}, {"snr": 15}])
+def test_adams_moments_do_not_share_a_step_and_its_count_is_exact(budget):
+    gradient = normal(0, 200, 200, scale=1e-3)
+    state = {"m": gradient, "v": normal(1, 200, 200, scale=1e-3) ** 2, "step": np.float32(7)}
+    found = shoestring.unpack(shoestring.pack(state, roles="optimizer", **budget))
+    assert found["step"] == 7
+    assert min(snr(state[name], found[name]) for name in "mv") >= 15
+
+
 @pytest.mark.parametrize("as_list", [False, True])
 @pytest.mark.parametrize("budget", [{"ratio": 30}, {"ratio": 300}, {"snr": 5}])
 def test_running_statistics_keep_each_values_precision(as_list, budget):

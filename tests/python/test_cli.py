@@ -113,11 +113,11 @@ def test_sizes_are_taken_as_people_type_them(run, flags, cap):
 def test_inspect_gives_a_table_and_json(run):
     run(
         "pack new.safetensors --base old.safetensors --snr 10dB --roles fc.bias=gradient -o u.shoe",
-        *("--extras", "loss=NaN", "--extras", "site=ward 3", "--extras", "tags=[1,true]"),
+        *("--extras", "loss=NaN", "--extras", "id=1234e567", "--extras", "tags=[1,true]"),
     )
     info = json.loads(run("inspect u.shoe --base old.safetensors --json"))
     assert info["nbytes"] == Path("u.shoe").stat().st_size
-    assert info["extras"] == {"loss": "nan", "site": "ward 3", "tags": [1, True]}
+    assert info["extras"] == {"loss": "nan", "id": "1234e567", "tags": [1, True]}
     (bias,) = (entry for entry in info["entries"] if entry["name"] == "fc.bias")
     assert (bias["shape"], bias["role"]) == ([200], "gradient")
 
@@ -157,6 +157,11 @@ def test_aggregate_takes_weights(run):
         ("pack cut.pt -o x", "cut.pt: not a whole"),
         ("pack nested.pt -o x", "'model' is a dict"),
         ("pack new.safetensors -o new.safetensors", "one of the inputs"),
+        ("pack new.safetensors -o old.safetensors", "named like a model"),
+        ("pack new.safetensors -o -", "standard output"),
+        ("pack sparse.pt -o x", "to_dense"),
+        ("pack new.safetensors --extras a=1 --extras a=2 -o x", "once"),
+        ("pack new.safetensors --roles \udcff -o x", "choose from"),
         ("pack new.safetensors -o no/x", "no folder"),
         ("pack new.safetensors -o .", "not a regular file"),
         ("pack new.safetensors --max-bytes 1,5MB -o x", "not a size"),
@@ -172,7 +177,7 @@ def test_aggregate_takes_weights(run):
         ("unpack part.shoe --base old.safetensors -o old.safetensors", "lacks 5"),
         ("inspect new.safetensors", "not a shoestring packet"),
         ("aggregate u.shoe cut.shoe --base old.safetensors -o x.npz", "cut.shoe:"),
-        ("aggregate u.shoe --weights 1,2 -o x.npz", "2 weights"),
+        ("aggregate u.shoe --weights 1,2 -o x.npz", "1, not 2"),
         ("aggregate u.shoe --base old.safetensors --weights 0 -o x.npz", "weight is zero"),
         ("demo --data nowhere", "No such file"),
     ],
@@ -186,6 +191,7 @@ def test_a_failure_is_one_line_and_touches_no_file(run, command, cause):
         save(new, f"cut{suffix}")
         os.truncate(f"cut{suffix}", 9999)
     torch.save({"model": {"w": torch.ones(1)}, "epoch": 3}, "nested.pt")
+    torch.save({"w": torch.ones(1).to_sparse()}, "sparse.pt")
     assert cause in run(command, fails=True)
 
 

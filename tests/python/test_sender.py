@@ -50,8 +50,32 @@ def test_a_reclaimed_packet_is_sent_again(budget, dtype):
     sender = shoestring.Sender.load(sender.save())
     sender.reclaim(lost)
     found = drain(sender, old, rounds=20)
-    for name in ("fc.weight", "bn.running_var"):
+    for name in ("fc.weight", "fc.bias"):
         assert snr(new[name], found[name], old[name]) > 70, name
+
+
+def test_a_reclaimed_second_moment_is_sent_again():
+    old = {"v": normal(0, 5000) ** 2}
+    new = {"v": old["v"] + normal(1, 5000) ** 2}
+    sender = shoestring.Sender(bits=2, roles="optimizer")
+    sender.reclaim(sender.pack(new, old))
+    assert snr(new["v"], drain(sender, old, rounds=20)["v"], old["v"]) > 70
+
+
+@pytest.mark.parametrize("cap", [200, 5000])
+def test_running_statistics_are_not_counted_twice(cap):
+    settled = np.exp(normal(0, 200, scale=0.5) - 1)
+    model = {"w": normal(1, 100, 100), "bn.running_var": np.ones(200, np.float32)}
+    sender = shoestring.Sender(max_bytes=cap)
+    for step in range(12):
+        new = {"w": model["w"] + normal(step, 100, 100), "bn.running_var": settled}
+        data = sender.pack(new, model)
+        if step == 0:
+            sender.reclaim(data)
+            continue
+        model = shoestring.unpack(data, model)
+        assert model["bn.running_var"].min() > 0
+    assert snr(settled, model["bn.running_var"]) > 20
 
 
 def test_an_earlier_packet_can_be_reclaimed_once():

@@ -195,6 +195,7 @@ def test_anything_with_dlpack_is_an_array():
     ("value", "cause"),
     [
         (np.array(["a"]), "dtype <U1"),
+        (np.array(["a"], "T"), "dtype StringDType"),
         (np.array([None]), "dtype object"),
         (np.zeros(2, ml_dtypes.int4), "dtype int4"),
         (np.ma.masked_all(2), "masked"),

@@ -59,7 +59,9 @@ def aggregate(
     """Write the weighted mean of packets to a model file."""
     weights = [weight for listed in weight_lists or [[1.0] * len(packets)] for weight in listed]
     if len(weights) != len(packets):
-        raise click.UsageError(f"there are {len(packets)} packets, but {len(weights)} weights")
+        raise click.UsageError(
+            f"give one weight for each packet: {len(packets)}, not {len(weights)}"
+        )
     check_model_output(output, keep=packets)
 
     with steps(len(packets) + 2) as progress:

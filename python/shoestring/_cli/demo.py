@@ -64,7 +64,7 @@ def demo(data: Path | None, ratio: float, rounds: int, seed: int, output: Path) 
             train, test, rounds=rounds, seed=seed, ratio=ratio
         ),
     }
-    say(f"Fashion-MNIST on {federated.CLIENTS} clients with unequal data, {rounds} rounds")
+    say(f"Fashion-MNIST on {federated.CLIENTS} clients with unequal data, to round {rounds}")
     histories = _follow(runs, rounds)
     _compare(histories)
 

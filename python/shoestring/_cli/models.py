@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from shoestring import Error
-from shoestring._arrays import Arrays, to_torch
+from shoestring._arrays import Arrays, is_extension, to_torch
 from shoestring._cli.options import about
 from shoestring._output import check_output, replacing
 
@@ -47,6 +47,13 @@ def read_model(path: Path) -> Model:
 def read_base(path: Path | None) -> Model | None:
     """As `read_model`, for an optional file."""
     return None if path is None else read_model(path)
+
+
+def check_packet_output(path: Path, *, keep: tuple[Path | None, ...]) -> None:
+    """Fails before any long work if no packet can be written to `path`, or it would be a loss."""
+    check_output(path, keep=keep)
+    if path.suffix.lower() in _FORMATS and path.exists():
+        raise Error(f"cannot write {path}: a packet would replace what is named like a model")
 
 
 def check_model_output(path: Path, *, keep: tuple[Path, ...]) -> None:
@@ -130,7 +137,7 @@ def _write_npz(path: Path, model: Model) -> None:
     # np.savez takes names as keywords, and so cannot write a tensor called "file".
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in _named(model.tensors, "arr_").items():
-            if array.dtype.type.__module__ != "numpy" or "\0" in name:
+            if is_extension(array.dtype) or "\0" in name:
                 raise Error(f"npz cannot hold the {array.dtype} tensor {name!r}; use .safetensors")
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, array, allow_pickle=False)
@@ -157,6 +164,8 @@ def _read_torch(path: Path) -> Model:
             "not a file of plain weights, and other pickles are never loaded; "
             "save the model's state_dict() instead"
         ) from None
+    except OSError:
+        raise ValueError("it seems to be cut short") from None
     if not isinstance(tensors, Mapping | list | tuple):
         raise Error(f"it holds a {type(tensors).__name__}; save a state_dict() instead")
     for name, value in _named(tensors).items():
@@ -164,6 +173,8 @@ def _read_torch(path: Path) -> Model:
             raise Error(
                 f"{name!r} is a {type(value).__name__}, not a tensor; save the state_dict() alone"
             )
+        if value.layout != torch.strided:
+            raise Error(f"{name!r} is not a dense tensor; save its to_dense()")
     return Model(tensors)
 
 

@@ -1,6 +1,7 @@
 """`shoestring pack`."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,18 @@ import click
 import shoestring
 from shoestring._arguments import Effort, Roles
 from shoestring._cli import quantities
-from shoestring._cli.models import read_base, read_model
+from shoestring._cli.models import check_packet_output, read_base, read_model
 from shoestring._cli.options import PATH, base_option, threads_option
 from shoestring._cli.quantities import Ratio, format_ratio, format_size
 from shoestring._cli.terminal import say, steps
-from shoestring._output import check_output, replacing
+from shoestring._output import replacing
+
+
+def _finite_float(text: str) -> float:
+    """Refuses what only looks like a number, such as the hash 1234e567."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError(text)
+    return number
 
 
 def _parse_extra(text: str) -> tuple[str, Any]:
@@ -21,7 +29,7 @@ def _parse_extra(text: str) -> tuple[str, Any]:
     if not equals:
         raise ValueError(f"{text!r} is not NAME=VALUE")
     try:
-        return name, json.loads(value)
+        return name, json.loads(value, parse_float=_finite_float)
     except ValueError:
         return name, value
 
@@ -100,9 +108,11 @@ def pack(
     """
     if sum(budget is not None for budget in (max_bytes, ratio, bits, snr)) > 1:
         raise click.UsageError("give at most one of --max-bytes, --ratio, --bits and --snr")
+    if len(dict(extras)) < len(extras):
+        raise click.UsageError("give each name in --extras once")
     if isinstance(max_bytes, Ratio):
         ratio, max_bytes = max_bytes.times, None
-    check_output(output, keep=(model, base))
+    check_packet_output(output, keep=(model, base))
 
     with steps(3) as progress:
         progress.start(f"reading {model}")

@@ -38,7 +38,10 @@ def parse_cap(text: str) -> int | Ratio:
 
 def parse_ratio(text: str) -> float:
     """Reads "100" or "100x"."""
-    return _parse_number(text, _TIMES, "a ratio; write it like 100 or 100x")
+    ratio = _parse_number(text, _TIMES, "a ratio; write it like 100 or 100x")
+    if ratio <= 0:
+        raise ValueError(f"a ratio must be above 0, not {text!r}")
+    return ratio
 
 
 def parse_bits(text: str) -> float:

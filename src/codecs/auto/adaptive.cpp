@@ -74,12 +74,12 @@ class SignCode {
  private:
   static size_t certainty(int votes) { return static_cast<size_t>(std::min(std::abs(votes), 2)); }
 
-  static int8_t vote(int votes, bool wrong) {
-    return static_cast<int8_t>(std::clamp(votes + ((votes < 0) != wrong ? -1 : 1), -15, 15));
+  static int16_t vote(int votes, bool wrong) {
+    return static_cast<int16_t>(std::clamp(votes + ((votes < 0) != wrong ? -1 : 1), -15, 15));
   }
 
-  std::vector<int8_t> rows_;
-  std::vector<int8_t> columns_;
+  std::vector<int16_t> rows_;
+  std::vector<int16_t> columns_;
   std::array<std::array<BitModel, 3>, 3> models_{};
 };
 

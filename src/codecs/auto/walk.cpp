@@ -46,13 +46,13 @@ Walk::Walk(const Tile& tile, const Contexts& contexts)
   for (const auto& [row, column] : pairs) {
     const uint32_t width = columns_.sizes[column];
     const uint32_t end = start + (rows_.sizes[row] * width);
-    blocks_.push_back({start, end, width, Divider(width), &rows_.sorted[rows_.firsts[row]],
-                       &columns_.sorted[columns_.firsts[column]]});
+    patches_.push_back({start, end, width, Divider(width), &rows_.sorted[rows_.firsts[row]],
+                        &columns_.sorted[columns_.firsts[column]]});
     start = end;
   }
 }
 
-// A counting sort by block. Within a block, the walk keeps the grid's own order.
+// A counting sort by patch. Within a patch, the walk keeps the grid's own order.
 Stops Walk::find_stops(const Grid& grid) const {
   const size_t count = grid.nonzeros();
   const auto offsets = allocate<uint32_t>(count);
@@ -76,9 +76,9 @@ Stops Walk::find_stops(const Grid& grid) const {
     ++buckets[key_of(row, offsets[i] - (row * width))].next;
   }
   uint32_t before = 0;
-  for (const Stretch& block : blocks_) {
-    Bucket& bucket = buckets[key_of(block.rows[0], block.columns[0])];
-    before += std::exchange(bucket, {block.start, block.width, before}).next;
+  for (const Patch& patch : patches_) {
+    Bucket& bucket = buckets[key_of(patch.rows[0], patch.columns[0])];
+    before += std::exchange(bucket, {patch.start, patch.width, before}).next;
   }
 
   const std::vector<uint32_t> row_ranks = rows_.ranks(contexts_.rows);
@@ -103,19 +103,19 @@ void Walk::advance(const uint32_t* gaps, size_t count, Cell* cells) {
   const auto refuse = [] { throw_malformed("a level lies outside its tile"); };
   uint32_t place = place_;
   for (size_t i = 0; i < count;) {
-    if (place + gaps[i] >= blocks_.back().end) refuse();
-    while (place + gaps[i] >= blocks_[block_].end) ++block_;
-    const Stretch block = blocks_[block_];
-    for (; i < count && place + gaps[i] < block.end; ++i) {
-      const uint32_t inside = place + gaps[i] - block.start;
-      const uint32_t rank = block.by_width(inside);
-      cells[i] = {block.rows[rank], block.columns[inside - (rank * block.width)]};
+    if (place + gaps[i] >= patches_.back().end) refuse();
+    while (place + gaps[i] >= patches_[patch_].end) ++patch_;
+    const Patch patch = patches_[patch_];
+    for (; i < count && place + gaps[i] < patch.end; ++i) {
+      const uint32_t inside = place + gaps[i] - patch.start;
+      const uint32_t rank = patch.by_width(inside);
+      cells[i] = {patch.rows[rank], patch.columns[inside - (rank * patch.width)]};
       place += gaps[i] + 1;
     }
   }
   place_ = place;
 
-  if (blocks_.back().end == tile_.count) return;
+  if (patches_.back().end == tile_.count) return;
   for (const Cell cell : std::span(cells, count)) {
     if ((cell.row * tile_.width) + cell.column >= tile_.count) refuse();
   }

@@ -1,8 +1,8 @@
 // The order in which a sparse grid is coded.
 //
-// A block is the rows of one class crossed with the columns of one class. The walk takes the blocks
-// from the highest context to the lowest, each in row-major order. Nonzeros thin out steadily along
-// it, so the gaps between them suit a code that follows their local mean.
+// A patch is the rows of one class crossed with the columns of one class. The walk takes the
+// patches from the highest context to the lowest, each in row-major order. Nonzeros thin out
+// steadily along it, so the gaps between them suit a code that follows their local mean.
 #pragma once
 
 #include <cstddef>
@@ -73,8 +73,7 @@ class Walk {
     std::vector<uint16_t> sorted;
   };
 
-  // A block's part of the walk.
-  struct Stretch {
+  struct Patch {
     uint32_t start;
     uint32_t end;
     uint32_t width;
@@ -87,8 +86,8 @@ class Walk {
   Lines rows_;
   Lines columns_;
   Tile tile_;
-  std::vector<Stretch> blocks_;  // without the empty ones
-  size_t block_ = 0;
+  std::vector<Patch> patches_;  // without the empty ones
+  size_t patch_ = 0;
   uint32_t place_ = 0;
 };
 

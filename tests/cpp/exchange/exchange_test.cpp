@@ -108,7 +108,7 @@ TEST(Approach, LandsUnderTheLimitWhateverThePrediction) {
                           [](double x) { return x; }}) {
     double last = 0;
     EXPECT_TRUE(approach({1000, 4}, {0, 1000}, predict, [&](double x) { return last = truth(x); }));
-    EXPECT_THAT(last, testing::AllOf(testing::Ge(1000 - 32), testing::Le(1000)));
+    EXPECT_THAT(last, testing::AllOf(testing::Ge(1000 - 16), testing::Le(1000)));
   }
   EXPECT_FALSE(approach({0.5, 0.1}, {0, 10}, truth, truth));
 }
