@@ -27,7 +27,7 @@ add_library(shoestring STATIC ${sources})
 add_library(shoestring::shoestring ALIAS shoestring)
 target_compile_features(shoestring PUBLIC cxx_std_20)
 target_include_directories(shoestring PUBLIC include PRIVATE src)
-target_include_directories(shoestring SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_include_directories(shoestring SYSTEM PRIVATE ${EIGEN_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})
 target_link_libraries(shoestring PRIVATE shoestring_flags hwy::hwy Threads::Threads)
 
 if(SHOESTRING_PYTHON)

@@ -42,6 +42,13 @@ if(NOT XXHASH_INCLUDE_DIR)
   set(XXHASH_INCLUDE_DIR "${xxhash_SOURCE_DIR}")
 endif()
 
+find_path(EIGEN_INCLUDE_DIR Eigen/Core PATH_SUFFIXES eigen3)
+if(NOT EIGEN_INCLUDE_DIR)
+  shoestring_download(eigen
+    https://gitlab.com/libeigen/eigen/-/archive/3.4.0/eigen-3.4.0.tar.gz libeigen3-dev)
+  set(EIGEN_INCLUDE_DIR "${eigen_SOURCE_DIR}")
+endif()
+
 if(SHOESTRING_TESTS)
   find_package(GTest CONFIG QUIET)
   if(NOT TARGET GTest::gmock_main)

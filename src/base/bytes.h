@@ -45,6 +45,8 @@ constexpr Word unzigzag(Word code) {
 
 constexpr size_t divide_up(size_t count, size_t size) { return (count + size - 1) / size; }
 
+constexpr size_t round_up(size_t count, size_t size) { return divide_up(count, size) * size; }
+
 constexpr size_t varint_size(uint64_t value) {
   return divide_up(static_cast<size_t>(std::bit_width(value | 1)), 7);
 }

@@ -47,13 +47,14 @@ class Codec {
 };
 
 // Permanent. 0 is taken: it marks a tied entry.
-enum class CodecId : uint8_t { kLossless = 1, kAuto = 2, kRelative = 3 };
+enum class CodecId : uint8_t { kLossless = 1, kAuto = 2, kRelative = 3, kLowRank = 4 };
 
 struct CodecRow {
   CodecId id;
   std::string_view name;
   const Codec& (*codec)();
-  bool lossy;  // if so, it takes finite floating-point values only
+  bool lossy;             // if so, it takes finite floating-point values only
+  bool factored = false;  // two factors come before the tiles, and their product adds to the base
 };
 
 std::span<const CodecRow> codec_table();

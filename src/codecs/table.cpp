@@ -14,6 +14,7 @@ std::span<const CodecRow> codec_table() {
       CodecRow{CodecId::kLossless, "lossless", lossless_codec, false},
       CodecRow{CodecId::kAuto, "auto", auto_codec, true},
       CodecRow{CodecId::kRelative, "relative", relative_codec, true},
+      CodecRow{CodecId::kLowRank, "lowrank", auto_codec, true, true},
   };
   return kTable;
 }

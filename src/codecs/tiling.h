@@ -50,6 +50,8 @@ class Tiling {
 
   size_t size() const { return bands_ * strips_; }
   size_t values() const { return values_; }
+  size_t columns() const { return columns_; }
+  size_t rows() const { return (values_ + columns_ - 1) / columns_; }
   Tile operator[](size_t index) const;
 
  private:

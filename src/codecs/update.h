@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 
 #include "base/values.h"
 #include "codecs/tiling.h"
@@ -9,11 +10,14 @@
 
 namespace shoestring {
 
+class Product;
+
 // What both ends know about a tensor before its values are coded.
 struct Reference {
   DType dtype = DType::kFloat32;  // of the values, so never complex
   Values base{};
-  bool nonnegative = false;  // the decoded tensor has no value below zero
+  bool nonnegative = false;                  // the decoded tensor has no value below zero
+  std::shared_ptr<const Product> product{};  // the auto codec counts its levels from base + this
 };
 
 struct Update {

@@ -138,7 +138,7 @@ void Aggregator::add(ByteSpan packet, double weight) {
   Packet read = read_packet(packet);
   state.admit(read);
 
-  const std::vector<CodedTile> tiles = tiles_of(read);
+  const std::vector<CodedTile> tiles = open_tiles(read, state.options.threads);
   std::vector<StagedTile> staged(tiles.size());
   state.stage.reset(values_in(tiles));
   for_each_tile(read, tiles, state.options.threads, [&](size_t i) {

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <deque>
 #include <map>
 #include <utility>
 
+#include "exchange/distortion.h"
+#include "exchange/rank_search.h"
 #include "exchange/step_search.h"
 
 namespace shoestring {
@@ -49,28 +52,66 @@ bool try_relative(Drafts statistics, uint64_t limit, int threads) {
          });
 }
 
-void fit_role(Group group, uint64_t limit, int threads) {
-  if (try_exact(group, limit, threads)) return;
-  // Buffers are not terms of one loss: each has a unit of its own.
-  const Steps steps = group[0]->entry.role == Role::kBuffer ? Steps::kProportional : Steps::kShared;
+// `fill` codes drafts lossily within a limit.
+void spend(Group group, uint64_t limit, int threads,
+           const std::function<void(Drafts, uint64_t)>& fill) {
   while (!group.empty()) {
-    fill_with_auto(group, steps, limit, threads);
+    fill(group, limit);
 
     // Some tensors, constant or barely touched, are smaller exact. The others get what that frees.
     const uint64_t limit_before = limit;
     std::erase_if(group, [&](Draft* draft) {
-      const uint64_t cost = cost_of(draft->tiles);
+      const uint64_t cost = cost_of(*draft);
       if (cost == 0 || !try_exact({&draft, 1}, cost, threads)) return false;
-      limit -= cost_of(draft->tiles);
+      limit -= cost_of(*draft);
       return true;
     });
     if (limit == limit_before || is_full(cost_of(group), limit)) return;
   }
 }
 
+void spend_plainly(const Group& group, Steps steps, uint64_t limit, int threads) {
+  spend(group, limit, threads,
+        [&](Drafts drafts, uint64_t bytes) { fill_with_auto(drafts, steps, bytes, threads); });
+}
+
+// Where forecasts leave any doubt that factors pay, both ways are coded and their errors compared.
+void spend_with_factors(const Group& group, uint64_t limit, int threads) {
+  bool is_in_doubt = false;
+  spend(group, limit, threads, [&](Drafts drafts, uint64_t bytes) {
+    clear(drafts);
+    if (const std::optional<Factoring> factoring = add_factors(drafts, bytes, {}, threads)) {
+      fill_tiles(drafts, factoring->steps, bytes, threads);
+      is_in_doubt = is_in_doubt || !factoring->is_clear_gain;
+    } else {
+      fill_with_auto(drafts, Steps::kShared, bytes, threads);
+    }
+  });
+  if (!is_in_doubt) return;
+
+  std::deque<Draft> copies;
+  Group plain;
+  for (const Draft* draft : group) plain.push_back(&copies.emplace_back(draft->uncoded()));
+  spend_plainly(plain, Steps::kShared, limit, threads);
+  if (squared_error(group, threads) < squared_error(plain, threads)) return;
+  for (size_t i = 0; i < group.size(); ++i) *group[i] = std::move(copies[i]);
+}
+
+void fit_role(const Group& group, uint64_t limit, Effort effort, int threads) {
+  if (try_exact(group, limit, threads)) return;
+  if (group[0]->entry.role == Role::kBuffer) {
+    // Buffers are not terms of one loss: each has a unit of its own.
+    spend_plainly(group, Steps::kProportional, limit, threads);
+  } else if (effort == Effort::kFast) {
+    spend_plainly(group, Steps::kShared, limit, threads);
+  } else {
+    spend_with_factors(group, limit, threads);
+  }
+}
+
 // Roles share bytes, not a step, so that scales do not matter. Shares go by the square root of a
 // role's size: a small one is cheap to send well.
-void fit_roles(Drafts drafts, uint64_t limit, int threads) {
+void fit_roles(Drafts drafts, uint64_t limit, Effort effort, int threads) {
   std::map<Unit, Group> by_role;
   for (Draft* draft : drafts) by_role[unit_of(draft)].push_back(draft);
   std::vector<Group> groups;
@@ -88,7 +129,7 @@ void fit_roles(Drafts drafts, uint64_t limit, int threads) {
       double weights = 0;
       for (const Group& group : std::span(groups).subspan(i)) weights += weight(group);
       const uint64_t share = fraction_of(left, weight(groups[i]) / weights);
-      fit_role(groups[i], share, threads);
+      fit_role(groups[i], share, effort, threads);
       const uint64_t cost = cost_of(groups[i]);
       left -= cost;
       if (std::ranges::all_of(groups[i], &Draft::is_exact) || is_sated(cost, share)) {
@@ -104,7 +145,7 @@ void fit_roles(Drafts drafts, uint64_t limit, int threads) {
 
 }  // namespace
 
-void fit_cap(Drafts drafts, uint64_t limit, int threads) {
+void fit_cap(Drafts drafts, uint64_t limit, Effort effort, int threads) {
   Group statistics;
   Group others;
   for (Draft* draft : drafts) (draft->entry.is_statistic() ? statistics : others).push_back(draft);
@@ -113,13 +154,13 @@ void fit_cap(Drafts drafts, uint64_t limit, int threads) {
   if (mixed && try_exact(drafts, limit, threads)) return;
 
   if (!statistics.empty() && !others.empty() && try_relative(statistics, limit, threads)) {
-    fit_roles(others, limit - cost_of(statistics), threads);
+    fit_roles(others, limit - cost_of(statistics), effort, threads);
     if (!is_sated(cost_of(drafts), limit)) return;
     // With nothing else left to spend on, the statistics take the rest.
-    fit_roles(statistics, limit - cost_of(others), threads);
+    fit_roles(statistics, limit - cost_of(others), effort, threads);
     return;
   }
-  fit_roles(drafts, limit, threads);
+  fit_roles(drafts, limit, effort, threads);
 }
 
 }  // namespace shoestring

@@ -8,6 +8,6 @@
 namespace shoestring {
 
 // Codes negotiable drafts with the least error that costs at most `limit`.
-void fit_cap(Drafts drafts, uint64_t limit, int threads);
+void fit_cap(Drafts drafts, uint64_t limit, Effort effort, int threads);
 
 }  // namespace shoestring

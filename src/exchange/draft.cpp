@@ -23,9 +23,27 @@ bool Draft::is_negotiable() const {
   return is_float(update.reference.dtype) && update.finite && !entry.tensor.shape.empty();
 }
 
+Draft Draft::uncoded() const {
+  Draft copy(entry, update);
+  copy.entry.codec = CodecId::kAuto;
+  copy.update.reference.product = nullptr;
+  copy.was_signed = was_signed;
+  copy.changed = changed;
+  copy.peak = peak;
+  copy.lossless_floor = lossless_floor;
+  copy.forecasts = forecasts;
+  return copy;
+}
+
+void Draft::drop_factors() {
+  release(factors);
+  update.reference.product = nullptr;
+  remainders.clear();
+}
+
 uint64_t cost_of(Drafts drafts) {
   uint64_t cost = 0;
-  for (const Draft* draft : drafts) cost += cost_of(draft->tiles);
+  for (const Draft* draft : drafts) cost += cost_of(*draft);
   return cost;
 }
 
@@ -56,6 +74,22 @@ void for_each_part(std::span<const Part> parts, int threads,
   parallel_for(sizes.size(), threads, [&](size_t i) { visit(sizes[i].second); });
 }
 
+void for_each_draft(Drafts drafts, int threads, const std::function<void(size_t, int)>& visit) {
+  const uint64_t values = values_in(drafts);
+  threads = threads_for(values, threads);
+  const auto size = [&](size_t i) { return drafts[i]->tiling.values(); };
+  std::vector<size_t> small;
+  for (size_t i = 0; i < drafts.size(); ++i) {
+    if (size(i) > values / 2 / static_cast<size_t>(threads)) {
+      visit(i, threads);
+    } else {
+      small.push_back(i);
+    }
+  }
+  std::ranges::sort(small, std::greater(), size);
+  parallel_for(small.size(), threads, [&](size_t i) { visit(small[i], 1); });
+}
+
 bool try_codec(Drafts drafts, CodecId codec, double tolerance, uint64_t limit, int threads) {
   const std::vector<Part> parts = parts_of(drafts);
   std::vector<Bytes> others(parts.size());
@@ -71,11 +105,16 @@ bool try_codec(Drafts drafts, CodecId codec, double tolerance, uint64_t limit, i
   };
 
   swap_tiles();
-  const bool fits = cost_of(drafts) <= limit;
+  uint64_t cost = 0;
+  for (const Draft* draft : drafts) cost += cost_of(draft->tiles);
+  const bool fits = cost <= limit;
   if (!fits) swap_tiles();
   for (Bytes& unused : others) release(unused);
   if (!fits) return false;
-  for (Draft* draft : drafts) draft->entry.codec = codec;
+  for (Draft* draft : drafts) {
+    draft->entry.codec = codec;
+    draft->drop_factors();
+  }
   return true;
 }
 
@@ -90,6 +129,7 @@ bool try_exact(Drafts drafts, uint64_t limit, int threads) {
 void clear(Drafts drafts) {
   for (Draft* draft : drafts) {
     draft->entry.codec = CodecId::kAuto;
+    draft->drop_factors();
     for (Bytes& tile : draft->tiles) release(tile);
   }
 }

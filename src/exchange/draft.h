@@ -21,16 +21,21 @@ struct Draft : CodedEntry {
   bool is_negotiable() const;
   bool is_exact() const { return entry.codec == CodecId::kLossless; }
 
+  // A copy without factors or tiles.
+  Draft uncoded() const;
+  void drop_factors();
+
   Update update;
   Tiling tiling;
 
   bool was_signed = false;  // it has had negative values in earlier packets
 
   // From the survey:
-  bool changed = false;             // it differs from the base, residual included
-  double peak = 0;                  // the largest difference
-  double lossless_floor = 0;        // with a budget only, as are the forecasts
-  std::vector<Forecast> forecasts;  // one for each tile
+  bool changed = false;              // it differs from the base, residual included
+  double peak = 0;                   // the largest difference
+  double lossless_floor = 0;         // with a budget only, as are the forecasts
+  std::vector<Forecast> forecasts;   // one for each tile
+  std::vector<Forecast> remainders;  // the same for what its factors leave, once that is surveyed
 };
 
 using Drafts = std::span<Draft* const>;
@@ -45,7 +50,9 @@ struct Part {
 
   Tile tile() const { return draft->tiling[index]; }
   Bytes& bytes() const { return draft->tiles[index]; }
-  const Forecast& forecast() const { return draft->forecasts[index]; }
+  const Forecast& forecast() const {
+    return (draft->remainders.empty() ? draft->forecasts : draft->remainders)[index];
+  }
 };
 
 std::vector<Part> parts_of(Drafts drafts);
@@ -53,6 +60,10 @@ std::vector<Part> parts_of(Drafts drafts);
 // Calls `visit` with each part's index, on threads, the largest parts first.
 void for_each_part(std::span<const Part> parts, int threads,
                    const std::function<void(size_t)>& visit);
+
+// Calls `visit(index, threads)` for each draft. Threads share a large one, and take small ones
+// whole.
+void for_each_draft(Drafts drafts, int threads, const std::function<void(size_t, int)>& visit);
 
 // Codes the drafts with one codec and tolerance, if together they cost at most `limit` that way.
 // If not, it stops early and leaves them as they were.

@@ -109,9 +109,10 @@ ByteSpan Packer::write(const Extras& extras, const PacketAllocator& allocate) {
   if (const std::optional<uint64_t> limit = cap()) {
     const uint64_t minimum = packet_size(header_, entries);
     if (minimum > *limit) throw_too_small(*limit, minimum, exact);
-    fit_cap(negotiable, std::min(*limit - minimum, uint64_t{1} << 62), options_.threads);
+    fit_cap(negotiable, std::min(*limit - minimum, uint64_t{1} << 62), options_.effort,
+            options_.threads);
   } else if (options_.snr) {
-    fit_snr(negotiable, *options_.snr, options_.threads);
+    fit_snr(negotiable, *options_.snr, options_.effort, options_.threads);
   }
   return write_packet(header_, entries, allocate);
 }

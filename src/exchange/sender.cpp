@@ -45,19 +45,20 @@ void refuse_nonfinite(const Draft& draft) {
   }
 }
 
-// Whether an entry's change can be decoded without its base. The auto codec's can, to within
-// float32's rounding, unless the sum is rounded further, raised to zero, or replaced verbatim.
+// Whether an entry's change can be decoded without its base. The auto and lowrank codecs' can, to
+// within float32's rounding, unless the sum is rounded further, raised to zero, or replaced
+// verbatim.
 bool speaks_for_itself(const ReadEntry& entry, std::span<const CodedTile> tiles) {
   if (!entry.reference.base.present()) return true;
-  if (entry.codec == CodecId::kLossless) return entry.payload.empty();
-  return entry.codec == CodecId::kAuto && size_of(entry.reference.dtype) >= 4 &&
+  if (entry.codec == CodecId::kLossless) return entry.tiles.empty();
+  return entry.codec != CodecId::kRelative && size_of(entry.reference.dtype) >= 4 &&
          !entry.nonnegative && std::ranges::none_of(tiles, has_verbatim_values, &CodedTile::bytes);
 }
 
 // Moves what the packet lacks into the residuals. It goes by the packet's own bytes, so the
 // residuals are true to what a receiver decodes, rounding included.
-Receipt settle(SenderState& state, const Packet& packet, std::span<const Draft> drafts) {
-  const std::vector<CodedTile> tiles = tiles_of(packet);
+Receipt settle(SenderState& state, Packet& packet, std::span<const Draft> drafts) {
+  const std::vector<CodedTile> tiles = open_tiles(packet, state.options.threads);
   Receipt receipt;
   auto next_tile = tiles.begin();
   for (size_t i = 0; i < drafts.size(); ++i) {
@@ -112,7 +113,7 @@ void give_back(SenderState& state, Packet& packet, const Receipt& receipt) {
   describe_entries(packet, [&](size_t i) -> const Tensor& {
     return state.residuals[receipt.items[i].residual].tensor();
   });
-  std::vector<CodedTile> tiles = tiles_of(packet);
+  std::vector<CodedTile> tiles = open_tiles(packet, state.options.threads);
   for (CodedTile& coded : tiles) {
     const Receipt::Item& item = receipt.items[coded.entry];
     if (item.changes.empty()) continue;
@@ -122,7 +123,8 @@ void give_back(SenderState& state, Packet& packet, const Receipt& receipt) {
     coded.bytes = item.changes[coded.index];
   }
   std::erase_if(tiles, [&](const CodedTile& coded) {
-    return coded.bytes.empty() || !has_residual(packet.entries[coded.entry]);
+    const ReadEntry& entry = packet.entries[coded.entry];
+    return (coded.bytes.empty() && !entry.reference.product) || !has_residual(entry);
   });
 
   // A loaded receipt is untrusted, so every tile is tried before any counts.

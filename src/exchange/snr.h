@@ -7,6 +7,6 @@ namespace shoestring {
 
 // Codes each negotiable draft in the fewest bytes that keep its difference at `snr` dB or above,
 // judged on what the receiver decodes.
-void fit_snr(Drafts drafts, double snr, int threads);
+void fit_snr(Drafts drafts, double snr, Effort effort, int threads);
 
 }  // namespace shoestring

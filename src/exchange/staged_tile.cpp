@@ -60,20 +60,28 @@ Moves Stage::take(size_t count) {
 
 class StagedTile::Checker final : public Sink {
  public:
-  Checker(StagedTile& tile, const ReadEntry& entry, Stage& stage)
-      : tile_(tile), entry_(entry), dtype_(entry.reference.dtype), stage_(stage) {}
+  Checker(StagedTile& tile, const ReadEntry& entry, const Tile& area, Stage& stage)
+      : tile_(tile), entry_(entry), area_(area), dtype_(entry.reference.dtype), stage_(stage) {}
 
   void put(const Run& run, const void* values) override {
     tile_.is_kept_ = false;
     check(values, entry_.reference.base.read(run.position, run.count, scratch_), run.count);
   }
 
-  void keep_base() override { tile_.is_kept_ = is_float(dtype_); }
+  void keep_base() override {
+    tile_.is_kept_ = is_float(dtype_) && !entry_.reference.product;
+    if (!entry_.reference.product || !entry_.reference.base.present()) return;
+    area_.for_each_run([&](const Run& run) {
+      const void* base = entry_.reference.base.read(run.position, run.count, scratch_);
+      check(base, base, run.count);
+    });
+  }
 
   void change(const Changes& changes) override {
     check(changes.values, changes.base, changes.count);
+    if (!tile_.is_kept_) return;
     const Moves room = stage_.take(changes.count);
-    tile_.is_kept_ = tile_.is_kept_ && room.count != 0;
+    tile_.is_kept_ = room.count != 0;
     if (!tile_.is_kept_) return;
     take_moves(dtype_, changes, room);
     tile_.batches_.push_back(room);
@@ -87,14 +95,18 @@ class StagedTile::Checker final : public Sink {
 
   StagedTile& tile_;
   const ReadEntry& entry_;
+  const Tile& area_;
   DType dtype_;
   Stage& stage_;
   Block scratch_;
 };
 
 void StagedTile::check(const ReadEntry& entry, const CodedTile& coded, Stage& stage) {
-  Checker checker(*this, entry, stage);
-  find_codec(entry.codec).codec().decode(coded.bytes, entry.reference, coded.tile, checker);
+  Checker checker(*this, entry, coded.tile, stage);
+  // A product is finite, and the sum is kept so, so there is no need to work it out twice.
+  Reference plain = entry.reference;
+  plain.product = nullptr;
+  find_codec(entry.codec).codec().decode(coded.bytes, plain, coded.tile, checker);
 }
 
 void StagedTile::count(const ReadEntry& entry, const CodedTile& coded, Mean& mean) const {

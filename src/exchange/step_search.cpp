@@ -36,20 +36,24 @@ struct Estimate {
 
 class StepSearch {
  public:
-  StepSearch(Drafts drafts, Steps steps, uint64_t limit, int threads)
-      : drafts_(drafts), limit_(static_cast<double>(limit)), threads_(threads) {
+  StepSearch(Drafts drafts, std::span<const double> scales, uint64_t limit, int threads)
+      : drafts_(drafts),
+        limit_(static_cast<double>(limit)),
+        threads_(threads),
+        cost_(static_cast<double>(cost_of(drafts))),
+        room_(limit_ - cost_) {
     struct Shuffled {
       double key;
       Part part;
       double log_scale;
     };
     std::vector<Shuffled> shuffled;
-    for (Draft* draft : drafts) {
-      const double scale = steps == Steps::kShared ? 1 : root_mean_square(*draft);
-      for (const Part& part : parts_of({&draft, 1})) {
+    for (size_t i = 0; i < drafts.size(); ++i) {
+      for (const Part& part : parts_of(drafts.subspan(i, 1))) {
         // Steps differ by up to 0.5%, so that tiles of equal values do not all switch on at once.
         const double key = scatter(shuffled.size());
-        shuffled.push_back({key, part, std::log2(std::max(scale, DBL_MIN)) + (key / 128)});
+        shuffled.push_back(
+            {key, part, std::log2(std::clamp(scales[i], DBL_MIN, DBL_MAX)) + (key / 128)});
       }
     }
     // Any prefix of the parts is now a fair sample of them.
@@ -65,6 +69,7 @@ class StepSearch {
 
   void run() {
     if (range_.low > range_.high) return;  // Only the signs of zeros differ.
+    if (room_ <= (room_ < limit_ ? ceiling().slack : 0)) return;
     if (values_in(drafts_) >= kLargeValues && parts_.size() >= 4 && run_in_one_pass()) return;
 
     const size_t all = parts_.size();
@@ -73,7 +78,7 @@ class StepSearch {
         ceiling(), range_, [&](double fineness) { return predict(all, fineness); },
         [&](double fineness) { return encode(0, all, best = fineness); });
     if (!fits) {
-      clear(drafts_);
+      for (const Part& part : parts_) release(part.bytes());
     } else if (limit_ - cost_ > limit_ / 40 && limit_ >= 500) {
       top_up(best);
     }
@@ -113,13 +118,13 @@ class StepSearch {
 
     // Parts are coded from the back, so that the ones still open are always a prefix.
     const double guess = solve(all, range_);
-    const size_t pilot = prefix_with(limit_ / 16, guess);
+    const size_t pilot = prefix_with(room_ / 16, guess);
     encode(0, pilot, guess);
     generalise(0, pilot, pilot, all, guess);
     const double fineness = solve(all, {guess - 1, range_.high});
     const Interval near{fineness - kMaxDetour, fineness + kMaxDetour};
 
-    const size_t open = std::max(pilot, prefix_with(limit_ / 2, fineness));
+    const size_t open = std::max(pilot, prefix_with(room_ / 2, fineness));
     encode(open, all, fineness);
     generalise(open, all, pilot, open, fineness);
     const double second = solve(open, near);
@@ -202,10 +207,11 @@ class StepSearch {
   Drafts drafts_;
   double limit_;
   int threads_;
+  double cost_;
+  double room_;  // what the factors leave of the limit
   std::vector<Part> parts_;
   std::vector<Estimate> estimates_;
   Interval range_{DBL_MAX, -DBL_MAX};  // from where all levels are zero to the finest step
-  double cost_ = 0;
   double verbatim_share_ = 0;
 };
 
@@ -213,7 +219,15 @@ class StepSearch {
 
 void fill_with_auto(Drafts drafts, Steps steps, uint64_t limit, int threads) {
   clear(drafts);
-  if (limit > 0) StepSearch(drafts, steps, limit, threads).run();
+  std::vector<double> scales;
+  for (const Draft* draft : drafts) {
+    scales.push_back(steps == Steps::kShared ? 1 : root_mean_square(*draft));
+  }
+  fill_tiles(drafts, scales, limit, threads);
+}
+
+void fill_tiles(Drafts drafts, std::span<const double> scales, uint64_t limit, int threads) {
+  StepSearch(drafts, scales, limit, threads).run();
 }
 
 }  // namespace shoestring

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "exchange/draft.h"
 
@@ -14,5 +15,9 @@ enum class Steps : uint8_t {
 
 // Codes negotiable drafts with the auto codec so that they cost just under `limit`.
 void fill_with_auto(Drafts drafts, Steps steps, uint64_t limit, int threads);
+
+// The same for drafts that hold no tiles but may hold factors, which count and must fit. Their
+// steps keep the proportions of `scales`.
+void fill_tiles(Drafts drafts, std::span<const double> scales, uint64_t limit, int threads);
 
 }  // namespace shoestring

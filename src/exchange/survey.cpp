@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "codecs/arithmetic.h"
+#include "codecs/baseline.h"
 #include "codecs/lossless.h"
 #include "kernels/difference.h"
 
@@ -76,6 +77,24 @@ Findings survey_part(const Part& part, bool for_budget) {
   return found;
 }
 
+template <class Real>
+Forecast forecast_remainder(const Part& part) {
+  const Update& update = part.draft->update;
+  const Tile tile = part.tile();
+  Sampler<Real> sampler(update.reference.dtype, tile, /*for_budget=*/true);
+  UpdateReader reader(update);
+  Baseline baseline(update.reference, tile);
+  Block origin;
+  Scan found;
+  tile.for_each_run([&](const Run& run) {
+    reader.read(run);
+    reader.values = reader.goal;
+    reader.base = baseline.of(run, reader.base, origin.data());
+    found.merge(sampler.look(reader, run));
+  });
+  return {tile, size_of(update.reference.dtype), sampler.bins, found.peak};
+}
+
 }  // namespace
 
 void survey(Drafts drafts, bool for_budget, int threads) {
@@ -103,6 +122,18 @@ void survey(Drafts drafts, bool for_budget, int threads) {
         is_float(reference.dtype) && whole.finite && !whole.negative && !draft->was_signed;
     draft->entry.nonnegative = reference.nonnegative;
   }
+}
+
+void survey_remainders(Drafts drafts, int threads) {
+  std::vector<Part> parts = parts_of(drafts);
+  std::erase_if(parts, [](const Part& part) { return !part.draft->update.reference.product; });
+  for (const Part& part : parts) part.draft->remainders.resize(part.draft->tiling.size());
+  for_each_part(parts, threads, [&](size_t i) {
+    const Part& part = parts[i];
+    part.draft->remainders[part.index] =
+        with_real(part.draft->update.reference.dtype,
+                  [&]<class Real>(Real) { return forecast_remainder<Real>(part); });
+  });
 }
 
 }  // namespace shoestring

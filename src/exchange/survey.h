@@ -9,4 +9,7 @@ namespace shoestring {
 // for their forecasts and lossless floors.
 void survey(Drafts drafts, bool for_budget, int threads);
 
+// Samples what its product leaves of each draft that has one.
+void survey_remainders(Drafts drafts, int threads);
+
 }  // namespace shoestring

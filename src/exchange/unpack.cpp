@@ -13,7 +13,7 @@ Tensors unpack(ByteSpan packet, const Tensors* base, const UnpackOptions& option
     for (const Entry& entry : read.entries) nbytes += static_cast<double>(entry.tensor.nbytes());
     check_decoded_size(nbytes, options.max_decoded_bytes);
   }
-  const std::vector<CodedTile> tiles = tiles_of(read);
+  const std::vector<CodedTile> tiles = open_tiles(read, options.threads);
 
   Tensors tensors{.is_list = read.header.is_list};
   for (const Entry& entry : read.entries) tensors.items.push_back(entry.tensor);

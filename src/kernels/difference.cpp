@@ -38,6 +38,29 @@ Scan scan_floats(const float* values, const float* base, size_t count) {
   return found;
 }
 
+HWY_INLINE VecF32 load_differences(Differences differences, size_t i) {
+  return (hn::LoadU(kF32, differences.to + i) - hn::LoadU(kF32, differences.from + i)) *
+         hn::Set(kF32, differences.scale);
+}
+
+void write_float_differences(Differences differences, size_t count, float* out) {
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes)
+    hn::StoreU(load_differences(differences, i), kF32, out + i);
+  scalar::write_differences(differences.after(i), count - i, out + i);
+}
+
+float add_float_differences(Differences differences, size_t count, float* sums) {
+  auto energy = hn::Zero(kF32);
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const auto difference = load_differences(differences, i);
+    hn::StoreU(hn::LoadU(kF32, sums + i) + difference, kF32, sums + i);
+    energy += difference * difference;
+  }
+  return sum_of(energy) + scalar::add_differences(differences.after(i), count - i, sums + i);
+}
+
 void add_floats(const float* origin, const float* offsets, float scale, Range<float> range,
                 size_t count, float* out) {
   const auto low = hn::Set(kF32, range.low);
@@ -63,10 +86,20 @@ HWY_AFTER_NAMESPACE();
 namespace shoestring {
 
 HWY_EXPORT(scan_floats);
+HWY_EXPORT(write_float_differences);
+HWY_EXPORT(add_float_differences);
 HWY_EXPORT(add_floats);
 
 Scan scan(const float* values, const float* base, size_t count) {
   return HWY_DYNAMIC_DISPATCH(scan_floats)(values, base, count);
+}
+
+void write_differences(Differences differences, size_t count, float* out) {
+  HWY_DYNAMIC_DISPATCH(write_float_differences)(differences, count, out);
+}
+
+float add_differences(Differences differences, size_t count, float* sums) {
+  return HWY_DYNAMIC_DISPATCH(add_float_differences)(differences, count, sums);
 }
 
 void add_scaled(const float* origin, const float* offsets, float scale, Range<float> range,

@@ -10,6 +10,17 @@
 
 namespace shoestring {
 
+// The values `(to - from) * scale`, whose parts are finite.
+struct Differences {
+  const float* to;
+  const float* from;
+  float scale;
+
+  float operator[](size_t i) const { return (to[i] - from[i]) * scale; }
+  float magnitude(size_t i) const { return std::abs(to[i] - from[i]) * scale; }
+  Differences after(size_t count) const { return {to + count, from + count, scale}; }
+};
+
 // What one pass finds out about new values and their base.
 struct Scan {
   double peak = 0;        // the largest difference in magnitude, if all is finite
@@ -51,6 +62,19 @@ Scan scan(const Real* values, const Real* base, size_t count) {
   return found;
 }
 
+inline void write_differences(Differences differences, size_t count, float* out) {
+  for (size_t i = 0; i < count; ++i) out[i] = differences[i];
+}
+
+inline float add_differences(Differences differences, size_t count, float* sums) {
+  float energy = 0;
+  for (size_t i = 0; i < count; ++i) {
+    sums[i] += differences[i];
+    energy += differences[i] * differences[i];
+  }
+  return energy;
+}
+
 // out = origin + offsets * scale, kept within `range`. A zero offset keeps the sign of a zero.
 template <class Real, class Offset, class Scale>
 void add_scaled(const Real* origin, const Offset* offsets, Scale scale, Range<Real> range,
@@ -67,6 +91,11 @@ Scan scan(const float* values, const float* base, size_t count);
 inline Scan scan(const double* values, const double* base, size_t count) {
   return scalar::scan(values, base, count);
 }
+
+void write_differences(Differences differences, size_t count, float* out);
+// Adds each difference to its sum. Returns the sum of their squares, whose rounding depends on the
+// CPU.
+float add_differences(Differences differences, size_t count, float* sums);
 
 void add_scaled(const float* origin, const float* offsets, float scale, Range<float> range,
                 size_t count, float* out);

@@ -59,6 +59,7 @@ HWY_INLINE VecI32 deal(VecI32 lanes, size_t mask) {
 }
 
 HWY_INLINE int32_t sum_of(VecI32 lanes) { return hn::GetLane(hn::SumOfLanes(kI32, lanes)); }
+HWY_INLINE float sum_of(VecF32 lanes) { return hn::GetLane(hn::SumOfLanes(kF32, lanes)); }
 HWY_INLINE int32_t max_of(VecI32 lanes) { return hn::GetLane(hn::MaxOfLanes(kI32, lanes)); }
 
 }  // namespace shoestring::HWY_NAMESPACE

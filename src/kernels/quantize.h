@@ -10,6 +10,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/difference.h"
+
 namespace shoestring {
 
 // The usual rounding. Falling short of 0.5 widens the zero bin, which saves more in bits than it
@@ -31,16 +33,6 @@ constexpr int32_t bucket_of_level(int32_t level) {
 }
 constexpr int32_t bucket_of_token(uint8_t token) { return (token + 1) >> 1; }
 constexpr bool is_negative(uint8_t token) { return (token & 1) != 0; }
-
-// The values `(to - from) * scale`, whose parts are finite.
-struct Differences {
-  const float* to;
-  const float* from;
-  float scale;
-
-  float magnitude(size_t i) const { return std::abs(to[i] - from[i]) * scale; }
-  Differences after(size_t count) const { return {to + count, from + count, scale}; }
-};
 
 // Value i of a row is rounded with the float whose bits are `start - i * fall`.
 struct Rounding {

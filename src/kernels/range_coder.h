@@ -9,6 +9,8 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -86,6 +88,13 @@ class RangeEncoder {
     }
   }
 
+  // A symbol of a fixed distribution, whose frequencies sum to 2^bits. Low symbols are the fastest.
+  void symbol(std::span<const uint16_t> frequencies, int bits, uint8_t symbol) {
+    const uint32_t part = range_ >> bits;
+    narrow(std::accumulate(frequencies.begin(), frequencies.begin() + symbol, 0U) * part,
+           frequencies[symbol] * part);
+  }
+
   void number(NumberModel& model, uint64_t value) {
     const uint64_t code = value + 1;
     const int length = static_cast<int>(std::bit_width(code)) - 1;
@@ -156,6 +165,16 @@ class RangeDecoder {
       value = (value << now) | digits;
     }
     return value;
+  }
+
+  uint8_t symbol(std::span<const uint16_t> frequencies, int bits) {
+    const uint32_t part = range_ >> bits;
+    if (code_ >= part << bits) throw_malformed("a range-coded stream is out of range");
+    uint8_t symbol = 0;
+    uint32_t start = 0;
+    while (code_ - start >= frequencies[symbol] * part) start += frequencies[symbol++] * part;
+    narrow(start, frequencies[symbol] * part);
+    return symbol;
   }
 
   uint64_t number(NumberModel& model) {

@@ -6,6 +6,7 @@
 #include "base/dtype.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "codecs/lowrank/factors.h"
 #include "packet/fields.h"
 #include "shoestring/error.h"
 
@@ -38,13 +39,16 @@ ReadEntry read_entry(ByteReader& in, const Packet& packet, NameCode& names) {
 
   if (const uint64_t codec = descriptor >> Entry::kCodecShift; codec != 0) {
     entry.codec = find_codec(codec).id;
-    entry.payload = in.sized();
+    ByteReader payload(in.sized());
+    if (find_codec(codec).factored) entry.factors = payload.sized();
+    entry.tiles = payload.raw(payload.remaining());
   } else {
     const uint64_t source = in.varint();
     if (source >= packet.entries.size()) throw_malformed("an entry is tied to a later one");
     entry.tied_to = source;
     entry.codec = packet.entries[source].codec;
-    entry.payload = packet.entries[source].payload;
+    entry.factors = packet.entries[source].factors;
+    entry.tiles = packet.entries[source].tiles;
   }
   entry.nbytes = remaining - in.remaining();
   return entry;
@@ -64,13 +68,43 @@ void complete(Packet& packet) {
     if (find_codec(entry.codec).lossy && !is_float(entry.reference.dtype)) {
       refuse("has a codec that is for floating-point values");
     }
-    if (tensor.size() == 0 && !entry.payload.empty()) refuse("is empty, but has values");
+    if (tensor.size() == 0 && (!entry.tiles.empty() || find_codec(entry.codec).factored)) {
+      refuse("is empty, but has values");
+    }
     if (entry.tied_to) {
       const Tensor& source = packet.entries[*entry.tied_to].tensor;
       if (source.dtype != tensor.dtype || source.shape != tensor.shape) {
         refuse("is tied to one of another dtype or shape");
       }
     }
+  }
+}
+
+void naming(const Entry& entry, const std::function<void()>& read) {
+  try {
+    read();
+  } catch (const CorruptPacket& error) {
+    throw CorruptPacket("tensor " + quote(entry.tensor.name) + " cannot be read: " + error.what());
+  }
+}
+
+void open_factors(Packet& packet, int threads) {
+  std::vector<ReadEntry*> factored;
+  uint64_t values = 0;
+  for (ReadEntry& entry : packet.entries) {
+    if (!find_codec(entry.codec).factored || entry.tied_to) continue;
+    factored.push_back(&entry);
+    values += entry.tensor.size();
+  }
+  parallel_for(factored.size(), threads_for(values, threads), [&](size_t i) {
+    ReadEntry& entry = *factored[i];
+    naming(entry, [&] {
+      entry.reference.product =
+          decode_factors(entry.factors, Tiling(entry.tensor.dtype, entry.tensor.shape));
+    });
+  });
+  for (ReadEntry& entry : packet.entries) {
+    if (entry.tied_to) entry.reference.product = packet.entries[*entry.tied_to].reference.product;
   }
 }
 
@@ -124,14 +158,15 @@ void check_decoded_size(double nbytes, uint64_t limit) {
                     std::to_string(limit) + "; raise max_decoded_bytes if you trust the packet");
 }
 
-std::vector<CodedTile> tiles_of(const Packet& packet) {
+std::vector<CodedTile> open_tiles(Packet& packet, int threads) {
+  open_factors(packet, threads);
   std::vector<CodedTile> tiles;
   for (size_t index = 0; index < packet.entries.size(); ++index) {
     const ReadEntry& entry = packet.entries[index];
     const Tiling tiling(entry.tensor.dtype, entry.tensor.shape);
-    ByteReader in(entry.payload);
+    ByteReader in(entry.tiles);
     for (size_t i = 0; i < tiling.size(); ++i) {
-      const bool has_length = !entry.payload.empty() && i + 1 < tiling.size();
+      const bool has_length = !entry.tiles.empty() && i + 1 < tiling.size();
       tiles.push_back({index, i, tiling[i], has_length ? in.sized() : in.raw(in.remaining())});
     }
   }
@@ -147,12 +182,7 @@ uint64_t values_in(std::span<const CodedTile> tiles) {
 void for_each_tile(const Packet& packet, std::span<const CodedTile> tiles, int threads,
                    const std::function<void(size_t)>& visit) {
   parallel_for(tiles.size(), threads_for(values_in(tiles), threads), [&](size_t index) {
-    try {
-      visit(index);
-    } catch (const CorruptPacket& error) {
-      const std::string& name = packet.entries[tiles[index].entry].tensor.name;
-      throw CorruptPacket("tensor " + quote(name) + " cannot be read: " + error.what());
-    }
+    naming(packet.entries[tiles[index].entry], [&] { visit(index); });
   });
 }
 

@@ -14,7 +14,8 @@
 namespace shoestring {
 
 struct ReadEntry : Entry {
-  ByteSpan payload{};
+  ByteSpan factors{};
+  ByteSpan tiles{};
   uint64_t nbytes = 0;  // with its header
   Reference reference{};
 };
@@ -45,8 +46,8 @@ struct CodedTile {
   ByteSpan bytes;
 };
 
-// Every tile of a bound packet, in order.
-std::vector<CodedTile> tiles_of(const Packet& packet);
+// Every tile of a bound packet, in order. Decodes the factors, which tiles need, into the entries.
+std::vector<CodedTile> open_tiles(Packet& packet, int threads);
 
 uint64_t values_in(std::span<const CodedTile> tiles);
 

@@ -9,12 +9,16 @@
 namespace shoestring {
 namespace {
 
-// Every tile but the last has its length in front. If all are empty, so is the payload.
-uint64_t payload_size(std::span<const Bytes> tiles) {
+// Every tile but the last has its length in front. If all are empty, they take no bytes.
+uint64_t size_of(std::span<const Bytes> tiles) {
   if (std::ranges::all_of(tiles, &Bytes::empty)) return 0;
   uint64_t size = 0;
   for (const Bytes& tile : tiles) size += varint_size(tile.size()) + tile.size();
   return size - varint_size(tiles.back().size());
+}
+
+uint64_t payload_size(std::span<const Bytes> tiles, ByteSpan factors) {
+  return size_of(tiles) + (factors.empty() ? 0 : varint_size(factors.size()) + factors.size());
 }
 
 void write_header(ByteWriter& out, const Header& header) {
@@ -56,9 +60,13 @@ void walk(const Header& header, std::span<CodedEntry* const> entries, const Emit
       framing.varint(*coded->entry.tied_to);
       continue;
     }
-    const uint64_t size = payload_size(coded->tiles);
-    framing.varint(size);
-    if (size == 0) continue;
+    framing.varint(payload_size(coded->tiles, coded->factors));
+    if (!coded->factors.empty()) {
+      framing.varint(coded->factors.size());
+      flush();
+      emit(coded->factors);
+    }
+    if (size_of(coded->tiles) == 0) continue;
     for (Bytes& tile : coded->tiles) {
       if (&tile != &coded->tiles.back()) framing.varint(tile.size());
       flush();
@@ -70,8 +78,8 @@ void walk(const Header& header, std::span<CodedEntry* const> entries, const Emit
 
 }  // namespace
 
-uint64_t cost_of(std::span<const Bytes> tiles) {
-  const uint64_t size = payload_size(tiles);
+uint64_t cost_of(std::span<const Bytes> tiles, ByteSpan factors) {
+  const uint64_t size = payload_size(tiles, factors);
   return size + varint_size(size) - varint_size(0);
 }
 

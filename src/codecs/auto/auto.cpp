@@ -8,11 +8,13 @@
 #include "base/dtype.h"
 #include "codecs/arithmetic.h"
 #include "codecs/auto/adaptive.h"
-#include "codecs/auto/classes.h"
+#include "codecs/auto/contexts.h"
+#include "codecs/auto/delivery.h"
 #include "codecs/auto/dense.h"
 #include "codecs/auto/grid.h"
 #include "codecs/auto/rice.h"
 #include "codecs/auto/scale.h"
+#include "codecs/baseline.h"
 
 namespace shoestring {
 namespace {
@@ -21,7 +23,7 @@ namespace {
 enum Form : uint8_t { kAdaptive, kRice, kDense };
 constexpr size_t kFormMask = 3;
 constexpr size_t kVerbatim = 4;
-constexpr size_t kLowRank = 8;  // Reserved: two factors, each a grid, ahead of the tile's own.
+constexpr size_t kKnownFeatures = kFormMask | kVerbatim;
 
 // The adaptive form is the smallest by a few percent, but ten times slower for each nonzero.
 Form choose_form(const Grid& grid, bool hurried) {
@@ -36,16 +38,19 @@ Bytes fill_grid(Grid& grid, const Update& update, double step, size_t verbatim_c
   const size_t size = size_of(dtype);
   ByteWriter verbatim;
   UpdateReader reader(update);
+  Baseline baseline(update.reference, grid.tile);
+  Block origin_scratch;
   Block goal_scratch;
   Block base_scratch;
   std::array<float, kBlock> raised;
   grid.tile.for_each_run([&](const Run& run) {
     reader.read(run);
+    const void* origin = baseline.of(run, reader.base, origin_scratch.data());
     Differences steps =
-        in_steps(dtype, reader.goal, reader.base, step, run.count, goal_scratch, base_scratch);
+        in_steps(dtype, reader.goal, origin, step, run.count, goal_scratch, base_scratch);
     if (run.offset < verbatim_count) {
       for (size_t i = 0; i < run.count; ++i) {
-        const bool changed = load_word(reader.goal, size, i) != load_word(reader.base, size, i);
+        const bool changed = load_word(reader.goal, size, i) != load_word(origin, size, i);
         const bool raise = changed && run.offset + i < verbatim_count;
         raised[i] = raise ? kTopLevel : (steps.to[i] - steps.from[i]) * steps.scale;
       }
@@ -59,68 +64,6 @@ Bytes fill_grid(Grid& grid, const Update& update, double step, size_t verbatim_c
   });
   return verbatim.take();
 }
-
-// Turns steps into values and delivers them.
-class Delivery {
- public:
-  Delivery(const Reference& reference, const Tile& tile, double step, ByteSpan verbatim, Sink& sink)
-      : reference_(reference),
-        size_(size_of(reference.dtype)),
-        tile_(tile),
-        step_(step),
-        verbatim_(verbatim),
-        sink_(sink) {}
-
-  void put(const Run& run, const float* steps) {
-    const void* base = reference_.base.read(run.position, run.count, base_scratch_);
-    void* values = sink_.room_for(run, values_);
-    displace(reference_.dtype, reference_.nonnegative, base, steps, step_, run.count, values);
-    for (size_t i = 0; verbatim_.remaining() != 0 && i < run.count; ++i) {
-      if (std::abs(steps[i]) != kVerbatimMark) continue;
-      store_word(load_word(verbatim_.raw(size_).data(), size_, 0), values, size_, i);
-    }
-    sink_.put(run, values);
-  }
-
-  void put(const Nonzeros& nonzeros) {
-    // Raising a negative base to zero changes values that have no level, and verbatim values come
-    // in row-major order. Both take a pass over everything.
-    if ((reference_.nonnegative && reference_.base.present()) || verbatim_.remaining() != 0) {
-      const auto steps = allocate_zeros<float>(tile_.count);
-      for (size_t i = 0; i < nonzeros.count; ++i) {
-        const auto [row, column] = nonzeros.cells[i];
-        steps[(row * tile_.width) + column] = nonzeros.steps[i];
-      }
-      tile_.for_each_run([&](const Run& run) { put(run, &steps[run.offset]); });
-      return;
-    }
-    sink_.keep_base();
-    for (size_t done = 0; done < nonzeros.count; done += kBlock) {
-      change(&nonzeros.cells[done], &nonzeros.steps[done], std::min(kBlock, nonzeros.count - done));
-    }
-  }
-
-  void finish() const { verbatim_.expect_end(); }
-
- private:
-  void change(const Cell* cells, const float* steps, size_t count) {
-    std::array<size_t, kBlock> positions;
-    const Tile tile = tile_;
-    for (size_t i = 0; i < count; ++i) positions[i] = tile.position(cells[i].row, cells[i].column);
-    const void* base = reference_.base.gather(positions.data(), count, base_scratch_);
-    displace(reference_.dtype, reference_.nonnegative, base, steps, step_, count, values_.data());
-    sink_.change({count, positions.data(), values_.data(), base});
-  }
-
-  const Reference& reference_;
-  size_t size_;
-  const Tile& tile_;
-  double step_;
-  ByteReader verbatim_;
-  Sink& sink_;
-  Block base_scratch_;
-  Block values_;
-};
 
 class Auto final : public Codec {
  public:
@@ -137,7 +80,8 @@ class Auto final : public Codec {
     RangeDecoder in(bytes);
     const size_t features = in.number(SIZE_MAX);
     const size_t form = features & kFormMask;
-    if (features >= kLowRank || form > kDense) throw_newer("a further stage of the auto codec");
+    if (features > kKnownFeatures || form > kDense)
+      throw_newer("a further stage of the auto codec");
     const Scale scale = read_scale(in);
     Delivery delivery(reference, tile, scale.step,
                       (features & kVerbatim) != 0 ? in.section() : ByteSpan(), sink);

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "base/memory.h"
-#include "codecs/auto/classes.h"
+#include "codecs/auto/contexts.h"
 #include "codecs/auto/grid.h"
 #include "kernels/range_coder.h"
 #include "kernels/raw_bits.h"

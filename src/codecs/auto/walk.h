@@ -11,7 +11,7 @@
 
 #include "base/bytes.h"
 #include "base/memory.h"
-#include "codecs/auto/classes.h"
+#include "codecs/auto/contexts.h"
 #include "codecs/auto/grid.h"
 
 namespace shoestring {

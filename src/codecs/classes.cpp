@@ -1,4 +1,4 @@
-#include "codecs/auto/classes.h"
+#include "codecs/classes.h"
 
 #include <algorithm>
 #include <array>
@@ -25,19 +25,16 @@ struct Group {
 constexpr size_t kBins = 65;
 size_t bin_of(uint64_t sum) { return static_cast<size_t>(std::bit_width(sum * sum)); }
 
-// The bits that a class costs: naming it for each of its lines, and their levels, which are taken
-// to be geometric with the class's mean.
-double class_bits(Group group, double all_lines, double line_length) {
+// The bits that a class costs: naming it for each of its lines, and their values.
+double class_bits(Group group, double all_lines, const LineBits& line_bits) {
   constexpr double kBitsPerClass = 24;
-  const double values = group.lines * line_length;
-  const double mean = group.sum / values;
-  const double level_bits =
-      mean == 0 ? 0 : ((1 + mean) * std::log2(1 + mean)) - (mean * std::log2(mean));
-  return kBitsPerClass + (group.lines * std::log2(all_lines / group.lines)) + (values * level_bits);
+  return kBitsPerClass +
+         (group.lines * (std::log2(all_lines / group.lines) + line_bits(group.sum / group.lines)));
 }
 
 // Joins neighbouring bins into the cheapest classes, and returns each class's first bin.
-std::vector<size_t> join_bins(std::span<const Group> bins, double all_lines, double line_length) {
+std::vector<size_t> join_bins(std::span<const Group> bins, double all_lines,
+                              const LineBits& line_bits) {
   std::vector<double> cheapest(bins.size() + 1, std::numeric_limits<double>::infinity());
   std::vector<size_t> start(bins.size() + 1);
   cheapest[0] = 0;
@@ -45,7 +42,7 @@ std::vector<size_t> join_bins(std::span<const Group> bins, double all_lines, dou
     Group joined;
     for (size_t first = end; first-- > 0;) {
       joined = {joined.lines + bins[first].lines, joined.sum + bins[first].sum};
-      const double bits = cheapest[first] + class_bits(joined, all_lines, line_length);
+      const double bits = cheapest[first] + class_bits(joined, all_lines, line_bits);
       if (bits < cheapest[end]) {
         cheapest[end] = bits;
         start[end] = first;
@@ -60,44 +57,6 @@ std::vector<size_t> join_bins(std::span<const Group> bins, double all_lines, dou
     firsts.erase(firsts.begin() + static_cast<ptrdiff_t>(i));
   }
   return firsts;
-}
-
-Classes choose_classes(std::span<const uint32_t> sums, size_t line_length) {
-  Classes classes{{}, std::vector<uint8_t>(sums.size())};
-  std::array<Group, kBins> all_bins{};
-  for (size_t line = 0; line < sums.size(); ++line) {
-    const size_t bin = bin_of(sums[line]);
-    classes.of_line[line] = static_cast<uint8_t>(bin);
-    all_bins[bin].lines += 1;
-    all_bins[bin].sum += sums[line];
-  }
-  std::vector<Group> bins;
-  for (const Group& bin : all_bins) {
-    if (bin.lines > 0) bins.push_back(bin);
-  }
-  const std::vector<size_t> firsts =
-      join_bins(bins, static_cast<double>(sums.size()), static_cast<double>(line_length));
-
-  std::array<uint8_t, kBins> class_of_bin{};
-  std::vector<Group> groups;
-  for (size_t bin = 0, used = 0; bin < kBins; ++bin) {
-    if (all_bins[bin].lines == 0) continue;
-    if (std::ranges::binary_search(firsts, used++)) groups.emplace_back();
-    groups.back().lines += all_bins[bin].lines;
-    groups.back().sum += all_bins[bin].sum;
-    class_of_bin[bin] = static_cast<uint8_t>(groups.size() - 1);
-  }
-  for (uint8_t& line : classes.of_line) line = class_of_bin[line];
-
-  const auto half_octaves = [&](size_t i) {
-    return 2 * std::log2(groups[i].sum / groups[i].lines);
-  };
-  const double origin = groups[0].sum == 0 ? half_octaves(1) - kEmptyDistance : half_octaves(0);
-  for (size_t i = 0; i < groups.size(); ++i) {
-    const double score = i == 0 ? 0 : half_octaves(i) - origin;
-    classes.scores.push_back(std::min(static_cast<int>(std::lround(score)), kMaxScore));
-  }
-  return classes;
 }
 
 // Codes each line's class by halving the range of classes. Neighbouring lines tend to be alike, so
@@ -125,6 +84,45 @@ class LineModel {
   size_t before_last_ = 0;
   std::array<std::array<BitModel, 3>, kMaxClasses> models_{};
 };
+
+}  // namespace
+
+Classes choose_classes(std::span<const uint32_t> sums, const LineBits& line_bits) {
+  Classes classes{{}, std::vector<uint8_t>(sums.size())};
+  std::array<Group, kBins> all_bins{};
+  for (size_t line = 0; line < sums.size(); ++line) {
+    const size_t bin = bin_of(sums[line]);
+    classes.of_line[line] = static_cast<uint8_t>(bin);
+    all_bins[bin].lines += 1;
+    all_bins[bin].sum += sums[line];
+  }
+  std::vector<Group> bins;
+  for (const Group& bin : all_bins) {
+    if (bin.lines > 0) bins.push_back(bin);
+  }
+  const std::vector<size_t> firsts = join_bins(bins, static_cast<double>(sums.size()), line_bits);
+
+  std::array<uint8_t, kBins> class_of_bin{};
+  std::vector<Group> groups;
+  for (size_t bin = 0, used = 0; bin < kBins; ++bin) {
+    if (all_bins[bin].lines == 0) continue;
+    if (std::ranges::binary_search(firsts, used++)) groups.emplace_back();
+    groups.back().lines += all_bins[bin].lines;
+    groups.back().sum += all_bins[bin].sum;
+    class_of_bin[bin] = static_cast<uint8_t>(groups.size() - 1);
+  }
+  for (uint8_t& line : classes.of_line) line = class_of_bin[line];
+
+  const auto half_octaves = [&](size_t i) {
+    return 2 * std::log2(groups[i].sum / groups[i].lines);
+  };
+  const double origin = groups[0].sum == 0 ? half_octaves(1) - kEmptyDistance : half_octaves(0);
+  for (size_t i = 0; i < groups.size(); ++i) {
+    const double score = i == 0 ? 0 : half_octaves(i) - origin;
+    classes.scores.push_back(std::min(static_cast<int>(std::lround(score)), kMaxScore));
+  }
+  return classes;
+}
 
 void write_classes(RangeEncoder& out, const Classes& classes, bool adaptive) {
   out.number(classes.scores.size() - 1);
@@ -167,8 +165,6 @@ Classes read_classes(RangeDecoder& in, size_t line_count, bool adaptive) {
   return classes;
 }
 
-}  // namespace
-
 std::vector<uint32_t> Classes::sizes() const {
   std::vector<uint32_t> sizes(scores.size());
   for (size_t i = 0; i < sizes.size(); ++i) {
@@ -178,21 +174,6 @@ std::vector<uint32_t> Classes::sizes() const {
     sizes[i] = size;
   }
   return sizes;
-}
-
-Contexts choose_contexts(const Grid& grid) {
-  return {choose_classes(grid.row_sums, grid.tile.width),
-          choose_classes(grid.column_sums, grid.tile.rows())};
-}
-
-void write_contexts(RangeEncoder& out, const Contexts& contexts, bool adaptive) {
-  write_classes(out, contexts.rows, adaptive);
-  write_classes(out, contexts.columns, adaptive);
-}
-
-Contexts read_contexts(RangeDecoder& in, const Tile& tile, bool adaptive) {
-  Classes rows = read_classes(in, tile.rows(), adaptive);
-  return {std::move(rows), read_classes(in, tile.width, adaptive)};
 }
 
 }  // namespace shoestring

@@ -1,0 +1,33 @@
+// What a tile's levels are counted from: the base, plus the low-rank product if there is one.
+#pragma once
+
+#include <cstddef>
+
+#include "base/memory.h"
+#include "codecs/tiling.h"
+#include "codecs/update.h"
+
+namespace shoestring {
+
+class Baseline {
+ public:
+  Baseline(const Reference& reference, const Tile& tile);
+
+  // Returns `base`, the base of this run, or else `room` after writing the sum there. Runs must
+  // come in order.
+  const void* of(const Run& run, const void* base, void* room);
+
+ private:
+  const float* product_row(size_t row);
+
+  const Reference& reference_;
+  Tile tile_;
+  // The product is made a band of rows at a time, widened to whole panels.
+  size_t margin_ = 0;
+  size_t stride_ = 0;
+  size_t band_first_ = 0;
+  size_t band_end_ = 0;
+  Buffer<float> band_;
+};
+
+}  // namespace shoestring

@@ -1,0 +1,46 @@
+// The low-rank part of a tensor, as both ends hold it: two factors of integers and a power of two.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/product.h"
+
+namespace shoestring {
+
+inline constexpr size_t kMaxRank = 256;
+
+// For each line of a matrix, which is a row or a column, its share of each component.
+struct Factor {
+  Factor(size_t lines, size_t rank)
+      : lines(lines), rank(rank), stride(rank + (rank % 2)), values(lines * stride) {}
+
+  int16_t* operator[](size_t line) { return values.data() + (line * stride); }
+  const int16_t* operator[](size_t line) const { return values.data() + (line * stride); }
+
+  size_t lines;
+  size_t rank;
+  size_t stride;
+  std::vector<int16_t> values;
+};
+
+class Product {
+ public:
+  Product(Factor of_rows, const Factor& of_columns, int exponent);
+
+  size_t rows() const { return left_.lines; }
+  size_t columns() const { return columns_; }
+  double unit() const { return unit_; }
+
+  // A rectangle of the product, in units. `column` and `width` are multiples of kPanel.
+  void compute(size_t row, size_t height, size_t column, size_t width, Rows<float> out) const;
+
+ private:
+  Factor left_;
+  size_t columns_;
+  std::vector<int16_t> panels_;
+  double unit_;
+};
+
+}  // namespace shoestring

@@ -1,0 +1,130 @@
+#include "exchange/prospect.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <utility>
+
+#include "codecs/lowrank/factors.h"
+
+namespace shoestring {
+namespace {
+
+// What a bit is worth in a factor, in squared steps.
+constexpr double kBitInSteps = 0.125;
+// What factors cost besides their levels.
+constexpr double kFixedBits = 120;
+constexpr double kBitsPerComponent = 10;
+
+std::optional<Subspace> subspace_of(const Draft& draft, size_t most_rank, int threads) {
+  constexpr int kMaxExponent = kMaxProductExponent - 100;
+  if (most_rank == 0 || draft.peak == 0 || std::abs(std::ilogb(draft.peak)) > kMaxExponent) {
+    return std::nullopt;
+  }
+  return find_subspace(draft.update, draft.tiling, draft.peak, most_rank, threads);
+}
+
+}  // namespace
+
+Prospect::Prospect(Draft& draft, size_t most_rank, int threads)
+    : draft_(&draft),
+      unit_(std::ldexp(1.0, std::ilogb(std::max(draft.peak, DBL_MIN)))),
+      subspace_(subspace_of(draft, most_rank, threads)),
+      whole_(draft.forecasts, unit_, subspace_ ? subspace_->energy : 0) {
+  if (!subspace_) return;
+  component_.emplace(*subspace_);
+  for (const double strength : subspace_->strengths) log_strengths_.push_back(std::log2(strength));
+}
+
+double Prospect::price_at(double fineness) const {
+  return std::exp2(-2 * std::clamp(fineness + std::log2(unit_), -40.0, 60.0));
+}
+
+Plan Prospect::plan(double fineness) {
+  const double price = price_at(fineness);
+  if (!subspace_) return plan_plain(price);
+  return std::ranges::min(
+      plan_plain(price), plan_factored(price, std::nullopt), {},
+      [&](const Plan& plan) { return plan.error() + (price * 8 * plan.bytes()); });
+}
+
+Plan Prospect::plan(double fineness, size_t rank) {
+  return rank == 0 ? plan_plain(price_at(fineness)) : plan_factored(price_at(fineness), rank);
+}
+
+Plan Prospect::plan_plain(double price) {
+  return {.energy_left = whole_.energy(), .tiles = whole_.at_price(price, whole_.energy())};
+}
+
+// Tiles remove part of the error that factors leave, and only the rest is worth the factors' bits.
+// So the more tiles do, the coarser the factors should be, which settles in a few rounds.
+Plan Prospect::plan_factored(double price, std::optional<size_t> rank) {
+  TileTradeoff& tiles = remainder_ ? *remainder_ : whole_;
+  Plan plan{.tiles = {.error = 1}};
+  for (int round = 0; round < 6; ++round) {
+    const double share_left = plan.tiles.error;
+    const double step = std::sqrt(price / (kBitInSteps * share_left));
+    plan = forecast_factors(rank ? *rank : worthwhile_rank(step), step);
+    plan.tiles = tiles.at_price(price, plan.energy_left);
+    if (plan.tiles.error > 0.99 * share_left) break;
+  }
+  return plan;
+}
+
+size_t Prospect::worthwhile_rank(double step) {
+  const auto pays = [&, log_step = std::log2(step)](double log_strength) {
+    const Outcome outcome = component_->at(log_strength - log_step);
+    const double gain = std::exp2(2 * (log_strength - log_step)) * (1 - outcome.error);
+    return gain > kBitInSteps * ((bits_correction_ * outcome.bits) + kBitsPerComponent);
+  };
+  const auto end = std::partition_point(log_strengths_.begin() + 1, log_strengths_.end(), pays);
+  return static_cast<size_t>(end - log_strengths_.begin());
+}
+
+Plan Prospect::forecast_factors(size_t rank, double step) {
+  const double log_step = std::log2(step);
+  double bits = 0;
+  double beyond = subspace_->energy;
+  double noise = 0;
+  for (size_t k = 0; k < rank; ++k) {
+    const Outcome outcome = component_->at(log_strengths_[k] - log_step);
+    const double energy = subspace_->strengths[k] * subspace_->strengths[k];
+    bits += outcome.bits;
+    beyond -= energy;
+    noise += energy * outcome.error;
+  }
+  return {rank, step,
+          kFixedBits + (kBitsPerComponent * static_cast<double>(rank)) + (bits_correction_ * bits),
+          std::max(beyond, subspace_->energy * 0x1p-20) + (noise_correction_ * noise)};
+}
+
+void Prospect::encode(const Plan& plan) {
+  if (plan.rank == encoded_.rank && plan.factor_step == encoded_.factor_step) return;
+  encoded_ = plan;
+  clear({&draft_, 1});
+  if (plan.rank == 0) return;
+  CodedFactors coded =
+      encode_factors(*subspace_, plan.rank, plan.factor_step, draft_->update.hurried);
+  draft_->entry.codec = CodecId::kLowRank;
+  draft_->factors = std::move(coded.bytes);
+  draft_->update.reference.product = std::move(coded.product);
+  encoded_.energy_left = coded.energy_left;
+
+  // A forecast is linear in each correction.
+  bits_correction_ = noise_correction_ = 0;
+  const Plan none = forecast_factors(plan.rank, plan.factor_step);
+  bits_correction_ = noise_correction_ = 1;
+  const Plan once = forecast_factors(plan.rank, plan.factor_step);
+  const auto correction = [](double found, double at_zero, double at_one) {
+    return at_one > at_zero ? std::clamp((found - at_zero) / (at_one - at_zero), 0.125, 8.0) : 1;
+  };
+  bits_correction_ =
+      correction(8 * static_cast<double>(cost_of(*draft_)), none.factor_bits, once.factor_bits);
+  noise_correction_ = correction(coded.energy_left, none.energy_left, once.energy_left);
+}
+
+void Prospect::learn_remainder() {
+  if (encoded_.rank != 0) remainder_.emplace(draft_->remainders, unit_, encoded_.energy_left);
+}
+
+}  // namespace shoestring

@@ -1,0 +1,62 @@
+// What one tensor could gain from factors, at any price of a bit.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "codecs/lowrank/subspace.h"
+#include "exchange/draft.h"
+#include "exchange/tradeoff.h"
+
+namespace shoestring {
+
+// A way to code a tensor, and its forecast.
+struct Plan {
+  size_t rank = 0;
+  double factor_step = 0;  // in the prospect's unit
+  double factor_bits = 0;
+  double energy_left = 0;  // by the factors
+  Outcome tiles{};
+
+  double bytes() const { return (factor_bits + tiles.bits) / 8; }
+  double error() const { return energy_left * tiles.error; }
+};
+
+class Prospect {
+ public:
+  // Looks for up to `most_rank` components.
+  Prospect(Draft& draft, size_t most_rank, int threads);
+
+  // What differences are counted in.
+  double unit() const { return unit_; }
+  bool has_components() const { return subspace_.has_value(); }
+
+  // The least error plus price times bits, at a price of 4^-fineness in absolute squared error.
+  Plan plan(double fineness);
+  Plan plan(double fineness, size_t rank);
+
+  // Gives the draft these factors, and corrects later plans by how they came out.
+  void encode(const Plan& plan);
+  // Corrects later plans by a survey of what those factors leave.
+  void learn_remainder();
+
+ private:
+  double price_at(double fineness) const;
+  Plan plan_plain(double price);
+  Plan plan_factored(double price, std::optional<size_t> rank);
+  Plan forecast_factors(size_t rank, double step);
+  size_t worthwhile_rank(double step);
+
+  Draft* draft_;
+  double unit_;
+  std::optional<Subspace> subspace_;
+  TileTradeoff whole_;
+  std::optional<TileTradeoff> remainder_;
+  std::optional<ComponentTradeoff> component_;
+  std::vector<double> log_strengths_;
+  Plan encoded_;
+  double bits_correction_ = 1;
+  double noise_correction_ = 1;
+};
+
+}  // namespace shoestring
