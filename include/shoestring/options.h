@@ -25,7 +25,8 @@ enum class Role : uint8_t {
 // left out is a buffer if it is recognised as a running statistic, and otherwise a parameter.
 using Roles = std::variant<std::map<std::string, Role>, Role>;
 
-// How long the encoder may work for a smaller error. Both efforts run the same codec today.
+// Under a budget, kBest looks for low-rank structure, and never has more error than kFast, which
+// is several times quicker.
 enum class Effort : uint8_t { kBest = 0, kFast = 1 };
 
 // The parsers throw Error, listing the valid names.

@@ -65,6 +65,12 @@ class Destination:
         return array
 
 
+def to_numpy(array: Any) -> npt.NDArray[Any]:
+    """Shares the memory of a NumPy array or a dense torch tensor, whatever its dtype."""
+    carrier, dtype = _host_view(array)
+    return np.asarray(carrier).view(dtype)
+
+
 def to_torch(array: npt.NDArray[Any]) -> Any:
     """Shares a writable array's memory with a torch tensor, whatever its dtype."""
     try:

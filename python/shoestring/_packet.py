@@ -42,7 +42,7 @@ def pack(
         ratio: A hard cap of the tensors' own bytes divided by this.
         bits: A hard cap of this many bits for each element.
         snr: A floor in dB on each lossy tensor's difference, met in the fewest bytes.
-        effort: "best" or "fast". Both run the same codec today.
+        effort: "best" looks for low-rank structure; "fast" is several times quicker.
         roles: One role for all tensors, or names to roles. Each role gets a share of the cap.
         extras: Named bools, integers, floats, strings and lists of them.
         threads: By default the usable CPUs, or OMP_NUM_THREADS if that is lower.

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdlib>
 #include <memory>
+#include <new>
+#include <vector>
 
 #include "shoestring/tensor.h"
 
@@ -29,6 +31,24 @@ template <class T>
 Buffer<T> allocate_zeros(size_t count) {
   return Buffer<T>(static_cast<T*>(allocate_bytes(count, sizeof(T), true)));
 }
+
+// Starts on a cache line, so that no vector load straddles two.
+template <class T>
+struct LineAllocator {
+  using value_type = T;
+  static constexpr std::align_val_t kLine{64};
+
+  LineAllocator() = default;
+  template <class Other>
+  explicit LineAllocator(const LineAllocator<Other>& /*other*/) {}
+
+  T* allocate(size_t count) { return static_cast<T*>(::operator new(count * sizeof(T), kLine)); }
+  void deallocate(T* values, size_t /*count*/) { ::operator delete(values, kLine); }
+  bool operator==(const LineAllocator&) const = default;
+};
+
+template <class T>
+using AlignedVector = std::vector<T, LineAllocator<T>>;
 
 // Zeros for a result, on huge pages if there are enough of them.
 std::shared_ptr<uint8_t> share_zeros(size_t nbytes);

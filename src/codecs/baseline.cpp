@@ -16,10 +16,10 @@ constexpr size_t kBandRows = 16;
 Baseline::Baseline(const Reference& reference, const Tile& tile)
     : reference_(reference), tile_(tile) {
   if (!reference.product) return;
-  margin_ = tile.first % tile.stride % kPanel;
+  margin_ = tile.first_column() % kPanel;
   // The extra panel keeps the rows of a band from competing for the same cache lines.
   stride_ = round_up(margin_ + tile.width, kPanel) + kPanel;
-  band_ = allocate<float>(kBandRows * stride_);
+  band_.resize(kBandRows * stride_);
 }
 
 const void* Baseline::of(const Run& run, const void* base, void* room) {
@@ -38,9 +38,9 @@ const float* Baseline::product_row(size_t row) {
   if (row >= band_end_) {
     band_first_ = row;
     band_end_ = std::min(row + kBandRows, tile_.rows());
-    reference_.product->compute((tile_.first / tile_.stride) + row, band_end_ - row,
-                                (tile_.first % tile_.stride) - margin_, stride_ - kPanel,
-                                {band_.get(), stride_});
+    reference_.product->compute(tile_.first_row() + row, band_end_ - row,
+                                tile_.first_column() - margin_, stride_ - kPanel,
+                                {band_.data(), stride_});
   }
   return &band_[((row - band_first_) * stride_) + margin_];
 }

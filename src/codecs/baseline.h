@@ -27,7 +27,7 @@ class Baseline {
   size_t stride_ = 0;
   size_t band_first_ = 0;
   size_t band_end_ = 0;
-  Buffer<float> band_;
+  AlignedVector<float> band_;
 };
 
 }  // namespace shoestring

@@ -26,6 +26,8 @@ struct Tile {
   size_t count;
 
   size_t rows() const { return (count + width - 1) / width; }
+  size_t first_row() const { return first / stride; }
+  size_t first_column() const { return first % stride; }
   size_t position(size_t row, size_t column) const { return first + (row * stride) + column; }
   size_t offset(size_t position) const {
     return ((position - first) / stride * width) + ((position - first) % stride);

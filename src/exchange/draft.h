@@ -1,6 +1,7 @@
 // A tensor on its way into a packet.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -50,6 +51,8 @@ struct Part {
 
   Tile tile() const { return draft->tiling[index]; }
   Bytes& bytes() const { return draft->tiles[index]; }
+  // What is left to code is seldom larger than this, and never if there are no factors.
+  double peak() const { return std::max(draft->forecasts[index].peak(), forecast().peak()); }
   const Forecast& forecast() const {
     return (draft->remainders.empty() ? draft->forecasts : draft->remainders)[index];
   }

@@ -11,7 +11,7 @@ namespace shoestring {
 namespace {
 
 // What a bit is worth in a factor, in squared steps.
-constexpr double kBitInSteps = 0.125;
+constexpr double kBitInSteps = 0.135;
 // What factors cost besides their levels.
 constexpr double kFixedBits = 120;
 constexpr double kBitsPerComponent = 10;
@@ -22,6 +22,10 @@ std::optional<Subspace> subspace_of(const Draft& draft, size_t most_rank, int th
     return std::nullopt;
   }
   return find_subspace(draft.update, draft.tiling, draft.peak, most_rank, threads);
+}
+
+Plan cheaper(const Plan& one, const Plan& other, double price) {
+  return std::ranges::min(one, other, {}, [&](const Plan& plan) { return plan.error() + (price * 8 * plan.bytes()); });
 }
 
 }  // namespace
@@ -43,9 +47,7 @@ double Prospect::price_at(double fineness) const {
 Plan Prospect::plan(double fineness) {
   const double price = price_at(fineness);
   if (!subspace_) return plan_plain(price);
-  return std::ranges::min(
-      plan_plain(price), plan_factored(price, std::nullopt), {},
-      [&](const Plan& plan) { return plan.error() + (price * 8 * plan.bytes()); });
+  return cheaper(plan_plain(price), plan_factored(price, std::nullopt), price);
 }
 
 Plan Prospect::plan(double fineness, size_t rank) {
@@ -56,17 +58,28 @@ Plan Prospect::plan_plain(double price) {
   return {.energy_left = whole_.energy(), .tiles = whole_.at_price(price, whole_.energy())};
 }
 
-// Tiles remove part of the error that factors leave, and only the rest is worth the factors' bits.
-// So the more tiles do, the coarser the factors should be, which settles in a few rounds.
+// Many fine components may leave tiles nothing to do, or a few coarse ones may leave them most.
 Plan Prospect::plan_factored(double price, std::optional<size_t> rank) {
+  Plan plan = settle(price, rank, 1);
+  if (const double share_left = plan_plain(price).tiles.error; share_left < 0.5) {
+    plan = cheaper(plan, settle(price, rank, share_left), price);
+  }
+  // Tiles take a pass over the product, which in a hurry must be worth its time.
+  if (draft_->update.hurried && plan.tiles.error > 0.96) plan.tiles = {0, 1, HUGE_VAL};
+  return plan;
+}
+
+// Tiles remove part of the error that factors leave, and only the share that stays is worth the
+// factors' bits. So the more tiles do, the coarser the factors should be, and the other way round.
+Plan Prospect::settle(double price, std::optional<size_t> rank, double share_left) {
   TileTradeoff& tiles = remainder_ ? *remainder_ : whole_;
-  Plan plan{.tiles = {.error = 1}};
-  for (int round = 0; round < 6; ++round) {
-    const double share_left = plan.tiles.error;
+  Plan plan;
+  for (int round = 0; round < 5; ++round) {
     const double step = std::sqrt(price / (kBitInSteps * share_left));
     plan = forecast_factors(rank ? *rank : worthwhile_rank(step), step);
     plan.tiles = tiles.at_price(price, plan.energy_left);
-    if (plan.tiles.error > 0.99 * share_left) break;
+    if (std::abs(plan.tiles.error - share_left) < share_left / 100) break;
+    share_left = plan.tiles.error;
   }
   return plan;
 }

@@ -44,6 +44,7 @@ class Prospect {
   double price_at(double fineness) const;
   Plan plan_plain(double price);
   Plan plan_factored(double price, std::optional<size_t> rank);
+  Plan settle(double price, std::optional<size_t> rank, double share_left);
   Plan forecast_factors(size_t rank, double step);
   size_t worthwhile_rank(double step);
 

@@ -59,7 +59,6 @@ class RankSearch {
       const Ranks ranks = choose_ranks();
       if (std::ranges::max(ranks) == 0) return std::nullopt;
       encode(plans(solve(&ranks), &ranks));
-      if (hurried_) break;
       survey_remainders(drafts_, threads_);
       for (const auto& prospect : prospects_) prospect->learn_remainder();
     }
@@ -69,11 +68,15 @@ class RankSearch {
     std::vector<Plan> chosen;
     const double ceiling = error_.value_or(limit_);
     const bool fits = approach(
-        {ceiling, ceiling * (hurried_ ? 0.02 : 0.005)}, range(),
+        {ceiling, ceiling * (hurried_ ? 0.012 : 0.005)}, range(),
         [&](double setting) { return spent(plans(setting, &ranks)); },
         [&](double setting) { return spent(chosen = encode(plans(setting, &ranks))); });
     if (!fits) return std::nullopt;
-    survey_remainders(drafts_, threads_);
+    std::vector<Draft*> with_tiles;
+    for (size_t i = 0; i < chosen.size(); ++i) {
+      if (std::isfinite(chosen[i].tiles.log_step)) with_tiles.push_back(drafts_[i]);
+    }
+    survey_remainders(with_tiles, threads_);
 
     Factoring factoring{{}, hurried_ && !error_ && is_clear_gain(chosen)};
     for (size_t i = 0; i < chosen.size(); ++i) {

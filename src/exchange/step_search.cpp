@@ -61,15 +61,16 @@ class StepSearch {
     for (const auto& [key, part, log_scale] : shuffled) {
       parts_.push_back(part);
       estimates_.push_back({log_scale});
-      if (part.forecast().peak() == 0) continue;
-      range_.low = std::min(range_.low, log_scale - std::log2(part.forecast().peak()) - 2);
+      if (part.peak() == 0) continue;
+      range_.low = std::min(range_.low, log_scale - std::log2(part.peak()) - 2);
       range_.high = std::max(range_.high, log_scale + kMaxStepExponent);
     }
   }
 
   void run() {
     if (range_.low > range_.high) return;  // Only the signs of zeros differ.
-    if (room_ <= (room_ < limit_ ? ceiling().slack : 0)) return;
+    // A pass over all values is too much to pay for what little the factors may have left.
+    if (room_ <= (drafts_[0]->update.hurried ? limit_ / 80 : 0)) return;
     if (values_in(drafts_) >= kLargeValues && parts_.size() >= 4 && run_in_one_pass()) return;
 
     const size_t all = parts_.size();
@@ -193,7 +194,7 @@ class StepSearch {
       const Tile tile = part.tile();
       const auto verbatim =
           static_cast<size_t>((verbatim_share_ * static_cast<double>(tile.count)) + scatter(i));
-      if (part.forecast().peak() > step / 2 || verbatim != 0) {
+      if (part.peak() > step / 2 || verbatim != 0) {
         part.bytes() = encode_auto(part.draft->update, tile, step, verbatim);
       }
       estimates_[i].correction =

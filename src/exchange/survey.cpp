@@ -1,11 +1,12 @@
 #include "exchange/survey.h"
 
+#include <array>
 #include <cstring>
 
 #include "base/dtype.h"
 #include "codecs/arithmetic.h"
-#include "codecs/baseline.h"
 #include "codecs/lossless.h"
+#include "codecs/lowrank/product.h"
 #include "kernels/difference.h"
 
 namespace shoestring {
@@ -77,22 +78,38 @@ Findings survey_part(const Part& part, bool for_budget) {
   return found;
 }
 
+// The product is worked out at the sampled places alone.
 template <class Real>
 Forecast forecast_remainder(const Part& part) {
   const Update& update = part.draft->update;
+  const Product& product = *update.reference.product;
+  const DType dtype = update.reference.dtype;
   const Tile tile = part.tile();
-  Sampler<Real> sampler(update.reference.dtype, tile, /*for_budget=*/true);
+  const size_t stride = Forecast::stride(tile);
   UpdateReader reader(update);
-  Baseline baseline(update.reference, tile);
-  Block origin;
-  Scan found;
-  tile.for_each_run([&](const Run& run) {
-    reader.read(run);
-    reader.values = reader.goal;
-    reader.base = baseline.of(run, reader.base, origin.data());
-    found.merge(sampler.look(reader, run));
-  });
-  return {tile, size_of(update.reference.dtype), sampler.bins, found.peak};
+  Block goal_scratch;
+  Block base_scratch;
+  std::array<size_t, kBlock> positions;
+  std::array<float, kBlock> predictions;
+  std::vector<uint16_t> bins;
+  double peak = 0;
+  for (size_t offset = 0, row = 0, column = 0; offset < tile.count;) {
+    size_t count = 0;
+    for (; count < kBlock && offset < tile.count; ++count, offset += stride) {
+      positions[count] = tile.position(row, column);
+      predictions[count] = product.at(tile.first_row() + row, tile.first_column() + column);
+      for (column += stride; column >= tile.width; column -= tile.width) ++row;
+    }
+    reader.gather(positions.data(), count);
+    const Real* goal = as_real<Real>(dtype, reader.goal, count, goal_scratch);
+    const Real* base = as_real<Real>(dtype, reader.base, count, base_scratch);
+    for (size_t i = 0; i < count; ++i) {
+      const double left = saturate<double>(goal[i] - (base[i] + (predictions[i] * product.unit())));
+      bins.push_back(Histogram::bin_of(left));
+      peak = std::max(peak, std::abs(left));
+    }
+  }
+  return {tile, size_of(dtype), bins, peak};
 }
 
 }  // namespace

@@ -2,8 +2,11 @@
 
 #include <array>
 #include <numeric>
+#include <type_traits>
 
 #include "base/bytes.h"
+
+#define SHOESTRING_WIDE_KERNELS
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -11,66 +14,66 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include "kernels/lanes-inl.h"
-
 HWY_BEFORE_NAMESPACE();
 namespace shoestring::HWY_NAMESPACE {
 namespace {
 
-// A patch of the result is summed in registers: two vectors wide, and as high as sixteen allow.
-constexpr size_t kPatchWidth = 2 * kLanes;
-constexpr size_t kFloatRows = 6;
-constexpr size_t kIntegerRows = 4;
+namespace hn = hwy::HWY_NAMESPACE;
 
-template <size_t kRows>
-HWY_INLINE void add_float_patch(Strided left, Rows<const float> right, size_t inner,
-                                Rows<float> out) {
-  std::array<VecF32, 2 * kRows> sums;
-  sums.fill(hn::Zero(kF32));
-  for (size_t i = 0; i < inner; ++i) {
-    const auto low = hn::LoadU(kF32, right[i]);
-    const auto high = hn::LoadU(kF32, right[i] + kLanes);
-    HWY_UNROLL(6)
-    for (size_t row = 0; row < kRows; ++row) {
-      const auto value =
-          hn::Set(kF32, left.data[(row * left.row_stride) + (i * left.column_stride)]);
-      sums[2 * row] = hn::MulAdd(value, low, sums[2 * row]);
-      sums[(2 * row) + 1] = hn::MulAdd(value, high, sums[(2 * row) + 1]);
-    }
-  }
-  HWY_UNROLL(12)
-  for (size_t i = 0; i < sums.size(); ++i) {
-    float* place = out[i / 2] + (i % 2 * kLanes);
-    hn::StoreU(hn::LoadU(kF32, place) + sums[i], kF32, place);
-  }
+constexpr hn::CappedTag<float, kPanel> kF32;
+constexpr size_t kLanes = hn::MaxLanes(kF32);
+
+// A patch of the result is summed in registers, of which AVX-512 has twice as many.
+constexpr size_t kWidestPatch = kLanes == kPanel ? 4 : 2;
+
+template <size_t kCount>
+using Count = std::integral_constant<size_t, kCount>;
+
+// Covers `length` with calls of `visit(start, Count<n>())`, each for n times `unit`. It takes
+// kMost while that fits, and then half as many, and so on.
+template <size_t kMost, class Visit>
+HWY_INLINE void cover(size_t length, size_t unit, const Visit& visit, size_t start = 0) {
+  for (; start + (kMost * unit) <= length; start += kMost * unit) visit(start, Count<kMost>());
+  if constexpr (kMost > 1) cover<kMost / 2>(length, unit, visit, start);
 }
 
-// Does as many whole patches of `kRows` as fit from `row` on, and returns the next row.
-template <size_t kRows>
-size_t add_float_rows(size_t row, Strided left, Rows<const float> right, Extent extent,
-                      Rows<float> out) {
-  for (; row + kRows <= extent.rows; row += kRows) {
-    const Strided band{left.data + (row * left.row_stride), left.row_stride, left.column_stride};
-    for (size_t column = 0; column < extent.columns; column += kPatchWidth) {
-      add_float_patch<kRows>(band, {right.data + column, right.stride}, extent.inner,
-                             {out[row] + column, out.stride});
+template <size_t kRows, size_t kVectors>
+HWY_NOINLINE void add_float_patch(Strided left, Rows<const float> right, size_t inner,
+                                  Rows<float> out) {
+  std::array<hn::Vec<decltype(kF32)>, kRows * kVectors> sums;
+  HWY_UNROLL(24)
+  for (size_t j = 0; j < sums.size(); ++j) sums[j] = hn::Zero(kF32);
+  for (size_t i = 0; i < inner; ++i) {
+    HWY_UNROLL(24)
+    for (size_t j = 0; j < sums.size(); ++j) {
+      sums[j] = hn::MulAdd(hn::Set(kF32, left.from(j / kVectors, i).data[0]),
+                           hn::LoadU(kF32, right[i] + (j % kVectors * kLanes)), sums[j]);
     }
   }
-  return row;
+  HWY_UNROLL(24)
+  for (size_t j = 0; j < sums.size(); ++j) {
+    float* place = out[j / kVectors] + (j % kVectors * kLanes);
+    hn::StoreU(hn::LoadU(kF32, place) + sums[j], kF32, place);
+  }
 }
 
 void multiply_floats(Strided left, Rows<const float> right, Extent extent, Rows<float> out) {
-  size_t row = add_float_rows<kFloatRows>(0, left, right, extent, out);
-  row = add_float_rows<2>(row, left, right, extent, out);
-  add_float_rows<1>(row, left, right, extent, out);
+  cover<6>(extent.rows, 1, [&](size_t row, auto rows) {
+    cover<kWidestPatch>(extent.columns, kLanes, [&](size_t column, auto vectors) {
+      add_float_patch<rows, vectors>(left.from(row, 0), right.from(0, column), extent.inner,
+                                     out.from(row, column));
+    });
+  });
 }
 
 float dot_floats(const float* one, const float* other, size_t count) {
-  auto sum = hn::Zero(kF32);
+  const hn::CappedTag<float, 8> lanes;
+  auto sum = hn::Zero(lanes);
   size_t i = 0;
-  for (; i + kLanes <= count; i += kLanes)
-    sum += hn::LoadU(kF32, one + i) * hn::LoadU(kF32, other + i);
-  return sum_of(sum) + scalar::dot(one + i, other + i, count - i);
+  for (; i + hn::Lanes(lanes) <= count; i += hn::Lanes(lanes)) {
+    sum += hn::LoadU(lanes, one + i) * hn::LoadU(lanes, other + i);
+  }
+  return hn::GetLane(hn::SumOfLanes(lanes, sum)) + scalar::dot(one + i, other + i, count - i);
 }
 
 #if HWY_TARGET == HWY_SCALAR
@@ -79,43 +82,41 @@ void multiply_integers(Rows<const int16_t> left, const int16_t* panels, Extent e
   scalar::multiply(left, panels, extent, out);
 }
 #else
-template <size_t kRows>
-HWY_INLINE void integer_patch(Rows<const int16_t> left, const int16_t* right, size_t inner,
-                              Rows<float> out) {
-  const hn::Repartition<int16_t, decltype(kI32)> pairs;
+template <size_t kRows, size_t kVectors>
+HWY_NOINLINE void integer_patch(Rows<const int16_t> left, const int16_t* right, size_t inner,
+                                Rows<float> out) {
+  const hn::RebindToSigned<decltype(kF32)> wide;
+  const hn::Repartition<int16_t, decltype(kF32)> pairs;
   // Some targets spread a sum over two vectors. The others leave the second alone.
-  std::array<VecI32, 2 * kRows> sums;
-  std::array<VecI32, 2 * kRows> spills;
-  sums.fill(hn::Zero(kI32));
-  spills.fill(hn::Zero(kI32));
+  std::array<hn::Vec<decltype(wide)>, kRows * kVectors> sums;
+  std::array<hn::Vec<decltype(wide)>, kRows * kVectors> spills;
+  HWY_UNROLL(16)
+  for (size_t j = 0; j < sums.size(); ++j) sums[j] = spills[j] = hn::Zero(wide);
   for (size_t i = 0; i < inner; i += 2, right += 2 * kPanel) {
-    const std::array halves = {hn::LoadU(pairs, right), hn::LoadU(pairs, right + (2 * kLanes))};
-    HWY_UNROLL(8)
+    HWY_UNROLL(16)
     for (size_t j = 0; j < sums.size(); ++j) {
-      const auto pair = hn::BitCast(pairs, hn::Set(kI32, load<int32_t>(left[j / 2] + i)));
-      sums[j] = hn::ReorderWidenMulAccumulate(kI32, pair, halves[j % 2], sums[j], spills[j]);
+      const auto pair = hn::BitCast(pairs, hn::Set(wide, load<int32_t>(left[j / kVectors] + i)));
+      const auto columns =
+          hn::LoadU(pairs, right + place_in_panels(0, j % kVectors * kLanes, inner));
+      sums[j] = hn::ReorderWidenMulAccumulate(wide, pair, columns, sums[j], spills[j]);
     }
   }
-  HWY_UNROLL(8)
+  HWY_UNROLL(16)
   for (size_t j = 0; j < sums.size(); ++j) {
     hn::StoreU(hn::ConvertTo(kF32, hn::RearrangeToOddPlusEven(sums[j], spills[j])), kF32,
-               out[j / 2] + (j % 2 * kLanes));
+               out[j / kVectors] + (j % kVectors * kLanes));
   }
 }
 
 void multiply_integers(Rows<const int16_t> left, const int16_t* panels, Extent extent,
                        Rows<float> out) {
-  for (size_t column = 0; column < extent.columns; column += kPatchWidth) {
-    const int16_t* right = panels + place_in_panels(0, column, extent.inner);
-    size_t row = 0;
-    for (; row + kIntegerRows <= extent.rows; row += kIntegerRows) {
-      integer_patch<kIntegerRows>({left[row], left.stride}, right, extent.inner,
-                                  {out[row] + column, out.stride});
-    }
-    for (; row < extent.rows; ++row) {
-      integer_patch<1>({left[row], 0}, right, extent.inner, {out[row] + column, 0});
-    }
-  }
+  cover<kWidestPatch>(extent.columns, kLanes, [&](size_t column, auto vectors) {
+    cover<4>(extent.rows, 1, [&](size_t row, auto rows) {
+      integer_patch<rows, vectors>(left.from(row, 0),
+                                   panels + place_in_panels(0, column, extent.inner), extent.inner,
+                                   out.from(row, column));
+    });
+  });
 }
 #endif
 
@@ -147,7 +148,7 @@ void scalar::multiply_add(Strided left, Rows<const float> right, Extent extent, 
     for (size_t column = 0; column < extent.columns; ++column) {
       float sum = 0;
       for (size_t i = 0; i < extent.inner; ++i) {
-        sum += left.data[(row * left.row_stride) + (i * left.column_stride)] * right[i][column];
+        sum += left.from(row, i).data[0] * right[i][column];
       }
       out[row][column] += sum;
     }

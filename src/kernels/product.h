@@ -15,6 +15,7 @@ struct Rows {
   size_t stride;
 
   T* operator[](size_t row) const { return data + (row * stride); }
+  Rows from(size_t row, size_t column) const { return {(*this)[row] + column, stride}; }
 };
 
 // A matrix with a stride on each axis, which makes its transpose free.
@@ -23,6 +24,9 @@ struct Strided {
   size_t row_stride;
   size_t column_stride;
 
+  Strided from(size_t row, size_t column) const {
+    return {data + (row * row_stride) + (column * column_stride), row_stride, column_stride};
+  }
   Strided transposed() const { return {data, column_stride, row_stride}; }
 };
 

@@ -1,3 +1,4 @@
+#define SHOESTRING_WIDE_KERNELS
 #include "kernels/targets.h"
 
 #include <hwy/highway.h>
@@ -5,13 +6,14 @@
 namespace shoestring {
 
 void for_each_target(const std::function<void(std::string_view)>& use) {
-  const auto force = [](int64_t target) {
-    hwy::SetSupportedTargetsForTest(target);
+  const auto force = [](int64_t targets) {
+    hwy::SetSupportedTargetsForTest(targets);
     hwy::GetChosenTarget().Update(hwy::SupportedTargets());
   };
   try {
+    const int64_t supported = hwy::SupportedTargets();
     for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-      force(target);
+      force(supported & -target);  // Lesser ones have higher bits, and serve kernels that lack it.
       use(hwy::TargetName(target));
     }
   } catch (...) {

@@ -19,6 +19,9 @@ std::vector<float> normal_floats(size_t count, Random& random, float deviation =
 // Like a real update: normal values whose scale varies by row and by column.
 std::vector<float> update_floats(size_t rows, size_t columns, Random& random);
 
+// A sum of `rank` outer products, each half as strong as the one before, and faint noise.
+std::vector<float> low_rank_floats(size_t rows, size_t columns, size_t rank, Random& random);
+
 Bytes random_bytes(size_t count, Random& random);
 
 // Tensors that own a copy of their values. `floats` are rounded to the dtype.

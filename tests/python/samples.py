@@ -27,6 +27,13 @@ def update(seed, rows, columns):
     return normal(seed, rows, columns) * scales
 
 
+def low_rank(seed, rows, columns, rank):
+    """Components that fall in strength, over noise 20 dB below the first."""
+    strengths = np.float32(0.8) ** np.arange(rank, dtype=np.float32)
+    product = (normal(seed, rows, rank) * strengths) @ normal(seed + 1, rank, columns)
+    return product + normal(seed + 2, rows, columns, scale=0.1)
+
+
 def model_pair(seed=0, dtype=np.float32):
     """A model with a BatchNorm, after and before some training."""
     old = {

@@ -27,7 +27,7 @@ def test_a_hundredth_of_the_bytes_loses_at_most_a_point(tmp_path):
     plain, packed = map(float, re.findall(r"([\d.]+)%", done.stdout))
     assert plain > 80
     assert plain - packed <= 1.0
-    assert "100x fewer bytes" in done.stdout
+    assert "300x fewer bytes" in done.stdout
     assert "round 30" in done.stderr
     assert (tmp_path / "shoestring-demo.png").read_bytes().startswith(b"\x89PNG")
 

@@ -10,7 +10,7 @@ MAY_INCLUDE = {
     "include/shoestring": {"shoestring"},
     "src/base": {"shoestring", "base"},
     "src/kernels": {"shoestring", "base", "kernels", "hwy"},
-    "src/codecs": {"shoestring", "base", "kernels", "codecs"},
+    "src/codecs": {"shoestring", "base", "kernels", "codecs", "Eigen"},
     "src/packet": {"shoestring", "base", "kernels", "codecs", "packet"},
     "src/exchange": {"shoestring", "base", "kernels", "codecs", "packet", "exchange"},
     "python/bindings": {"shoestring", "nanobind"},

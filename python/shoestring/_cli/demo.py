@@ -1,20 +1,22 @@
 """`shoestring demo`."""
 
-import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 from rich import box
 from rich.table import Table
 
-import shoestring
 from shoestring._cli.options import PATH
+from shoestring._cli.plots import check_plot_output, plot_option, save_plot
 from shoestring._cli.quantities import format_ratio, format_size, parse_ratio
 from shoestring._cli.terminal import console, say, steps
 from shoestring._demo import fashion_mnist, federated
 from shoestring._demo.federated import Round
-from shoestring._output import check_output, replacing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @click.command()
@@ -27,7 +29,7 @@ from shoestring._output import check_output, replacing
 @click.option(
     "--ratio",
     type=parse_ratio,
-    default="100x",
+    default="300x",
     show_default=True,
     metavar="RATIO",
     help="The cap on each update.",
@@ -41,20 +43,10 @@ from shoestring._output import check_output, replacing
     metavar="N",
     help="Picks the split, the first weights and the batches.",
 )
-@click.option(
-    "-o",
-    "--output",
-    type=PATH,
-    default="shoestring-demo.png",
-    show_default=True,
-    metavar="PLOT",
-    help="The plot to write: .png, .svg or .pdf.",
-)
+@plot_option("shoestring-demo.png")
 def demo(data: Path | None, ratio: float, rounds: int, seed: int, output: Path) -> None:
     """Train a federated model with and without packets, and compare."""
-    check_output(output)
-    if output.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise shoestring.Error(f"{output}: a plot's file name must end in .png, .svg or .pdf")
+    check_plot_output(output)
     folder = data or fashion_mnist.find(announce=lambda message: say(message, stderr=True))
     train, test = fashion_mnist.load(folder)
 
@@ -67,15 +59,13 @@ def demo(data: Path | None, ratio: float, rounds: int, seed: int, output: Path) 
     say(f"Fashion-MNIST on {federated.CLIENTS} clients with unequal data, to round {rounds}")
     histories = _follow(runs, rounds)
     _compare(histories)
+    save_plot(output, "accuracy against bytes", lambda: _draw(histories))
 
-    if importlib.util.find_spec("matplotlib") is None:
-        say("Install matplotlib to get a plot as well.")
-        return
+
+def _draw(histories: dict[str, list[Round]]) -> "Figure":
     from shoestring._demo.plot import draw
 
-    with replacing(output) as temporary:
-        draw(histories).savefig(temporary, format=output.suffix[1:].lower(), dpi=150)
-    say(f"Saved a plot of accuracy against bytes to {output}")
+    return draw(histories)
 
 
 def _follow(runs: dict[str, Iterator[Round]], rounds: int) -> dict[str, list[Round]]:

@@ -8,14 +8,13 @@ from typing import Any
 
 import click
 import numpy as np
-from rich import box
 from rich.table import Table
 
 import shoestring
 from shoestring._cli.models import read_base
 from shoestring._cli.options import PATH, about, base_option, threads_option
-from shoestring._cli.quantities import format_ratio, format_size
-from shoestring._cli.terminal import console, printable, say
+from shoestring._cli.quantities import format_ratio, format_shape, format_size
+from shoestring._cli.terminal import console, plain_table, printable, say
 
 
 @click.command()
@@ -62,7 +61,7 @@ def _decoded_size(entry: shoestring.EntryInfo) -> int:
 
 
 def _table(entries: list[shoestring.EntryInfo], is_described: bool) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = plain_table()
     table.add_column("tensor", overflow="fold")
     for heading in ("dtype", "shape", "role", "codec") if is_described else ("role", "codec"):
         table.add_column(heading, no_wrap=True)
@@ -72,7 +71,7 @@ def _table(entries: list[shoestring.EntryInfo], is_described: bool) -> Table:
     for position, entry in enumerate(entries):
         cells = [entry.role, entry.codec, f"{entry.nbytes:,}"]
         if is_described:
-            shape = "x".join(map(str, entry.shape or ())) or "scalar"
+            shape = format_shape(entry.shape or ())
             ratio = format_ratio(_decoded_size(entry), entry.nbytes)
             table.add_row(printable(entry.name or ""), entry.dtype, shape, *cells, ratio)
         else:

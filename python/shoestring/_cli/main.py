@@ -8,6 +8,7 @@ import click
 
 import shoestring
 from shoestring._cli.aggregate import aggregate
+from shoestring._cli.compare import compare
 from shoestring._cli.demo import demo
 from shoestring._cli.inspect import inspect
 from shoestring._cli.pack import pack
@@ -17,7 +18,7 @@ from shoestring._cli.unpack import unpack
 
 
 @click.group(
-    commands=[pack, unpack, inspect, aggregate, demo],
+    commands=[pack, unpack, inspect, aggregate, compare, demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(shoestring.__version__, prog_name="shoestring")

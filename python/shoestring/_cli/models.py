@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from shoestring import Error
-from shoestring._arrays import Arrays, is_extension, to_torch
+from shoestring._arrays import Arrays, is_extension, to_numpy, to_torch
 from shoestring._cli.options import about
 from shoestring._output import check_output, replacing
 
@@ -29,6 +29,15 @@ class Model:
     def arrays(self) -> list[Any]:
         """The tensors without their names."""
         return list(_named(self.tensors).values())
+
+    @property
+    def is_list(self) -> bool:
+        """Whether the tensors have no names."""
+        return not isinstance(self.tensors, Mapping)
+
+    def as_numpy(self) -> dict[str, Any]:
+        """Views the tensors as NumPy arrays, by name or else by position."""
+        return {name: to_numpy(array) for name, array in _named(self.tensors).items()}
 
 
 def read_model(path: Path) -> Model:

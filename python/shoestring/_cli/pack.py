@@ -70,7 +70,7 @@ def _gather_roles(texts: tuple[str, ...]) -> Roles:
     "--effort",
     type=click.Choice(["best", "fast"]),
     default="best",
-    help="Both run the same codec today.",
+    help="best looks for low-rank structure; fast is several times quicker.",
 )
 @click.option(
     "--roles",

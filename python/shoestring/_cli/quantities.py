@@ -83,6 +83,11 @@ def format_ratio(whole: float, part: float) -> str:
     return f"{ratio:,.0f}x" if ratio >= 99.5 else f"{ratio:.3g}x"
 
 
+def format_shape(shape: tuple[int, ...]) -> str:
+    """Gives "200x300", or "scalar"."""
+    return "x".join(map(str, shape)) or "scalar"
+
+
 def _split(text: str) -> tuple[Decimal | None, str]:
     match = _QUANTITY.fullmatch(text.lower())
     if match is None:

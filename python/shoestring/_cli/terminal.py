@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
 
 
 def printable(text: str) -> str:
@@ -23,6 +25,11 @@ def console(*, stderr: bool = False) -> Console:
 def say(message: str, *, stderr: bool = False) -> None:
     """Prints one line."""
     console(stderr=stderr).print(printable(message), soft_wrap=True)
+
+
+def plain_table() -> Table:
+    """Gives a table with a rule under its headings, and no other lines."""
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
 
 
 class Steps:

@@ -33,8 +33,7 @@ def train(
 ) -> Iterator[Round]:
     """Trains with updates capped at `ratio`, or whole. Runs of one seed see the same batches."""
     random = np.random.default_rng(seed)
-    shares = _split(examples.labels, random)
-    sizes = [len(share) for share in shares]
+    shares = split(examples.labels, random)
     senders = [shoestring.Sender(ratio=ratio) for _ in shares]
     model = network.initialise(WIDTHS, random)
     uploaded = 0
@@ -43,13 +42,13 @@ def train(
         trained = [train_locally(model, examples, share, random) for share in shares]
         if ratio is None:
             uploaded += sum(array.nbytes for local in trained for array in local.values())
-            model = {name: _average([local[name] for local in trained], sizes) for name in model}
+            model = average(trained, shares)
         else:
             total = shoestring.Aggregator(base=model)
-            for sender, local, size in zip(senders, trained, sizes, strict=True):
+            for sender, local, share in zip(senders, trained, shares, strict=True):
                 packet = sender.pack(local, base=model)
                 uploaded += len(packet)
-                total.add(packet, weight=size)
+                total.add(packet, weight=len(share))
             model = total.finish()
         yield Round(float(np.mean(network.predict(model, test.images) == test.labels)), uploaded)
 
@@ -69,9 +68,8 @@ def score(history: list[Round]) -> float:
     return float(np.mean([past.accuracy for past in history[-SCORED_ROUNDS:]]))
 
 
-def _split(
-    labels: npt.NDArray[np.uint8], random: np.random.Generator
-) -> list[npt.NDArray[np.intp]]:
+def split(labels: npt.NDArray[np.uint8], random: np.random.Generator) -> list[npt.NDArray[np.intp]]:
+    """Gives each client's share of the examples."""
     owners = np.empty(len(labels), np.intp)
     for label in np.unique(labels):
         members = labels == label
@@ -80,6 +78,10 @@ def _split(
     return [np.flatnonzero(owners == client) for client in np.unique(owners)]
 
 
-def _average(arrays: list[network.Floats], sizes: list[int]) -> network.Floats:
-    mean: network.Floats = np.average(arrays, axis=0, weights=sizes).astype(np.float32)
-    return mean
+def average(models: list[Weights], shares: list[npt.NDArray[np.intp]]) -> Weights:
+    """Gives the mean of whole models, weighted by the sizes of their shares."""
+    sizes = [len(share) for share in shares]
+    return {
+        name: np.average([model[name] for model in models], 0, sizes).astype(np.float32)
+        for name in models[0]
+    }

@@ -41,11 +41,12 @@ double Histogram::count_above(double magnitude) const {
 
 double Histogram::squares_below(double magnitude, double unit) const {
   const double above = count_above(magnitude);
+  const double scale = 1 / unit;
   double sum = 0;
   for (size_t i = 0; i < bins_.size() && bins_[i].at_least > above; ++i) {
     const double beyond = i + 1 < bins_.size() ? bins_[i + 1].at_least : 0;
     const uint64_t middle_bits = std::min((bins_[i].bin * 2U) + 1, 0xFFDFU);  // short of infinity
-    const double middle = std::bit_cast<double>(middle_bits << 47) / unit;
+    const double middle = std::bit_cast<double>(middle_bits << 47) * scale;
     sum += (bins_[i].at_least - std::max(beyond, above)) * middle * middle;
   }
   return sum;

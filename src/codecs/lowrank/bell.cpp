@@ -78,7 +78,7 @@ const Bells& bells_of(size_t shape) {
 
 double rounding_at(int width) {
   const double variance = variance_at(width);
-  return variance / ((2 * variance) + 0.25);
+  return variance / ((2.125 * variance) + 0.25);
 }
 
 }  // namespace shoestring

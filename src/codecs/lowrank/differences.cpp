@@ -60,7 +60,7 @@ class DifferenceMatrix::Reader {
   UpdateReader reader_;
   Block goal_scratch_;
   Block base_scratch_;
-  std::vector<float> block_;
+  AlignedVector<float> block_;
 };
 
 DifferenceMatrix::DifferenceMatrix(const Update& update, const Tiling& tiling, double unit,
@@ -113,7 +113,7 @@ Matrix DifferenceMatrix::times(const Matrix& factor) const {
         const size_t height = std::min(kBandRows, end - row);
         const Strided block = reader.block(row, height, column, width);
         for (size_t done = 0; done < width; done += kDepth) {
-          multiply_add({block.data + done, block.row_stride, 1}, factor.view(column + done),
+          multiply_add(block.from(0, done), factor.view(column + done),
                        {height, std::min(kDepth, width - done), out.stride()}, out.from(row));
         }
       }

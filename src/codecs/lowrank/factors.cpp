@@ -83,7 +83,7 @@ struct Fit {
 std::shared_ptr<const Product> product_of(Axis first_axis, Factor first, Factor second,
                                           int exponent) {
   if (first_axis != kRows) std::swap(first, second);
-  return std::make_shared<const Product>(std::move(first), second, exponent);
+  return std::make_shared<const Product>(std::move(first), std::move(second), exponent);
 }
 
 }  // namespace

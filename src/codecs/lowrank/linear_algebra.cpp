@@ -7,19 +7,19 @@
 namespace shoestring {
 namespace {
 
-using Dense = Eigen::MatrixXd;
+using Dense = Eigen::MatrixXf;
 using RowMajor = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
 
 Dense to_eigen(const Matrix& matrix) {
   const Eigen::Map<const RowMajor> padded(matrix[0], static_cast<Eigen::Index>(matrix.rows()),
                                           static_cast<Eigen::Index>(matrix.stride()));
-  return padded.leftCols(static_cast<Eigen::Index>(matrix.columns())).cast<double>();
+  return padded.leftCols(static_cast<Eigen::Index>(matrix.columns()));
 }
 
 Matrix from_eigen(const Dense& dense) {
   Matrix matrix(static_cast<size_t>(dense.rows()), static_cast<size_t>(dense.cols()));
   Eigen::Map<RowMajor> padded(matrix[0], dense.rows(), static_cast<Eigen::Index>(matrix.stride()));
-  padded.leftCols(dense.cols()) = dense.cast<float>();
+  padded.leftCols(dense.cols()) = dense;
   return matrix;
 }
 
@@ -27,11 +27,11 @@ Matrix from_eigen(const Dense& dense) {
 // raised by as little as it takes.
 Eigen::LLT<Dense> cholesky_of(const Matrix& gram) {
   Dense shifted = to_eigen(gram);
-  const Eigen::VectorXd diagonal = shifted.diagonal();
-  const double floor = (diagonal.maxCoeff() * 0x1p-40) + FLT_MIN;
+  const Eigen::VectorXf diagonal = shifted.diagonal();
+  const float floor = (diagonal.maxCoeff() * 0x1p-40F) + FLT_MIN;
   Eigen::LLT<Dense> cholesky;
   for (int octaves = -20; octaves < 16; octaves += 3) {
-    shifted.diagonal() = (diagonal * (1 + std::ldexp(1.0, octaves))).array() + floor;
+    shifted.diagonal() = (diagonal * (1 + std::ldexp(1.0F, octaves))).array() + floor;
     if (cholesky.compute(shifted).info() == Eigen::Success) break;
   }
   return cholesky;
@@ -50,7 +50,7 @@ Matrix solve(const Matrix& gram, const Matrix& right) {
 
 Eigenpairs eigenpairs_of(const Matrix& gram) {
   const Eigen::SelfAdjointEigenSolver<Dense> solver(to_eigen(gram));
-  const Eigen::VectorXd values = solver.eigenvalues().reverse();
+  const Eigen::VectorXf values = solver.eigenvalues().reverse();
   return {{values.begin(), values.end()}, from_eigen(solver.eigenvectors().rowwise().reverse())};
 }
 

@@ -1,4 +1,4 @@
-// Factorizations of small Gram matrices, in double precision. These are all that need Eigen.
+// Factorizations of small Gram matrices. These are all that need Eigen.
 #pragma once
 
 #include <vector>

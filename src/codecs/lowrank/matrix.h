@@ -2,9 +2,9 @@
 #pragma once
 
 #include <cstddef>
-#include <vector>
 
 #include "base/bytes.h"
+#include "base/memory.h"
 #include "kernels/product.h"
 
 namespace shoestring {
@@ -34,7 +34,7 @@ class Matrix {
   size_t rows_ = 0;
   size_t columns_ = 0;
   size_t stride_ = 0;
-  std::vector<float> values_;
+  AlignedVector<float> values_;
 };
 
 // tall * small

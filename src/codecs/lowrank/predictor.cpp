@@ -113,7 +113,7 @@ Predictor choose_predictor(const Matrix& matrix, std::span<const float> scales, 
   const Sample sample(matrix, scales, hurried ? 1 << 13 : 1 << 16);
   Regression regression(sample.correlate());
   // A tap must save more than its own bits, and more than chance would in a sample of this size.
-  const double least_gain = std::max(40 / static_cast<double>(sample.values.size()), 0.004);
+  const double least_gain = std::max(30 / static_cast<double>(sample.values.size()), 0.004);
   std::array<size_t, kMaxLag> lags;
   std::iota(lags.begin(), lags.end(), 1);
 

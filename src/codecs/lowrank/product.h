@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/memory.h"
 #include "kernels/product.h"
 
 namespace shoestring {
@@ -27,19 +28,19 @@ struct Factor {
 
 class Product {
  public:
-  Product(Factor of_rows, const Factor& of_columns, int exponent);
+  Product(Factor of_rows, Factor of_columns, int exponent);
 
-  size_t rows() const { return left_.lines; }
-  size_t columns() const { return columns_; }
   double unit() const { return unit_; }
 
+  // One value of the product, in units.
+  float at(size_t row, size_t column) const;
   // A rectangle of the product, in units. `column` and `width` are multiples of kPanel.
   void compute(size_t row, size_t height, size_t column, size_t width, Rows<float> out) const;
 
  private:
   Factor left_;
-  size_t columns_;
-  std::vector<int16_t> panels_;
+  Factor right_;
+  AlignedVector<int16_t> panels_;  // the right factor again, as `multiply` takes it
   double unit_;
 };
 

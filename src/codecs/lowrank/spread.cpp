@@ -81,7 +81,7 @@ Spread measure_spread(const Matrix& matrix, std::span<const float> scales,
 }
 
 double bits_at(double variance) {
-  const double kept = variance / (variance + 0.12);
+  const double kept = variance / (variance + 0.06);
   return std::log2(1 + (17 * variance * kept * kept)) / 2;
 }
 

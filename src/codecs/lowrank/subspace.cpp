@@ -59,7 +59,7 @@ std::optional<Subspace> find_subspace(const Update& update, const Tiling& tiling
   // A sketch that holds every row has nothing to gain from further rounds.
   const bool is_settled = update.hurried || matrix.live_rows().size() <= size;
   Matrix left;
-  for (int rounds = is_settled ? 1 : 3; rounds > 0; --rounds) {
+  for (int rounds = is_settled ? 1 : 2; rounds > 0; --rounds) {
     transform(right, whitener_of(gram));
     left = matrix.times(std::exchange(right, {}));
     orthonormalise(left);

@@ -60,7 +60,8 @@ TEST(Tiling, CoversEachValueOnce) {
                                                {70'001, 3},
                                                {3, 2049},
                                                {1100, 4099},
-                                               {64, 3, 7, 7}}) {
+                                               {3, 100, 130},
+{64, 3, 7, 7}}) {
     const Tiling tiling(DType::kFloat32, shape);
     Bytes seen(tiling.values());
     for (size_t index = 0; index < tiling.size(); ++index) {
@@ -194,7 +195,7 @@ TEST(Auto, ContextsSaveBytesWhereScalesVary) {
   }
 }
 
-TEST(Auto, SaysThatALowRankStageNeedsANewerVersion) {
+TEST(Auto, SaysThatAnUnknownFeatureNeedsANewerVersion) {
   RangeEncoder out;
   out.number(8);
   const Trip trip(tensor_of("", {1}, {1}), nullptr);

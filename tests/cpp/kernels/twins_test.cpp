@@ -11,6 +11,7 @@
 #include "base/dtype.h"
 #include "kernels/convert.h"
 #include "kernels/difference.h"
+#include "kernels/product.h"
 #include "kernels/quantize.h"
 #include "kernels/rans.h"
 #include "kernels/select.h"
@@ -131,6 +132,70 @@ TEST(Twins, AddScaled) {
         EXPECT_EQ(bits_of(found), bits_of(expected));
       });
     }
+  }
+}
+
+// Small whole numbers, whose sums are exact in any order.
+std::vector<float> whole_floats(size_t count, Random& random) {
+  std::vector<float> floats = normal_floats(count, random, 10);
+  for (float& value : floats) value = std::round(value);
+  return floats;
+}
+
+TEST(Twins, DifferencesAndDots) {
+  Random random(6);
+  for (const size_t count : kCounts) {
+    const std::vector<float> to = whole_floats(count, random);
+    const std::vector<float> from = whole_floats(count, random);
+    const Differences row{to.data(), from.data(), 2};
+    std::vector<float> expected(count);
+    scalar::write_differences(row, count, expected.data());
+    const float energy = scalar::add_differences(row, count, expected.data());
+    on_every_target([&] {
+      std::vector<float> found(count);
+      write_differences(row, count, found.data());
+      EXPECT_EQ(add_differences(row, count, found.data()), energy);
+      EXPECT_EQ(found, expected);
+      EXPECT_EQ(dot(to.data(), from.data(), count), scalar::dot(to.data(), from.data(), count));
+    });
+  }
+}
+
+constexpr std::array<Extent, 5> kExtents = {{{1, 2, 16}, {4, 6, 32}, {7, 30, 48}, {11, 96, 112}, {17, 256, 64}}};
+
+TEST(Twins, MultiplyAdd) {
+  Random random(7);
+  for (const Extent extent : kExtents) {
+    const std::vector<float> left = whole_floats(extent.rows * extent.inner, random);
+    const std::vector<float> right = whole_floats(extent.inner * extent.columns, random);
+    const std::vector<float> start = whole_floats(extent.rows * extent.columns, random);
+    for (const Strided view : {Strided{left.data(), extent.inner, 1}, {left.data(), 1, extent.rows}}) {
+      const auto result_of = [&](const auto& kernel) {
+        std::vector<float> out = start;
+        kernel(view, {right.data(), extent.columns}, extent, {out.data(), extent.columns});
+        return out;
+      };
+      on_every_target([&] { EXPECT_EQ(result_of(multiply_add), result_of(scalar::multiply_add)); });
+    }
+  }
+}
+
+TEST(Twins, MultiplyWrapsAlike) {
+  Random random(8);
+  const auto integers = [&](size_t count) {
+    std::vector<int16_t> values(count);
+    for (int16_t& value : values) value = random() % 4 == 0 ? int16_t{INT16_MIN} : static_cast<int16_t>(random());
+    return values;
+  };
+  for (const Extent extent : kExtents) {
+    const std::vector<int16_t> left = integers(extent.rows * extent.inner);
+    const std::vector<int16_t> panels = integers(extent.inner * extent.columns);
+    const auto result_of = [&](const auto& kernel) {
+      std::vector<float> out(extent.rows * extent.columns);
+      kernel({left.data(), extent.inner}, panels.data(), extent, {out.data(), extent.columns});
+      return bits_of(out);
+    };
+    on_every_target([&] { EXPECT_EQ(result_of(multiply), result_of(scalar::multiply)); });
   }
 }
 

@@ -65,7 +65,7 @@ TEST(Packet, NoChangeOfOneByteDoesWorseThanThrow) {
                       tensor_of("bn.running_var", {8}, normal_floats(8, random)),
                       tensor_of_bytes("n", DType::kInt64, {}, random_bytes(8, random))}};
   Tensors tensors = base;
-  tensors.items[0] = tensor_of("a", {20, 30}, normal_floats(600, random));
+  tensors.items[0] = tensor_of("a", {20, 30}, low_rank_floats(20, 30, 1, random));
   tensors.items[1] = tensor_of("bn.running_var", {8}, normal_floats(8, random));
 
   for (const Tensors* against : {&base, static_cast<const Tensors*>(nullptr)}) {

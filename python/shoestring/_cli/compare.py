@@ -1,0 +1,103 @@
+"""`shoestring compare`."""
+
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import shoestring
+from shoestring._cli import quantities
+from shoestring._cli.comparison import Comparison
+from shoestring._cli.models import read_base, read_model
+from shoestring._cli.options import PATH, base_option, threads_option
+from shoestring._cli.plots import check_plot_output, plot_option, save_plot
+from shoestring._cli.quantities import Ratio, format_size
+from shoestring._cli.terminal import printable, steps
+from shoestring._compare import trials
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_USUAL_RATIOS = (10, 30, 100, 300, 1000)
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@base_option
+@click.option(
+    "--max-bytes",
+    "caps",
+    type=quantities.parse_cap,
+    multiple=True,
+    metavar="SIZE",
+    help="A cap to try, such as 50kB; repeat for more.",
+)
+@click.option(
+    "--ratio",
+    "ratios",
+    type=quantities.parse_ratio,
+    multiple=True,
+    metavar="RATIO",
+    help="A ratio to try; repeat for more. By default 10x, 30x, 100x, 300x and 1000x.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables.")
+@threads_option
+@plot_option("shoestring-compare.png")
+def compare(
+    model: Path,
+    base: Path | None,
+    caps: tuple[int | Ratio, ...],
+    ratios: tuple[float, ...],
+    as_json: bool,
+    threads: int | None,
+    output: Path,
+) -> None:
+    """Show what each codec and budget costs in bytes, error and time."""
+    check_plot_output(output, keep=(model, base))
+    new, old = read_model(model), read_base(base)
+    if old and new.is_list != old.is_list:
+        raise shoestring.Error("the model and the base must both be lists, or both have names")
+    arrays, base_arrays = new.as_numpy(), old.as_numpy() if old else None
+    comparison = Comparison(sum(array.nbytes for array in arrays.values()))
+    if comparison.nbytes == 0:
+        raise shoestring.Error(f"{model}: there are no values to compare")
+
+    wanted = [*caps, *map(Ratio, ratios if caps or ratios else _USUAL_RATIOS)]
+    settings = trials.settings_for(_budgets(wanted, comparison.nbytes))
+    with steps(len(settings)) as progress:
+        for setting in settings:
+            progress.start(f"{setting.codec} {setting.budget}")
+            try:
+                comparison.trials.append(trials.run(setting, arrays, base_arrays, threads))
+            except shoestring.BudgetTooSmall as error:
+                comparison.refused[setting.budget] = str(error)
+
+    title = f"{model.name} less {base.name}" if base else model.name
+    if as_json:
+        click.echo(json.dumps(comparison.as_json(), indent=2))
+    else:
+        comparison.print(title)
+    save_plot(output, "error against bytes", lambda: _draw(printable(title), comparison))
+
+
+def _budgets(caps: list[int | Ratio], nbytes: int) -> list[tuple[str, dict[str, Any]]]:
+    """Gives each cap once, with its label, the largest first."""
+    labels = {
+        math.floor(min(nbytes / cap.times, 2**62)) if isinstance(cap, Ratio) else cap: (
+            f"{cap.times:g}x" if isinstance(cap, Ratio) else format_size(cap)
+        )
+        for cap in caps
+    }
+    return [(labels[cap], {"max_bytes": cap}) for cap in sorted(labels, reverse=True)]
+
+
+def _draw(title: str, comparison: Comparison) -> "Figure":
+    from shoestring._compare.plot import draw
+
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for trial in comparison.trials:
+        point = (trial.packet.nbytes, trial.distortion.snr)
+        curves.setdefault(trial.setting.codec, []).append(point)
+    return draw(title, curves)

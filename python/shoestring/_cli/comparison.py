@@ -1,0 +1,114 @@
+"""The findings of `shoestring compare`, as tables and as JSON."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.table import Table
+
+from shoestring._cli.quantities import format_ratio, format_shape, format_size
+from shoestring._cli.terminal import console, plain_table, printable, say
+from shoestring._compare.trials import Trial
+
+_WORST_TENSORS = 5
+
+
+@dataclass
+class Comparison:
+    """Trials on an update of `nbytes`, and why some budgets were refused."""
+
+    nbytes: int
+    trials: list[Trial] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)
+
+    def print(self, title: str) -> None:
+        """Prints all trials, then the worst tensors at the best effort's middle budget."""
+        say(f"{title}: {format_size(self.nbytes)}")
+        console().print(self._trials_table())
+        say("On a link faster than the last column, sending the tensors as they are is quicker.")
+        for budget, reason in self.refused.items():
+            say(f"{budget}: {reason}")
+
+        lossy = [
+            trial
+            for trial in self.trials
+            if trial.setting.options.get("effort") == "best" and trial.distortion.noise > 0
+        ]
+        if lossy:
+            middle = lossy[len(lossy) // 2]
+            console().line()
+            say(f"The tensors with the most error at {middle.setting.budget}, best effort:")
+            console().print(_worst_table(middle))
+
+    def as_json(self) -> dict[str, Any]:
+        """An SNR that is not finite becomes null."""
+        return {
+            "nbytes": self.nbytes,
+            "trials": [self._trial_json(trial) for trial in self.trials],
+            "refused": self.refused,
+        }
+
+    def _trial_json(self, trial: Trial) -> dict[str, Any]:
+        def finite(snr: float) -> float | None:
+            return snr if math.isfinite(snr) else None
+
+        return {
+            "codec": trial.setting.codec,
+            "budget": trial.setting.budget or None,
+            "nbytes": trial.packet.nbytes,
+            "snr": finite(trial.distortion.snr),
+            "pack_seconds": trial.pack_seconds,
+            "unpack_seconds": trial.unpack_seconds,
+            "pays_below_bits_per_second": trial.pays_below(self.nbytes),
+            "tensors": [
+                {"name": e.name, "codec": e.codec, "nbytes": e.nbytes, "snr": finite(d.snr)}
+                for e, d in zip(trial.packet.entries, trial.distortions, strict=True)
+            ],
+        }
+
+    def _trials_table(self) -> Table:
+        table = plain_table()
+        table.add_column("codec", no_wrap=True)
+        for heading in ("budget", "bytes", "ratio", "SNR", "pack", "unpack", "pays below"):
+            table.add_column(heading, justify="right", no_wrap=True)
+        for trial in self.trials:
+            table.add_row(
+                trial.setting.codec,
+                trial.setting.budget,
+                format_size(trial.packet.nbytes),
+                format_ratio(self.nbytes, trial.packet.nbytes),
+                _format_snr(trial.distortion.snr),
+                f"{format_size(self.nbytes / trial.pack_seconds)}/s",
+                f"{format_size(self.nbytes / trial.unpack_seconds)}/s",
+                _format_link(trial.pays_below(self.nbytes)),
+            )
+        return table
+
+
+def _worst_table(trial: Trial) -> Table:
+    table = plain_table()
+    table.add_column("tensor", overflow="fold")
+    for heading in ("shape", "codec"):
+        table.add_column(heading, no_wrap=True)
+    for heading in ("bytes", "SNR", "of all error"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    pairs = zip(trial.packet.entries, trial.distortions, strict=True)
+    for entry, distortion in sorted(pairs, key=lambda pair: -pair[1].noise)[:_WORST_TENSORS]:
+        if distortion.noise > 0:
+            table.add_row(
+                printable(entry.name or ""),
+                format_shape(entry.shape or ()),
+                entry.codec,
+                f"{entry.nbytes:,}",
+                _format_snr(distortion.snr),
+                f"{(distortion.noise / trial.distortion.noise) ** 2:.1%}",
+            )
+    return table
+
+
+def _format_snr(snr: float) -> str:
+    return "exact" if snr == math.inf else f"{snr:.1f} dB"
+
+
+def _format_link(bits_per_second: float) -> str:
+    return f"{format_size(bits_per_second)[:-1]}bit/s" if bits_per_second else "never"

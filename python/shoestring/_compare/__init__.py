@@ -1,0 +1,1 @@
+"""What `shoestring compare` measures and draws."""

@@ -1,0 +1,85 @@
+"""Packing one update in several ways, and measuring each."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import shoestring
+from shoestring._compare.distortion import Array, Distortion, combined, distortion_of
+
+T = TypeVar("T")
+
+_RUNS = 3
+_LONG_ENOUGH = 0.5  # seconds
+
+
+class Setting(NamedTuple):
+    """One way to pack. `budget` is how to show it, and `options` go to `pack`."""
+
+    codec: str
+    budget: str
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a setting came to."""
+
+    setting: Setting
+    packet: shoestring.PacketInfo
+    distortions: list[Distortion]  # one for each entry
+    pack_seconds: float
+    unpack_seconds: float
+
+    @property
+    def distortion(self) -> Distortion:
+        """Of the tensors that hold floating-point values."""
+        return combined(self.distortions)
+
+    def pays_below(self, nbytes: int) -> float:
+        """The bits a second at which sending `nbytes` as they are takes just as long."""
+        return 8 * max(nbytes - self.packet.nbytes, 0) / (self.pack_seconds + self.unpack_seconds)
+
+
+def settings_for(budgets: Sequence[tuple[str, Mapping[str, Any]]]) -> list[Setting]:
+    """Gives the codecs that take no budget, then both efforts at each of `budgets`."""
+    return [
+        Setting("lossless", "", {}),
+        *(
+            Setting(f"auto, {effort}", budget, {**options, "effort": effort})
+            for effort in ("best", "fast")
+            for budget, options in budgets
+        ),
+    ]
+
+
+def run(
+    setting: Setting, new: dict[str, Array], old: dict[str, Array] | None, threads: int | None
+) -> Trial:
+    """Raises BudgetTooSmall as `pack` does."""
+    data, pack_seconds = _timed(
+        lambda: shoestring.pack(new, old, threads=threads, **setting.options)
+    )
+    size = sum(array.nbytes for array in new.values())
+    found, unpack_seconds = _timed(
+        lambda: shoestring.unpack(data, old, max_decoded_bytes=size, threads=threads)
+    )
+    distortions = [
+        Distortion(0, 0)
+        if array.dtype.kind in "biu"
+        else distortion_of(array, found[name], old[name] if old else None)
+        for name, array in new.items()
+    ]
+    return Trial(setting, shoestring.inspect(data, old), distortions, pack_seconds, unpack_seconds)
+
+
+def _timed(job: Callable[[], T]) -> tuple[T, float]:
+    """Gives the result and the shortest of a few runs, or of one that takes long."""
+    times: list[float] = []
+    while True:
+        start = time.perf_counter()
+        result = job()
+        times.append(time.perf_counter() - start)
+        if len(times) == _RUNS or sum(times) > _LONG_ENOUGH:
+            return result, min(times)
