@@ -29,13 +29,15 @@ format: $(VENV)/lint.installed
 	git ls-files -z '*.cpp' '*.h' | xargs -0 $(VENV)/bin/clang-format -i
 	$(VENV)/bin/ruff format
 
-# The peers' pins stay out of the environment that the tests run in.
+# The peers' pins stay out of the environment that the tests run in. NNCodec's coder needs none of
+# the frameworks that its package asks for.
 bench: VENV := .venv-bench
 bench: system-packages
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install --quiet $$(grep ^torch requirements/test.txt)
 	$(PIP) install --quiet --requirement requirements/peers.txt || echo "Going on without the peers."
-	$(PIP) install --quiet --config-settings build-dir=build/bench .
+	$(PIP) install --quiet --no-deps nncodec==2.1.3 || echo "Going on without NNCodec."
+	$(PIP) install --quiet --config-settings build-dir=build/bench '.[plot]'
 	$(VENV)/bin/python bench/run.py $(BENCH_FLAGS)
 
 clean:

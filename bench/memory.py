@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Literal
 
 import shoestring
+from corpus.update import Update
+from shoestring._arguments import Effort
 from tables import print_table
-from updates import Update
 
 # A job takes the update and a packet of it at 300x, and gives the size of its output.
 MemoryJob = Callable[[Update, bytes], int]
@@ -20,9 +21,11 @@ def report(update: Update) -> None:
     model = update.nbytes
     packing = model / 2 + 64e6
     jobs: list[tuple[str, MemoryJob, float]] = [
-        ("`pack`, lossless", partial(_pack, None), packing),
-        ("`pack` at 2×", partial(_pack, 2), packing),
-        ("`pack` at 300×", partial(_pack, 300), packing),
+        ("`pack`, lossless", partial(_pack, None, "fast"), packing),
+        ("`pack`, fast at 2×", partial(_pack, 2, "fast"), packing),
+        ("`pack`, fast at 300×", partial(_pack, 300, "fast"), packing),
+        ("`pack`, best at 2×", partial(_pack, 2, "best"), model),
+        ("`pack`, best at 100×", partial(_pack, 100, "best"), model),
         ("`Sender` at 2×", partial(_send, 2), packing + model),
         ("`Sender` at 300×", partial(_send, 300), packing + model),
         ("`Aggregator`, 10 senders", partial(_aggregate, 10, "all"), 3 * model),
@@ -33,7 +36,7 @@ def report(update: Update) -> None:
 
     def row(name: str, job: MemoryJob, limit: float) -> list[str]:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            extra = pool.apply(_measure, (job, Update(update.new, update.old), packet))
+            extra = pool.apply(_measure, (job, Update(update.name, update.new, update.old), packet))
         return [name, f"{extra / 1e6:.0f}", f"{extra / model:.2f}", f"{limit / 1e6:.0f}"]
 
     print_table(["Job", "Extra MB", "In models", "Limit in MB"], (row(*job) for job in jobs))
@@ -51,8 +54,8 @@ def _status(field: str) -> int:
     return 1024 * int(kibibytes)
 
 
-def _pack(ratio: float | None, update: Update, _packet: bytes) -> int:
-    return len(shoestring.pack(update.new, update.old, ratio=ratio, threads=2))
+def _pack(ratio: float | None, effort: Effort, update: Update, _packet: bytes) -> int:
+    return len(shoestring.pack(update.new, update.old, ratio=ratio, effort=effort, threads=2))
 
 
 def _send(ratio: float, update: Update, _packet: bytes) -> int:

@@ -1,4 +1,4 @@
-"""Measures shoestring beside its peers on a real update. `make bench` runs this."""
+"""Measures shoestring beside its peers on real updates. `make bench` runs this."""
 
 import os
 
@@ -6,37 +6,49 @@ import os
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 
+import accuracy
+import corpus
 import memory
-import quality
 import speed
-import updates
-from shoestring._cli.quantities import format_size
+import sweeps
+from corpus.update import Update, read
 
-PARTS = ("speed", "memory", "bytes", "training")
+PARTS = ("bytes", "speed", "scaling", "memory", "training")
+BUILD = Path(__file__).parents[1] / "build"
 
 
 def main() -> None:
-    """Prints each part as a Markdown table."""
+    """Prints each part as Markdown tables."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--model", type=Path, help="a float32 model or update of your own")
-    parser.add_argument("--base", type=Path, help="the model before that update")
+    parser.add_argument("--updates", nargs="+", choices=corpus.RECIPES, help="of the corpus")
+    parser.add_argument("--model", nargs="+", type=Path, help="float32 models or updates instead")
+    parser.add_argument("--base", type=Path, help="the model before those")
     parser.add_argument("--repeats", type=int, default=9, help="of each timing")
+    parser.add_argument("--plot", type=Path, default=BUILD / "bytes.png")
     flags = parser.parse_args()
 
-    if set(flags.only) != {"training"}:
-        update = updates.read(flags.model, flags.base) if flags.model else updates.train()
-        print(f"The update: {len(update.new)} tensors, {format_size(update.nbytes)}.\n")
-    if "speed" in flags.only:
-        speed.report(update, flags.repeats)
-    if "memory" in flags.only:
-        memory.report(update)
+    def updates(*usual: str) -> Iterator[Update]:
+        if flags.model:
+            return (read(path, flags.base) for path in flags.model)
+        return corpus.load(flags.updates or usual, BUILD / "corpus")
+
+    BUILD.mkdir(exist_ok=True)
     if "bytes" in flags.only:
-        quality.report_bytes(update)
+        sweeps.report(updates(*corpus.RECIPES), flags.plot, flags.repeats)
+    for update in updates("wide_mlp") if {"speed", "memory"} & set(flags.only) else ():
+        print(f"{update.name}, {update.nbytes / 1e6:.1f} MB:\n")
+        if "speed" in flags.only:
+            speed.report(update, flags.repeats)
+        if "memory" in flags.only:
+            memory.report(update)
+    if "scaling" in flags.only:
+        speed.report_scaling(flags.repeats)
     if "training" in flags.only:
-        quality.report_training()
+        accuracy.report()
 
 
 if __name__ == "__main__":

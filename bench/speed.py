@@ -1,21 +1,31 @@
 """Speed through the Python API, as ratios to peers that are timed in turn with it."""
 
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-import peers
+import baselines
 import shoestring
-from peers import Job
+from baselines import Job
+from corpus.update import Update, size_of
+from rivals import ours
+from shoestring._arguments import Effort
 from shoestring._demo.network import Weights
 from tables import print_table
-from updates import Update
+from timing import speeds
 
 _COLUMNS = 2048
-_PAGE = 1024  # in float32 values
+
+
+class Race(NamedTuple):
+    """Our job, a peer's, and how many times faster ours is meant to be."""
+
+    name: str
+    run: Callable[[], object]
+    peer: Job
+    goal: float
 
 
 def report(update: Update, repeats: int) -> None:
@@ -27,62 +37,84 @@ def report(update: Update, repeats: int) -> None:
     flat = np.concatenate([array.ravel() for array in update.difference.values()])
     matrix = flat[: len(flat) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS)
     for layout, values in (("As one matrix", {"all": matrix}), ("As a model", update.difference)):
-        headings = [layout, "MB/s", "Peer", "Peer's MB/s", "Ratio", "Goal"]
-        print_table(headings, _race(values, repeats))
+        print_table(
+            [layout, "MB/s", "Peer", "Peer's MB/s", "Ratio", "Goal"],
+            (_row(race, size_of(values), repeats) for race in _races(values)),
+        )
+    settings: list[tuple[float | None, Effort]] = [(None, "fast")]
+    settings += [(ratio, "best") for ratio in (8, 100, 1000)]
+    settings += [(ratio, "fast") for ratio in (2, 8, 100, 1000)]
     print_table(
         ["MB/s with a base", "`pack`", "`Sender.pack`", "`unpack`", "`Aggregator.add`"],
-        (_against_base(update, ratio, repeats) for ratio in (None, 2, 8, 32, 100, 300, 5000)),
+        (_against_base(update, ratio, effort, repeats) for ratio, effort in settings),
     )
 
 
-def _race(values: Weights, repeats: int) -> Iterator[list[str]]:
-    def pack(ratio: float, threads: int = 1) -> bytes:
-        return shoestring.pack(values, ratio=ratio, effort="fast", threads=threads)
+def report_scaling(repeats: int) -> None:
+    """Prints how the time of the best effort at 100x grows with the size of one matrix."""
 
-    encode_8bit, decode_8bit = peers.uniform_8bit(values)
-    total = shoestring.Aggregator(threads=1)
-    one_thread = Job("one thread", partial(pack, 32))
-    races: list[tuple[str, Callable[[], object], Job, float]] = [
-        ("encode at 32×", partial(pack, 32), encode_8bit, 5),
-        ("decode at 32×", partial(_unpack, pack(32)), decode_8bit, 5),
-        ("encode at 300×", partial(pack, 300), peers.top_k(values), 10),
-        ("decode at 300×", partial(_unpack, pack(300)), peers.fresh_copy(values), 0.5),
-        ("add at 300×", partial(total.add, pack(300), 3.0), peers.dense_sum(values), 3),
-        ("encode at 32×, two threads", partial(pack, 32, 2), one_thread, 1.6),
+    def jobs(rows: int, columns: int) -> list[Callable[[], object]]:
+        encode = partial(ours.encode, {"all": _graded(rows, columns)}, 100, "best")
+        return [encode, encode().decode]
+
+    def row(small: tuple[int, int], large: tuple[int, int]) -> list[str]:
+        rates = speeds(jobs(*small) + jobs(*large), 1, repeats)
+        shapes = f"{small[0]:,} × {small[1]:,} to {large[0]:,} × {large[1]:,}"
+        return [shapes, *(f"{rates[i] / rates[i + 2]:.1f}×" for i in range(2))]
+
+    pairs = [
+        ((1000, 1000), (3162, 3162)),
+        ((2048, 2048), (6476, 6476)),
+        ((5000, 768), (50_000, 768)),
     ]
-    nbytes = sum(array.nbytes for array in values.values())
-    for name, run, peer, goal in races:
-        ours, theirs = _speeds([run, peer.run], nbytes, repeats)
-        ratio = f"{ours / theirs:.2f}×"
-        yield [name, f"{ours:,.0f}", peer.name, f"{theirs:,.0f}", ratio, f"{goal:g}×"]
+    print_table(["Ten times the values", "Time to encode", "To decode"], (row(*p) for p in pairs))
 
 
-def _against_base(update: Update, ratio: float | None, repeats: int) -> list[str]:
+def _graded(rows: int, columns: int) -> np.ndarray:
+    """Singular values that fall as one over the root of their place, so that every rank pays."""
+    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    strengths = np.arange(1, 513, dtype=np.float32) ** -0.5
+    return np.asarray((normal((rows, 512)) * strengths) @ normal((512, columns)))
+
+
+def _races(values: Weights) -> Iterator[Race]:
+    best = partial(ours.encode, values, 100, "best")
+    encode_cabac, decode_cabac = baselines.deepcabac(values, 100)
+    top_k = baselines.top_k(values)
+    yield Race("best, encode at 100×", best, encode_cabac, 15)
+    yield Race("best, encode at 100×", best, top_k, 1)
+    yield Race("best, decode at 100×", best().decode, decode_cabac, 15)
+
+    dense, sparse = (partial(ours.encode, values, ratio, "fast") for ratio in (32, 300))
+    encode_8bit, decode_8bit = baselines.uniform_8bit(values)
+    yield Race("fast, encode at 32×", dense, encode_8bit, 5)
+    yield Race("fast, decode at 32×", dense().decode, decode_8bit, 5)
+    yield Race("fast, encode at 300×", sparse, top_k, 10)
+    yield Race("fast, decode at 300×", sparse().decode, baselines.fresh_copy(values), 0.5)
+    packet = shoestring.pack(values, ratio=300, effort="fast")
+    add = partial(shoestring.Aggregator(threads=1).add, packet, 3.0)
+    yield Race("fast, add at 300×", add, baselines.dense_sum(values), 3)
+    yield Race("fast, two threads at 32×", partial(dense, threads=2), Job("one thread", dense), 1.6)
+
+
+def _row(race: Race, nbytes: int, repeats: int) -> list[str]:
+    if callable(race.peer.run):
+        our, their = speeds([race.run, race.peer.run], nbytes, repeats)
+    else:
+        (our,), their = speeds([race.run], nbytes, repeats), race.peer.run
+    ratio = f"{our / their:.2f}×"
+    return [race.name, f"{our:,.0f}", race.peer.name, f"{their:,.0f}", ratio, f"{race.goal:g}×"]
+
+
+def _against_base(update: Update, ratio: float | None, effort: Effort, repeats: int) -> list[str]:
     new, old = update.new, update.old
-    stateless = partial(shoestring.pack, new, old, ratio=ratio, effort="fast", threads=1)
+    stateless = partial(shoestring.pack, new, old, ratio=ratio, effort=effort, threads=1)
     data = stateless()
     runs: list[Callable[[], object]] = [
         stateless,
-        partial(shoestring.Sender(ratio=ratio, effort="fast", threads=1).pack, new, old),
-        partial(_unpack, data, old),
+        partial(shoestring.Sender(ratio=ratio, effort=effort, threads=1).pack, new, old),
+        partial(ours.unpack, data, old),
         partial(shoestring.Aggregator(old, threads=1).add, data),
     ]
-    speeds = _speeds(runs, update.nbytes, repeats)
-    return [f"{ratio:g}×" if ratio else "lossless", *(f"{speed:,.0f}" for speed in speeds)]
-
-
-def _unpack(data: bytes, base: Weights | None = None) -> None:
-    """Writes to every page of the result too, since pages of zeros are not mapped until then."""
-    for array in shoestring.unpack(data, base, threads=1).values():
-        array.ravel()[::_PAGE] = 0
-
-
-def _speeds(runs: list[Callable[[], object]], nbytes: int, repeats: int) -> list[float]:
-    """Gives each run's median MB/s. They take turns, so that noise falls on all alike."""
-    times: list[list[float]] = [[] for _ in runs]
-    for _ in range(1 + repeats):
-        for run, seconds in zip(runs, times, strict=True):
-            start = time.perf_counter()
-            run()
-            seconds.append(time.perf_counter() - start)
-    return [nbytes / 1e6 / statistics.median(seconds[1:]) for seconds in times]
+    name = f"{effort}, {ratio:g}×" if ratio else "lossless"
+    return [name, *(f"{speed:,.0f}" for speed in speeds(runs, update.nbytes, repeats))]

@@ -68,7 +68,7 @@ class Destination:
 def to_numpy(array: Any) -> npt.NDArray[Any]:
     """Shares the memory of a NumPy array or a dense torch tensor, whatever its dtype."""
     carrier, dtype = _host_view(array)
-    return np.asarray(carrier).view(dtype)
+    return np.asarray(carrier).view(np.dtype(dtype))
 
 
 def to_torch(array: npt.NDArray[Any]) -> Any:

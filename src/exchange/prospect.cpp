@@ -25,7 +25,8 @@ std::optional<Subspace> subspace_of(const Draft& draft, size_t most_rank, int th
 }
 
 Plan cheaper(const Plan& one, const Plan& other, double price) {
-  return std::ranges::min(one, other, {}, [&](const Plan& plan) { return plan.error() + (price * 8 * plan.bytes()); });
+  return std::ranges::min(
+      one, other, {}, [&](const Plan& plan) { return plan.error() + (price * 8 * plan.bytes()); });
 }
 
 }  // namespace

@@ -33,7 +33,8 @@ std::vector<float> update_floats(size_t rows, size_t columns, Random& random) {
 std::vector<float> low_rank_floats(size_t rows, size_t columns, size_t rank, Random& random) {
   std::vector<float> floats = normal_floats(rows * columns, random, 0.01F);
   for (size_t k = 0; k < rank; ++k) {
-    const std::vector<float> left = normal_floats(rows, random, std::ldexp(1.0F, -static_cast<int>(k)));
+    const std::vector<float> left =
+        normal_floats(rows, random, std::ldexp(1.0F, -static_cast<int>(k)));
     const std::vector<float> right = normal_floats(columns, random);
     for (size_t i = 0; i < floats.size(); ++i) floats[i] += left[i / columns] * right[i % columns];
   }

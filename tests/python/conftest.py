@@ -1,4 +1,11 @@
+import sys
+
+import pytest
+import safetensors.numpy
 from hypothesis import HealthCheck, settings
+
+from samples import model_pair
+from shoestring._cli.main import main
 
 settings.register_profile(
     "seeded",
@@ -8,3 +15,27 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command beside two models. Gives its output, or its one line of error."""
+    monkeypatch.chdir(tmp_path)
+    for name, model in zip(("new", "old"), model_pair(), strict=True):
+        safetensors.numpy.save_file(model, f"{name}.safetensors")
+
+    def run(command, *more, fails=False):
+        monkeypatch.setattr(sys, "argv", ["shoestring", *command.split(), *more])
+        if not fails:
+            main()
+            return capsys.readouterr().out
+        before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        assert stop.value.code in (1, 2)
+        assert (out, err.count("\n")) == ("", 1)
+        assert {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()} == before
+        return err
+
+    return run

@@ -18,9 +18,7 @@ import torch
 
 import shoestring
 from samples import assert_same_bits, model_pair, nbytes, normal
-from shoestring._cli.main import main
 from shoestring._cli.models import read_model
-
 
 SAVERS = {
     ".safetensors": safetensors.numpy.save_file,

@@ -20,7 +20,7 @@ needs_data = pytest.mark.skipif(
 
 
 @needs_data
-def test_a_hundredth_of_the_bytes_loses_at_most_a_point(tmp_path):
+def test_300_times_fewer_bytes_lose_at_most_a_point(tmp_path):
     without_torch = "import sys; sys.modules['torch'] = None; import shoestring.__main__"
     command = [sys.executable, "-c", without_torch, "demo"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)

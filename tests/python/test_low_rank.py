@@ -131,7 +131,9 @@ def extreme(kind, random, shape):
     }[kind]().reshape(shape)
 
 
-KINDS = "constant, rank 1, nearly rank 1, noisy, positive, outlier, one row, two rows, graded, signs"
+KINDS = (
+    "constant, rank 1, nearly rank 1, noisy, positive, outlier, one row, two rows, graded, signs"
+)
 EXTREMES = st.tuples(
     st.sampled_from(KINDS.split(", ")),
     st.sampled_from([(1, 5000), (2, 3000), (97, 131), (1001, 7), (24, 8, 5, 5), (20, 2500)]),

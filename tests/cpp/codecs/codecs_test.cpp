@@ -61,7 +61,7 @@ TEST(Tiling, CoversEachValueOnce) {
                                                {3, 2049},
                                                {1100, 4099},
                                                {3, 100, 130},
-{64, 3, 7, 7}}) {
+                                               {64, 3, 7, 7}}) {
     const Tiling tiling(DType::kFloat32, shape);
     Bytes seen(tiling.values());
     for (size_t index = 0; index < tiling.size(); ++index) {

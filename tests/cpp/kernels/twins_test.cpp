@@ -161,7 +161,8 @@ TEST(Twins, DifferencesAndDots) {
   }
 }
 
-constexpr std::array<Extent, 5> kExtents = {{{1, 2, 16}, {4, 6, 32}, {7, 30, 48}, {11, 96, 112}, {17, 256, 64}}};
+constexpr std::array<Extent, 5> kExtents = {
+    {{1, 2, 16}, {4, 6, 32}, {7, 30, 48}, {11, 96, 112}, {17, 256, 64}}};
 
 TEST(Twins, MultiplyAdd) {
   Random random(7);
@@ -169,7 +170,8 @@ TEST(Twins, MultiplyAdd) {
     const std::vector<float> left = whole_floats(extent.rows * extent.inner, random);
     const std::vector<float> right = whole_floats(extent.inner * extent.columns, random);
     const std::vector<float> start = whole_floats(extent.rows * extent.columns, random);
-    for (const Strided view : {Strided{left.data(), extent.inner, 1}, {left.data(), 1, extent.rows}}) {
+    for (const Strided view :
+         {Strided{left.data(), extent.inner, 1}, {left.data(), 1, extent.rows}}) {
       const auto result_of = [&](const auto& kernel) {
         std::vector<float> out = start;
         kernel(view, {right.data(), extent.columns}, extent, {out.data(), extent.columns});
@@ -184,7 +186,8 @@ TEST(Twins, MultiplyWrapsAlike) {
   Random random(8);
   const auto integers = [&](size_t count) {
     std::vector<int16_t> values(count);
-    for (int16_t& value : values) value = random() % 4 == 0 ? int16_t{INT16_MIN} : static_cast<int16_t>(random());
+    for (int16_t& value : values)
+      value = random() % 4 == 0 ? int16_t{INT16_MIN} : static_cast<int16_t>(random());
     return values;
   };
   for (const Extent extent : kExtents) {

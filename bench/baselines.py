@@ -1,40 +1,43 @@
-"""What people use today, each as a job to time."""
+"""What speed is measured against, and what stands in for a peer that is missing."""
 
-import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
+from corpus.update import size_of
 from shoestring._demo.network import Floats, Weights
 
 
 class Job(NamedTuple):
-    """Something to time, and what to call it."""
+    """Something to time, or else its speed in MB/s, and what to call it."""
 
     name: str
-    run: Callable[[], object]
+    run: Callable[[], object] | float
+
+
+def deepcabac(update: Weights, ratio: float) -> tuple[Job, Job]:
+    """Encodes and decodes with NNCodec's defaults, at the finest step within the ratio."""
+    try:
+        from rivals.deepcabac import nearest
+    except ImportError:
+        name = "DeepCABAC on an AMD EPYC core, as stated (nncodec is missing)"
+        return Job(name, 15), Job(name, 64)
+    encode = nearest(update, int(size_of(update) / ratio))
+    return Job("DeepCABAC", encode), Job("DeepCABAC", encode().decode)
 
 
 def uniform_8bit(update: Weights) -> tuple[Job, Job]:
     """Encodes and decodes with hivemind's UNIFORM_8BIT, or with the same steps in NumPy."""
     try:
-        import torch
-        from hivemind.compression import deserialize_torch_tensor, serialize_torch_tensor
-        from hivemind.proto.runtime_pb2 import CompressionType
+        from rivals import hivemind_codecs
     except ImportError:
         return _numpy_8bit(update)
-
-    warnings.filterwarnings("ignore", module="hivemind")
-    tensors = [torch.from_numpy(array) for array in update.values()]
-
-    def encode() -> list[object]:
-        return [serialize_torch_tensor(x, CompressionType.UNIFORM_8BIT) for x in tensors]
-
-    messages = encode()
+    encode = partial(hivemind_codecs.encode, update, "UNIFORM_8BIT")
     name = "hivemind UNIFORM_8BIT"
-    return Job(name, encode), Job(name, lambda: [deserialize_torch_tensor(m) for m in messages])
+    return Job(name, encode), Job(name, encode().decode)
 
 
 def top_k(update: Weights) -> Job:

@@ -1,0 +1,56 @@
+"""Short fine-tunes of pretrained models from the Hugging Face hub."""
+
+from collections.abc import Callable
+
+import torch
+import transformers
+from torch.nn.functional import interpolate
+
+from corpus import training
+from shoestring._demo.network import Weights
+
+WARM_UP_STEPS = 5
+STEPS = 20
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def distilgpt2() -> tuple[Weights, Weights]:
+    """Gives AdamW steps on batches of 4 times 128 tokens."""
+    training.begin()
+    name = "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    text = torch.tensor(transformers.AutoTokenizer.from_pretrained(name).encode(training.TEXT))
+
+    def loss() -> torch.Tensor:
+        batch = training.windows(text, 4, 128)
+        return model(batch, labels=batch).loss
+
+    return _fine_tune(model, torch.optim.AdamW(model.parameters(), 5e-5), loss)
+
+
+def resnet50() -> tuple[Weights, Weights]:
+    """Gives SGD steps with momentum on batches of 16 Fashion-MNIST images, enlarged to 112."""
+    training.begin()
+    model = transformers.AutoModelForImageClassification.from_pretrained(
+        "microsoft/resnet-50", num_labels=10, ignore_mismatched_sizes=True
+    )
+    images, labels = training.pictures()
+
+    def loss() -> torch.Tensor:
+        batch = torch.randint(len(images), (16,))
+        pixels = interpolate(images[batch], 112, mode="bilinear").expand(-1, 3, -1, -1)
+        return model(pixels, labels=labels[batch]).loss
+
+    return _fine_tune(model, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9), loss)
+
+
+def _fine_tune(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, loss: Callable[[], torch.Tensor]
+) -> tuple[Weights, Weights]:
+    model.train()
+    training.descend(optimizer, loss, WARM_UP_STEPS)
+    old = training.snapshot(model)
+    training.descend(optimizer, loss, STEPS)
+    return training.snapshot(model), old

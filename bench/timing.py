@@ -1,0 +1,16 @@
+"""Timing jobs side by side."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+
+def speeds(runs: Sequence[Callable[[], object]], nbytes: int, repeats: int) -> list[float]:
+    """Gives each run's median MB/s. They take turns, so that noise falls on all alike."""
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(1 + repeats):
+        for run, seconds in zip(runs, times, strict=True):
+            start = time.perf_counter()
+            run()
+            seconds.append(time.perf_counter() - start)
+    return [nbytes / 1e6 / statistics.median(seconds[1:]) for seconds in times]
