@@ -16,10 +16,10 @@ constexpr double kBitInSteps = 0.135;
 constexpr double kFixedBits = 120;
 constexpr double kBitsPerComponent = 10;
 
-std::optional<Subspace> subspace_of(const Draft& draft, size_t most_rank, int threads) {
+std::unique_ptr<const Subspace> subspace_of(const Draft& draft, size_t most_rank, int threads) {
   constexpr int kMaxExponent = kMaxProductExponent - 100;
   if (most_rank == 0 || draft.peak == 0 || std::abs(std::ilogb(draft.peak)) > kMaxExponent) {
-    return std::nullopt;
+    return nullptr;
   }
   return find_subspace(draft.update, draft.tiling, draft.peak, most_rank, threads);
 }
@@ -37,7 +37,7 @@ Prospect::Prospect(Draft& draft, size_t most_rank, int threads)
       subspace_(subspace_of(draft, most_rank, threads)),
       whole_(draft.forecasts, unit_, subspace_ ? subspace_->energy : 0) {
   if (!subspace_) return;
-  component_.emplace(*subspace_);
+  component_ = std::make_unique<ComponentTradeoff>(*subspace_);
   for (const double strength : subspace_->strengths) log_strengths_.push_back(std::log2(strength));
 }
 

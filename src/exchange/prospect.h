@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 
 #include "codecs/lowrank/subspace.h"
@@ -29,7 +30,7 @@ class Prospect {
 
   // What differences are counted in.
   double unit() const { return unit_; }
-  bool has_components() const { return subspace_.has_value(); }
+  bool has_components() const { return subspace_ != nullptr; }
 
   // The least error plus price times bits, at a price of 4^-fineness in absolute squared error.
   Plan plan(double fineness);
@@ -50,10 +51,10 @@ class Prospect {
 
   Draft* draft_;
   double unit_;
-  std::optional<Subspace> subspace_;
+  std::unique_ptr<const Subspace> subspace_;  // none if it has no structure
   TileTradeoff whole_;
   std::optional<TileTradeoff> remainder_;
-  std::optional<ComponentTradeoff> component_;
+  std::unique_ptr<ComponentTradeoff> component_;
   std::vector<double> log_strengths_;
   Plan encoded_;
   double bits_correction_ = 1;

@@ -62,7 +62,7 @@ Factor quantize_lines(const Matrix& matrix, std::span<const float> scales,
     }
   }
   std::array<float, kMaxRank> inverses;
-  for (size_t k = 0; k < rank; ++k) inverses[k] = 1.0F / steps[k];
+  for (size_t k = 0; k < rank; ++k) inverses[k] = 1 / static_cast<float>(steps[k]);
 
   Factor levels(values.lines, rank);
   std::array<int16_t, kMaxRank> predicted{};
@@ -72,7 +72,7 @@ Factor quantize_lines(const Matrix& matrix, std::span<const float> scales,
     const float* rounding = &roundings[spread.lines.of_line[line] * rank];
     int16_t* level = levels[line];
     for (size_t k = 0; k < rank; ++k) {
-      const float miss = (wanted[k] * scales[k]) - (predicted[k] * inverses[k]);
+      const float miss = (wanted[k] * scales[k]) - (static_cast<float>(predicted[k]) * inverses[k]);
       level[k] =
           static_cast<int16_t>(static_cast<int32_t>(miss + std::copysign(rounding[k], miss)));
     }

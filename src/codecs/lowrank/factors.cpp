@@ -39,7 +39,8 @@ Matrix as_reals(const Factor& factor, std::span<const double> weights) {
   for (const double weight : weights) units.push_back(static_cast<float>(1 / weight));
   Matrix reals(factor.lines, units.size());
   for (size_t line = 0; line < reals.rows(); ++line) {
-    for (size_t k = 0; k < units.size(); ++k) reals[line][k] = factor[line][k] * units[k];
+    for (size_t k = 0; k < units.size(); ++k)
+      reals[line][k] = static_cast<float>(factor[line][k]) * units[k];
   }
   return reals;
 }

@@ -41,8 +41,8 @@ Matrix with_all_rows(Matrix live, const std::vector<size_t>& live_rows, size_t r
 
 }  // namespace
 
-std::optional<Subspace> find_subspace(const Update& update, const Tiling& tiling, double peak,
-                                      size_t size, int threads) {
+std::unique_ptr<const Subspace> find_subspace(const Update& update, const Tiling& tiling,
+                                              double peak, size_t size, int threads) {
   Subspace found;
   found.exponent = std::ilogb(peak);
   DifferenceMatrix matrix(update, tiling, std::ldexp(1.0, found.exponent), threads);
@@ -50,11 +50,11 @@ std::optional<Subspace> find_subspace(const Update& update, const Tiling& tiling
   found.energy = matrix.energy();
   // A few rows among many have met at random, and may have left some of the sums empty.
   if (const size_t live = matrix.live_rows().size(); live < std::min(tiling.rows(), 4 * size)) {
-    if (live < 2) return std::nullopt;
+    if (live < 2) return nullptr;
     right = matrix.sketch(std::min(size, round_up(live, kPanel)));
   }
   Matrix gram = gram_of(right);
-  if (!has_structure(right, gram)) return std::nullopt;
+  if (!has_structure(right, gram)) return nullptr;
 
   // A sketch that holds every row has nothing to gain from further rounds.
   const bool is_settled = update.hurried || matrix.live_rows().size() <= size;
@@ -77,11 +77,11 @@ std::optional<Subspace> find_subspace(const Update& update, const Tiling& tiling
     const auto scale = static_cast<float>(is_real ? 1 / found.strengths[k] : 0);
     for (size_t i = 0; i < pairs.vectors.rows(); ++i) pairs.vectors[i][k] *= scale;
   }
-  if (found.strengths.empty()) return std::nullopt;
+  if (found.strengths.empty()) return nullptr;
   transform(right, pairs.vectors);
   found.vectors = {with_all_rows(std::move(left), matrix.live_rows(), tiling.rows()),
                    std::move(right)};
-  return found;
+  return std::make_unique<const Subspace>(std::move(found));
 }
 
 }  // namespace shoestring

@@ -3,7 +3,8 @@
 
 #include <array>
 #include <cstddef>
-#include <optional>
+#include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "codecs/lowrank/matrix.h"
@@ -25,7 +26,7 @@ struct Subspace {
 
 // At most `size` components, a multiple of kPanel. `peak` is the largest difference. Gives nothing,
 // after one quick pass, if the rows are no more alike than random ones.
-std::optional<Subspace> find_subspace(const Update& update, const Tiling& tiling, double peak,
-                                      size_t size, int threads);
+std::unique_ptr<const Subspace> find_subspace(const Update& update, const Tiling& tiling,
+                                              double peak, size_t size, int threads);
 
 }  // namespace shoestring

@@ -20,7 +20,7 @@ struct Analysed {
       : values(std::move(floats)), tiling(DType::kFloat32, {rows, columns}) {
     const Update update{.values = Values(values.data(), sizeof(float)), .hurried = hurried};
     const float peak = std::abs(std::ranges::max(values, {}, [](float x) { return std::abs(x); }));
-    const std::optional<Subspace> found = find_subspace(update, tiling, peak, 32, 1);
+    const auto found = find_subspace(update, tiling, peak, 32, 1);
     if (found) subspace = *found;
   }
 
