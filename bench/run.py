@@ -16,7 +16,7 @@ import speed
 import sweeps
 from corpus.update import Update, read
 
-PARTS = ("bytes", "speed", "scaling", "memory", "training")
+PARTS = ("bytes", "peers", "speed", "scaling", "memory", "training")
 BUILD = Path(__file__).parents[1] / "build"
 
 
@@ -38,7 +38,9 @@ def main() -> None:
 
     BUILD.mkdir(exist_ok=True)
     if "bytes" in flags.only:
-        sweeps.report(updates(*corpus.RECIPES), flags.plot, flags.repeats)
+        sweeps.report(updates(*corpus.RECIPES), flags.plot)
+    for update in updates("resnet50", "distilgpt2") if "peers" in flags.only else ():
+        sweeps.report_near_100x(update, flags.repeats)
     for update in updates("wide_mlp") if {"speed", "memory"} & set(flags.only) else ():
         print(f"{update.name}, {update.nbytes / 1e6:.1f} MB:\n")
         if "speed" in flags.only:

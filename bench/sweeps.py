@@ -3,7 +3,6 @@
 import math
 import statistics
 import sys
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from matplotlib.figure import Figure
 
 import rivals
 from corpus.update import Update, size_of
-from rivals.coded import Encode, Rival
+from rivals.coded import Coded, Rival
 from shoestring._compare.distortion import combined, distortion_of
 from shoestring._compare.plot import draw_curves
 from shoestring._demo.network import Weights
@@ -21,7 +20,6 @@ from tables import print_table
 from timing import speeds
 
 LEVELS = (5, 10, 15, 20)  # in dB
-_LARGE = 64e6  # bytes, from which speed is reported
 
 
 class Point(NamedTuple):
@@ -29,60 +27,63 @@ class Point(NamedTuple):
 
     nbytes: int
     snr: float
-    encode: Encode | None = None
 
 
 Curves = Mapping[str, list[Point]]
 
 
-def report(updates: Iterable[Update], plot: Path, repeats: int) -> None:
-    """Prints each large update near 100x, then all at equal error, and draws the curves."""
+def report(updates: Iterable[Update], plot: Path) -> None:
+    """Prints the bytes at equal error, and draws the curves."""
     codecs = list(rivals.installed())
     found: dict[str, Curves] = {}
     for update in updates:
-        values = update.difference
-        curves = {rival.name: list(_trace(rival, update)) for rival in codecs}
-        if size_of(values) >= _LARGE:
-            print_table(
-                [update.name, "Ratio", "SNR in dB", "Encode MB/s", "Decode MB/s"],
-                (_near_100x(name, points, values, repeats) for name, points in curves.items()),
-            )
-        # The settings would keep the update in memory.
-        found[update.name] = {
-            name: [Point(point.nbytes, point.snr) for point in points]
-            for name, points in curves.items()
-        }
+        found[update.name] = {rival.name: list(_trace(rival, update)) for rival in codecs}
     _print_equal_error(found)
     _draw(found).savefig(plot, dpi=100)
     print(f"The curves are in {plot}.\n")
 
 
-def _trace(rival: Rival, update: Update) -> Iterator[Point]:
-    """Stops once it is past both the highest level and 100x."""
-    start, values = time.perf_counter(), update.difference
-    for encode in rival.sweep(values):
-        coded = encode()
-        decoded = coded.decode()
-        snr = combined(distortion_of(x, decoded[name], None) for name, x in values.items()).snr
-        yield Point(coded.nbytes, snr, encode)
-        if snr >= max(LEVELS) and coded.nbytes >= size_of(values) / 100:
-            break
-    print(f"{rival.name} on {update.name}: {time.perf_counter() - start:.0f} s", file=sys.stderr)
-
-
-def _near_100x(name: str, points: list[Point], values: Weights, repeats: int) -> list[str]:
+def report_near_100x(update: Update, repeats: int) -> None:
+    """Prints each codec's size, error and speed at its setting that comes nearest to 100x."""
+    values = update.difference
     nbytes = size_of(values)
-    point = min(points, key=lambda point: abs(math.log(100 * point.nbytes / nbytes)))
-    assert point.encode is not None
-    coded = point.encode()
-    encoding, decoding = speeds([point.encode, coded.decode], nbytes, min(repeats, 3))
-    return [
-        name,
-        f"{nbytes / point.nbytes:.0f}×",
-        f"{point.snr:.1f}",
-        f"{encoding:,.0f}",
-        f"{decoding:,.0f}" if coded.decodes_apart else "within encode",
-    ]
+
+    def row(rival: Rival) -> list[str]:
+        tried = []
+        for encode in rival.sweep(values):
+            size = encode().nbytes
+            tried.append((abs(math.log(100 * size / nbytes)), encode))
+            if size >= nbytes / 100:
+                break
+        encode = min(tried, key=lambda pair: pair[0])[1]
+        coded = encode()
+        encoding, decoding = speeds([encode, coded.decode], nbytes, repeats)
+        return [
+            rival.name,
+            f"{nbytes / coded.nbytes:.0f}×",
+            f"{_snr_of(coded, values):.1f}",
+            f"{encoding:,.0f}",
+            f"{decoding:,.0f}" if coded.decodes_apart else "within encode",
+        ]
+
+    # NNCodec is timed at its defaults, which are its faster setting here.
+    timed = (rival for rival in rivals.installed() if "rate-aware" not in rival.name)
+    print_table([update.name, "Ratio", "SNR in dB", "Encode MB/s", "Decode MB/s"], map(row, timed))
+
+
+def _snr_of(coded: Coded, values: Weights) -> float:
+    decoded = coded.decode()
+    return combined(distortion_of(x, decoded[name], None) for name, x in values.items()).snr
+
+
+def _trace(rival: Rival, update: Update) -> Iterator[Point]:
+    """Stops once it is past the highest level."""
+    print(f"Sweeping {rival.name} on {update.name}.", file=sys.stderr)
+    for encode in rival.sweep(update.difference):
+        coded = encode()
+        yield (point := Point(coded.nbytes, _snr_of(coded, update.difference)))
+        if point.snr >= max(LEVELS):
+            return
 
 
 def _bytes_at(level: float, points: list[Point]) -> float:
@@ -109,17 +110,22 @@ def _print_equal_error(found: Mapping[str, Curves]) -> None:
     def mean(values: Iterable[float]) -> float:
         return statistics.geometric_mean([x for x in values if not math.isnan(x)] or [math.nan])
 
+    def summary(values: list[float]) -> str:
+        count = sum(not math.isnan(x) for x in values)
+        return text(mean(values)) + (f" (of {count})" if count < len(values) else "")
+
     others = ("shoestring, fast", "PowerSGD", "top-k")
     print_table(
         ["Bytes over best's", *(f"NNCodec at {level} dB" for level in LEVELS), *others],
         (
             [name, *map(text, gains(curves, "NNCodec"))]
-            + [text(mean(gains(curves, peer))) for peer in others]
+            + [summary(gains(curves, peer)) for peer in others]
             for name, curves in found.items()
         ),
     )
-    overall = mean(gain for curves in found.values() for gain in gains(curves, "NNCodec"))
-    print(f"NNCodec's bytes over best's, in geometric mean: {text(overall) or 'missing'}\n")
+    known = [x for curves in found.values() for x in gains(curves, "NNCodec") if not math.isnan(x)]
+    if known:
+        print(f"NNCodec's over best's, geometric mean of {len(known)}: {text(mean(known))}\n")
 
 
 def _draw(found: Mapping[str, Curves]) -> Figure:

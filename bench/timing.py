@@ -4,6 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
+_LONG_ENOUGH = 30  # seconds
+
 
 def speeds(runs: Sequence[Callable[[], object]], nbytes: int, repeats: int) -> list[float]:
     """Gives each run's median MB/s. They take turns, so that noise falls on all alike."""
@@ -13,4 +15,6 @@ def speeds(runs: Sequence[Callable[[], object]], nbytes: int, repeats: int) -> l
             start = time.perf_counter()
             run()
             seconds.append(time.perf_counter() - start)
+        if len(times[0]) > 1 and sum(map(sum, times)) > _LONG_ENOUGH:
+            break
     return [nbytes / 1e6 / statistics.median(seconds[1:]) for seconds in times]

@@ -31,7 +31,7 @@ def distilgpt2() -> tuple[Weights, Weights]:
 
 
 def resnet50() -> tuple[Weights, Weights]:
-    """Gives SGD steps with momentum on batches of 16 Fashion-MNIST images, enlarged to 112."""
+    """Gives AdamW steps on batches of 16 Fashion-MNIST images, enlarged to 112."""
     training.begin()
     model = transformers.AutoModelForImageClassification.from_pretrained(
         "microsoft/resnet-50", num_labels=10, ignore_mismatched_sizes=True
@@ -43,7 +43,7 @@ def resnet50() -> tuple[Weights, Weights]:
         pixels = interpolate(images[batch], 112, mode="bilinear").expand(-1, 3, -1, -1)
         return model(pixels, labels=labels[batch]).loss
 
-    return _fine_tune(model, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9), loss)
+    return _fine_tune(model, torch.optim.AdamW(model.parameters(), 1e-4), loss)
 
 
 def _fine_tune(

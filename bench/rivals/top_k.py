@@ -1,4 +1,4 @@
-"""Each tensor's largest values by `torch.topk`, as 32-bit indices and bfloat16."""
+"""The largest values of the whole update by `torch.topk`, as 32-bit indices and bfloat16."""
 
 import math
 from collections.abc import Iterator
@@ -12,22 +12,18 @@ from shoestring._demo.network import Weights
 
 def encode(update: Weights, share: float) -> Coded:
     """Keeps `share` of the values."""
-    kept = {}
-    for name, array in update.items():
-        flat = torch.from_numpy(array).flatten()
-        indices = flat.abs().topk(math.ceil(share * len(flat)), sorted=False).indices
-        kept[name] = (indices.int(), flat[indices].bfloat16())
+    flat = torch.cat([torch.from_numpy(array).flatten() for array in update.values()])
+    found = flat.abs().topk(math.ceil(share * len(flat)), sorted=False).indices
+    indices, values = found.int(), flat[found].bfloat16()
 
     def decode() -> Weights:
+        sizes = [array.size for array in update.values()]
+        parts = torch.zeros(sum(sizes)).scatter_(0, indices.long(), values.float()).split(sizes)
         return {
-            name: torch.zeros(update[name].size)
-            .scatter_(0, indices.long(), values.float())
-            .view(update[name].shape)
-            .numpy()
-            for name, (indices, values) in kept.items()
+            k: part.view(update[k].shape).numpy() for k, part in zip(update, parts, strict=True)
         }
 
-    return Coded(sum(part.nbytes for pair in kept.values() for part in pair), decode)
+    return Coded(indices.nbytes + values.nbytes, decode)
 
 
 def sweep(update: Weights) -> Iterator[Encode]:

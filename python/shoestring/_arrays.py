@@ -1,7 +1,8 @@
 """Frameworks' arrays to the core's tensors and back, without a copy where the layout allows."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, TypeAlias
 
 import ml_dtypes  # noqa: F401 - teaches NumPy the names of bfloat16 and the float8 types
@@ -22,10 +23,8 @@ def to_core(arrays: Arrays, argument: str = "tensors") -> _core.Tensors:
     tensors = _core.Tensors()
     tensors.is_list = not isinstance(arrays, Mapping)
     for name, array in _items(arrays, argument):
-        try:
+        with _naming(name):
             tensors.append(name, *_host_view(array))
-        except Unsupported as error:
-            raise Unsupported(f"tensor {name!r} {error}") from None
     return tensors
 
 
@@ -65,9 +64,10 @@ class Destination:
         return array
 
 
-def to_numpy(array: Any) -> npt.NDArray[Any]:
+def to_numpy(name: str, array: Any) -> npt.NDArray[Any]:
     """Shares the memory of a NumPy array or a dense torch tensor, whatever its dtype."""
-    carrier, dtype = _host_view(array)
+    with _naming(name):
+        carrier, dtype = _host_view(array)
     return np.asarray(carrier).view(np.dtype(dtype))
 
 
@@ -85,6 +85,14 @@ def to_torch(array: npt.NDArray[Any]) -> Any:
 def is_extension(dtype: np.dtype[Any]) -> bool:
     """Says whether a dtype, such as bfloat16, comes from ml_dtypes and not from NumPy itself."""
     return dtype.type.__module__.startswith("ml_dtypes")
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        raise Unsupported(f"tensor {name!r} {error}") from None
 
 
 def _items(arrays: Arrays, argument: str) -> Iterable[tuple[str, Any]]:

@@ -23,7 +23,8 @@ struct Ceiling {
 // Searches the interval for a cost just under the limit. `measure` gives the true cost, which
 // mostly rises with the setting. `predict` is a cheap guess that may learn from each measurement.
 //
-// Returns whether any setting met the limit. If so, the last one measured is the best found.
+// Returns whether any setting met the limit. If so, the last one measured is the best found: that
+// may take a second call of `measure` with one setting, which must then do as it did before.
 bool approach(Ceiling ceiling, Interval interval, const Curve& predict, const Curve& measure);
 
 }  // namespace shoestring

@@ -70,56 +70,71 @@ void spend(Group group, uint64_t limit, int threads,
   }
 }
 
-void spend_plainly(const Group& group, Steps steps, uint64_t limit, int threads) {
+void fit_role(const Group& group, uint64_t limit, int threads) {
+  if (try_exact(group, limit, threads)) return;
+  // Buffers are not terms of one loss: each has a unit of its own.
+  const Steps steps = group[0]->entry.role == Role::kBuffer ? Steps::kProportional : Steps::kShared;
   spend(group, limit, threads,
         [&](Drafts drafts, uint64_t bytes) { fill_with_auto(drafts, steps, bytes, threads); });
 }
 
-// Where forecasts leave any doubt that factors pay, both ways are coded and their errors compared.
-void spend_with_factors(const Group& group, uint64_t limit, int threads) {
-  bool is_in_doubt = false;
-  spend(group, limit, threads, [&](Drafts drafts, uint64_t bytes) {
-    clear(drafts);
-    if (const std::optional<Factoring> factoring = add_factors(drafts, bytes, {}, threads)) {
-      fill_tiles(drafts, factoring->steps, bytes, threads);
-      is_in_doubt = is_in_doubt || !factoring->is_clear_gain;
-    } else {
-      fill_with_auto(drafts, Steps::kShared, bytes, threads);
-    }
-  });
-  if (!is_in_doubt) return;
-
-  std::deque<Draft> copies;
-  Group plain;
-  for (const Draft* draft : group) plain.push_back(&copies.emplace_back(draft->uncoded()));
-  spend_plainly(plain, Steps::kShared, limit, threads);
-  if (squared_error(group, threads) < squared_error(plain, threads)) return;
-  for (size_t i = 0; i < group.size(); ++i) *group[i] = std::move(copies[i]);
-}
-
-void fit_role(const Group& group, uint64_t limit, Effort effort, int threads) {
-  if (try_exact(group, limit, threads)) return;
-  if (group[0]->entry.role == Role::kBuffer) {
-    // Buffers are not terms of one loss: each has a unit of its own.
-    spend_plainly(group, Steps::kProportional, limit, threads);
-  } else if (effort == Effort::kFast) {
-    spend_plainly(group, Steps::kShared, limit, threads);
-  } else {
-    spend_with_factors(group, limit, threads);
+// A role's drafts coded with factors, on copies.
+class Rival {
+ public:
+  Rival(const Group& originals, uint64_t limit, int threads)
+      : originals_(originals), threads_(threads) {
+    if (originals[0]->entry.role == Role::kBuffer) return;
+    for (const Draft* draft : originals) group_.push_back(&copies_.emplace_back(draft->uncoded()));
+    spend(group_, limit, threads, [&](Drafts drafts, uint64_t bytes) {
+      clear(drafts);
+      const std::optional<Factoring> factoring = add_factors(drafts, bytes, {}, threads);
+      if (factoring) {
+        has_factors_ = true;
+        fill_tiles(drafts, factoring->steps, bytes, threads);
+      } else if (has_factors_) {
+        fill_with_auto(drafts, Steps::kShared, bytes, threads);
+      }
+      is_clear_gain_ = factoring && factoring->is_clear_gain;
+    });
   }
-}
 
-// Roles share bytes, not a step, so that scales do not matter. Shares go by the square root of a
-// role's size: a small one is cheap to send well.
-void fit_roles(Drafts drafts, uint64_t limit, Effort effort, int threads) {
+  bool is_clear_gain() const { return is_clear_gain_; }
+
+  void take_over() {
+    for (size_t i = 0; i < group_.size(); ++i) *originals_[i] = std::move(copies_[i]);
+  }
+
+  void take_over_if_better() {
+    if (has_factors_ && squared_error(group_, threads_) < squared_error(originals_, threads_)) {
+      take_over();
+    }
+  }
+
+ private:
+  const Group& originals_;
+  int threads_;
+  std::deque<Draft> copies_;
+  Group group_;
+  bool has_factors_ = false;
+  bool is_clear_gain_ = false;
+};
+
+double weight(const Group& group) { return std::sqrt(values_in(group)); }
+
+// The smallest first.
+std::vector<Group> group_by_role(Drafts drafts) {
   std::map<Unit, Group> by_role;
   for (Draft* draft : drafts) by_role[unit_of(draft)].push_back(draft);
   std::vector<Group> groups;
   groups.reserve(by_role.size());
   for (auto& [role, group] : by_role) groups.push_back(std::move(group));
-  const auto weight = [](const Group& group) { return std::sqrt(values_in(group)); };
   std::ranges::stable_sort(groups, {}, weight);
+  return groups;
+}
 
+// Roles share bytes, not a step, so that scales do not matter. Shares go by the square root of a
+// role's size: a small one is cheap to send well.
+void share_among(std::vector<Group> groups, uint64_t limit, int threads) {
   // What a role leaves goes to those after it. If too much is left in the end, the roles that had
   // no use for their whole share are done, and the others share the rest.
   for (uint64_t open = limit; !groups.empty();) {
@@ -129,7 +144,7 @@ void fit_roles(Drafts drafts, uint64_t limit, Effort effort, int threads) {
       double weights = 0;
       for (const Group& group : std::span(groups).subspan(i)) weights += weight(group);
       const uint64_t share = fraction_of(left, weight(groups[i]) / weights);
-      fit_role(groups[i], share, effort, threads);
+      fit_role(groups[i], share, threads);
       const uint64_t cost = cost_of(groups[i]);
       left -= cost;
       if (std::ranges::all_of(groups[i], &Draft::is_exact) || is_sated(cost, share)) {
@@ -140,6 +155,39 @@ void fit_roles(Drafts drafts, uint64_t limit, Effort effort, int threads) {
     }
     if (is_full(limit - left, limit) || hungry.size() == groups.size()) return;
     groups = std::move(hungry);
+  }
+}
+
+// The best effort starts from what the fast one gives, and lets factors take over each role in
+// which they do better with the same bytes. A lone role that is sure to gain skips the start.
+void fit_roles(Drafts drafts, uint64_t limit, Effort effort, int threads) {
+  const std::vector<Group> groups = group_by_role(drafts);
+  if (effort == Effort::kBest && groups.size() == 1) {
+    if (try_exact(drafts, limit, threads)) return;
+    Rival rival(groups[0], limit, threads);
+    if (rival.is_clear_gain()) {
+      rival.take_over();
+      return;
+    }
+    share_among(groups, limit, threads);
+    rival.take_over_if_better();
+    return;
+  }
+  share_among(groups, limit, threads);
+  if (effort == Effort::kFast) return;
+  const auto room_for = [&](const Group& group) {
+    return limit - cost_of(drafts) + cost_of(group);
+  };
+  for (const Group& group : groups) {
+    if (std::ranges::all_of(group, &Draft::is_exact)) continue;
+    Rival(group, room_for(group), threads).take_over_if_better();
+  }
+  // Factors may have left a role with nothing more to say, and its bytes to the others.
+  for (const Group& group : groups) {
+    if (!is_sated(cost_of(drafts), limit) || std::ranges::all_of(group, &Draft::is_exact)) continue;
+    if (std::ranges::all_of(group, &Bytes::empty, &Draft::factors))
+      fit_role(group, room_for(group), threads);
+    Rival(group, room_for(group), threads).take_over_if_better();
   }
 }
 

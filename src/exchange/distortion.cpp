@@ -29,7 +29,7 @@ double squared_error(const Part& part, double scale) {
                                    return error * error;
                                  });
   });
-  return sum;
+  return sum * draft.uses;
 }
 
 }  // namespace

@@ -9,6 +9,7 @@ namespace shoestring {
 double peak_of(Drafts drafts);
 
 // The sum of squared errors, in units of that peak, where they can neither overflow nor all vanish.
+// A draft counts once for each of its uses.
 double squared_error(Drafts drafts, int threads);
 
 }  // namespace shoestring

@@ -28,6 +28,7 @@ Draft Draft::uncoded() const {
   copy.entry.codec = CodecId::kAuto;
   copy.update.reference.product = nullptr;
   copy.was_signed = was_signed;
+  copy.uses = uses;
   copy.changed = changed;
   copy.peak = peak;
   copy.lossless_floor = lossless_floor;

@@ -31,6 +31,8 @@ struct Draft : CodedEntry {
 
   bool was_signed = false;  // it has had negative values in earlier packets
 
+  double uses = 1;  // by itself and the entries that are tied to it
+
   // From the survey:
   bool changed = false;              // it differs from the base, residual included
   double peak = 0;                   // the largest difference

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <stdexcept>
 #include <string>
 
 #include "base/dtype.h"
@@ -111,6 +112,7 @@ ByteSpan Packer::write(const Extras& extras, const PacketAllocator& allocate) {
     if (minimum > *limit) throw_too_small(*limit, minimum, exact);
     fit_cap(negotiable, std::min(*limit - minimum, uint64_t{1} << 62), options_.effort,
             options_.threads);
+    if (packet_size(header_, entries) > *limit) throw std::logic_error("a packet outgrew its cap");
   } else if (options_.snr) {
     fit_snr(negotiable, *options_.snr, options_.effort, options_.threads);
   }

@@ -109,7 +109,7 @@ Plan Prospect::forecast_factors(size_t rank, double step) {
   }
   return {rank, step,
           kFixedBits + (kBitsPerComponent * static_cast<double>(rank)) + (bits_correction_ * bits),
-          std::max(beyond, subspace_->energy * 0x1p-20) + (noise_correction_ * noise)};
+          std::max(beyond + drift_, subspace_->energy * 0x1p-30) + (noise_correction_ * noise)};
 }
 
 void Prospect::encode(const Plan& plan) {
@@ -134,11 +134,22 @@ void Prospect::encode(const Plan& plan) {
   };
   bits_correction_ =
       correction(8 * static_cast<double>(cost_of(*draft_)), none.factor_bits, once.factor_bits);
-  noise_correction_ = correction(coded.energy_left, none.energy_left, once.energy_left);
+  if (is_measurable(coded.energy_left)) {
+    noise_correction_ = correction(coded.energy_left, none.energy_left, once.energy_left);
+  }
 }
 
 void Prospect::learn_remainder() {
-  if (encoded_.rank != 0) remainder_.emplace(draft_->remainders, unit_, encoded_.energy_left);
+  if (encoded_.rank == 0) return;
+  if (is_measurable(encoded_.energy_left)) {
+    remainder_.emplace(draft_->remainders, unit_, encoded_.energy_left);
+    return;
+  }
+  const double sampled = remainder_.emplace(draft_->remainders, unit_, 0).energy();
+  double beyond = subspace_->energy;
+  for (const double strength : std::span(subspace_->strengths).first(encoded_.rank))
+    beyond -= strength * strength;
+  drift_ = sampled - beyond;
 }
 
 }  // namespace shoestring

@@ -42,6 +42,7 @@ class Prospect {
   void learn_remainder();
 
  private:
+  bool is_measurable(double energy_left) const { return energy_left > subspace_->energy * 0x1p-16; }
   double price_at(double fineness) const;
   Plan plan_plain(double price);
   Plan plan_factored(double price, std::optional<size_t> rank);
@@ -59,6 +60,7 @@ class Prospect {
   Plan encoded_;
   double bits_correction_ = 1;
   double noise_correction_ = 1;
+  double drift_ = 0;  // how far rounding has put the energy beyond the components off
 };
 
 }  // namespace shoestring

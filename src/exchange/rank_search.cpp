@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <memory>
 
 #include "base/parallel.h"
+#include "codecs/auto/auto.h"
 #include "exchange/approach.h"
+#include "exchange/depth.h"
 #include "exchange/distortion.h"
 #include "exchange/prospect.h"
 #include "exchange/survey.h"
@@ -14,22 +17,6 @@ namespace shoestring {
 namespace {
 
 using Ranks = std::vector<size_t>;
-
-size_t lines_in(const Draft& draft) { return draft.tiling.rows() + draft.tiling.columns(); }
-
-// How many components to look for, given how many the bytes could buy. The bounds keep time linear
-// in the number of values, and memory a fraction of it.
-size_t most_rank(const Draft& draft, double affordable) {
-  const Tiling& tiling = draft.tiling;
-  const size_t short_side = std::min(tiling.rows(), tiling.columns());
-  if (draft.entry.tensor.shape.size() < 2 || short_side < 2) return 0;
-  const size_t wanted = std::max<size_t>(static_cast<size_t>(std::min(affordable, 256.0)), 32);
-  if (!draft.update.hurried) return round_up(std::min({wanted, short_side, size_t{160}}), kPanel);
-
-  const size_t cheap = tiling.values() / lines_in(draft) / 4;
-  if (cheap < kPanel && tiling.values() > Tile::kMaxValues) return 0;
-  return round_up(std::min({wanted, std::max<size_t>(cheap, 1), size_t{96}}), kPanel);
-}
 
 class RankSearch {
  public:
@@ -41,14 +28,9 @@ class RankSearch {
         hurried_(drafts[0]->update.hurried),
         peak_(peak_of(drafts)),
         prospects_(drafts.size()) {
-    double lines = 0;
-    for (const Draft* draft : drafts) {
-      lines += draft->entry.tensor.shape.size() < 2 ? 0 : static_cast<double>(lines_in(*draft));
-    }
-    const double affordable = (hurried_ ? 8 : 24) * limit_ / std::max(lines, 1.0);
+    const Ranks most = choose_depths(drafts, limit);
     for_each_draft(drafts, threads, [&](size_t i, int own) {
-      prospects_[i] =
-          std::make_unique<Prospect>(*drafts[i], most_rank(*drafts[i], affordable), own);
+      prospects_[i] = std::make_unique<Prospect>(*drafts[i], most[i], own);
     });
   }
 
@@ -65,13 +47,8 @@ class RankSearch {
 
     const Ranks ranks = choose_ranks();
     if (std::ranges::max(ranks) == 0) return std::nullopt;
-    std::vector<Plan> chosen;
-    const double ceiling = error_.value_or(limit_);
-    const bool fits = approach(
-        {ceiling, ceiling * (hurried_ ? 0.012 : 0.005)}, range(),
-        [&](double setting) { return spent(plans(setting, &ranks)); },
-        [&](double setting) { return spent(chosen = encode(plans(setting, &ranks))); });
-    if (!fits) return std::nullopt;
+    const std::vector<Plan> chosen = land(ranks);
+    if (static_cast<double>(cost_of(drafts_)) > limit_) return std::nullopt;
     std::vector<Draft*> with_tiles;
     for (size_t i = 0; i < chosen.size(); ++i) {
       if (std::isfinite(chosen[i].tiles.log_step)) with_tiles.push_back(drafts_[i]);
@@ -80,7 +57,7 @@ class RankSearch {
 
     Factoring factoring{{}, hurried_ && !error_ && is_clear_gain(chosen)};
     for (size_t i = 0; i < chosen.size(); ++i) {
-      factoring.steps.push_back(prospects_[i]->unit() * std::exp2(chosen[i].tiles.log_step));
+      factoring.steps.push_back(step_of(i, chosen[i]));
     }
     return factoring;
   }
@@ -151,6 +128,22 @@ class RankSearch {
     return best;
   }
 
+  // Codes factors of these ranks at ever better prices. If no plan fits, tiles may yet make it so.
+  std::vector<Plan> land(const Ranks& ranks) {
+    // Forecasts learn from each trial, so a setting that comes again must not be planned again.
+    std::map<double, std::vector<Plan>> tried;
+    std::vector<Plan> latest;
+    const double ceiling = error_.value_or(limit_);
+    approach(
+        {ceiling, ceiling * (hurried_ ? 0.012 : 0.005)}, range(),
+        [&](double setting) { return spent(plans(setting, &ranks)); },
+        [&](double setting) {
+          if (!tried.contains(setting)) tried[setting] = plans(setting, &ranks);
+          return spent(latest = encode(tried[setting]));
+        });
+    return latest;
+  }
+
   // Returns the plans with their factors' true size.
   std::vector<Plan> encode(std::vector<Plan> plans) {
     parallel_for(plans.size(), threads_, [&](size_t i) {
@@ -160,10 +153,43 @@ class RankSearch {
     return plans;
   }
 
+  // Whether the plans beat plain tiles that have 30% more bytes, or half a bit for each value.
   bool is_clear_gain(std::span<const Plan> chosen) const {
-    const double margin = std::min(0.3, static_cast<double>(values_in(drafts_)) / 32 / limit_);
+    const double margin = std::min(0.3, static_cast<double>(values_in(drafts_)) / 16 / limit_);
     const Ranks zeros(chosen.size());
-    return error(chosen) < error(plans(solve(&zeros, 1 + margin), &zeros));
+    const double share = (1 + margin) * excess_of(plans(solve(&zeros), &zeros));
+    return error(chosen) < error(plans(solve(&zeros, share), &zeros));
+  }
+
+  // How many times too high the forecasts of these plain plans are, by coding one tile in twelve.
+  double excess_of(std::span<const Plan> plain) const {
+    struct Sample {
+      double bytes;
+      Part part;
+      double step;
+    };
+    std::vector<Sample> samples;
+    for (size_t i = 0; i < plain.size(); ++i) {
+      for (const Part& part : parts_of(drafts_.subspan(i, 1))) {
+        const double step = step_of(i, plain[i]);
+        samples.push_back({part.draft->forecasts[part.index].bytes(step), part, step});
+      }
+    }
+    std::ranges::stable_sort(samples, std::greater(), &Sample::bytes);
+    double forecast = 1;
+    double found = 1;
+    for (size_t i = 0; i < samples.size() && samples[i].bytes > 0; i += 12) {
+      const auto& [bytes, part, step] = samples[i];
+      Update update = part.draft->update;
+      update.reference.product = nullptr;
+      forecast += bytes;
+      found += static_cast<double>(auto_codec().encode(update, part.tile(), step).size());
+    }
+    return std::max(forecast / found, 1.0);
+  }
+
+  double step_of(size_t i, const Plan& plan) const {
+    return prospects_[i]->unit() * std::exp2(plan.tiles.log_step);
   }
 
   Drafts drafts_;

@@ -20,7 +20,7 @@ bool fit_tiles(Drafts alone, double limit, int threads) {
   const auto forecast = [&](double setting) {
     double error = 0;
     for (const Part& part : parts) error += part.forecast().error(std::exp2(setting), draft.peak);
-    return error;
+    return error * draft.uses;
   };
   double correction = 1;
   const auto measure = [&](double setting) {
@@ -50,8 +50,8 @@ bool fit_with_relative(Drafts alone, double limit, int threads) {
 void try_factors(Draft& draft, double limit, int threads) {
   Draft rival = draft.uncoded();
   const std::array alone = {&rival};
-  if (add_factors(alone, cost_of(draft), limit, threads) && fit_tiles(alone, limit, threads) &&
-      cost_of(rival) < cost_of(draft)) {
+  if (add_factors(alone, cost_of(draft), limit / draft.uses, threads) &&
+      fit_tiles(alone, limit, threads) && cost_of(rival) < cost_of(draft)) {
     draft = std::move(rival);
   }
 }

@@ -73,20 +73,30 @@ class StepSearch {
     if (room_ <= (drafts_[0]->update.hurried ? limit_ / 80 : 0)) return;
     if (values_in(drafts_) >= kLargeValues && parts_.size() >= 4 && run_in_one_pass()) return;
 
-    const size_t all = parts_.size();
     double best = range_.low;
-    const bool fits = approach(
-        ceiling(), range_, [&](double fineness) { return predict(all, fineness); },
-        [&](double fineness) { return encode(0, all, best = fineness); });
+    const auto lands = [&] {
+      const size_t all = parts_.size();
+      return approach(
+          ceiling(), range_, [&](double fineness) { return predict(all, fineness); },
+          [&](double fineness) { return encode(0, all, best = fineness); });
+    };
+    bool fits = lands();
+    // The size jumps where a tile turns to the dense form, above all if its signs follow a pattern.
+    if (fits && falls_short()) {
+      shuns_dense_form_ = true;
+      fits = lands();
+    }
     if (!fits) {
       for (const Part& part : parts_) release(part.bytes());
-    } else if (limit_ - cost_ > limit_ / 40 && limit_ >= 500) {
-      top_up(best);
+      return;
     }
+    if (falls_short()) top_up(best);
   }
 
  private:
   Ceiling ceiling() const { return {limit_, std::max(limit_ / 256, 4.0)}; }
+
+  bool falls_short() const { return limit_ - cost_ > limit_ / 40 && limit_ >= 500; }
 
   // Values of just a few magnitudes can make the size jump past the limit. What is left then buys
   // exact values, as many as fit, from the start of each tile.
@@ -195,7 +205,7 @@ class StepSearch {
       const auto verbatim =
           static_cast<size_t>((verbatim_share_ * static_cast<double>(tile.count)) + scatter(i));
       if (part.peak() > step / 2 || verbatim != 0) {
-        part.bytes() = encode_auto(part.draft->update, tile, step, verbatim);
+        part.bytes() = encode_auto(part.draft->update, tile, step, {verbatim, shuns_dense_form_});
       }
       estimates_[i].correction =
           (static_cast<double>(part.bytes().size()) + part.forecast().grain()) /
@@ -214,6 +224,7 @@ class StepSearch {
   std::vector<Estimate> estimates_;
   Interval range_{DBL_MAX, -DBL_MAX};  // from where all levels are zero to the finest step
   double verbatim_share_ = 0;
+  bool shuns_dense_form_ = false;
 };
 
 }  // namespace

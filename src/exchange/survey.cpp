@@ -37,7 +37,7 @@ class Sampler {
     }
     uint16_t* bin = bins.data() + (next_ / stride_);
     size_t i = next_ - run.offset;
-    for (; i < run.count; i += stride_) *bin++ = Histogram::bin_of(goal[i] - base[i]);
+    for (; i < run.count; i += stride_) *bin++ = Histogram::bin_of(saturate(goal[i] - base[i]));
     next_ = run.offset + i;
     return found;
   }

@@ -61,6 +61,7 @@ void tie_equal_drafts(Drafts drafts) {
         candidates, [&](size_t candidate) { return equal(*drafts[candidate], draft); });
     if (twin != candidates.end()) {
       draft.entry.tied_to = *twin;
+      drafts[*twin]->uses += 1;
     } else if (candidates.size() < kMaxCandidates) {
       candidates.push_back(index);
     }

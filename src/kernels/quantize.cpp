@@ -112,7 +112,9 @@ Excess sum_row_excess(Differences row, const uint8_t* tokens, size_t count) {
     const auto is_small = hn::RebindMask(kF32, bucket < hn::Set(kI32, kFirstLargeBucket));
     const auto above = magnitude - hn::IfThenElse(is_small, hn::ConvertTo(kF32, bucket),
                                                   hn::Floor(magnitude + hn::Set(kF32, kRounding)));
-    const auto excess = hn::ConvertTo(kI32, above * hn::Set(kF32, Excess::kUnit));
+    const auto excess =
+        hn::ConvertTo(kI32, hn::IfThenElseZero(magnitude < hn::Set(kF32, kTopLevel), above) *
+                                hn::Set(kF32, Excess::kUnit));
     const auto is_one = bucket == one;
     const auto is_other = hn::And(bucket > one, bucket < hn::Set(kI32, kLastBucket));
     ones += hn::IfThenElseZero(is_one, one);

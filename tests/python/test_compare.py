@@ -22,7 +22,7 @@ def test_the_figures_are_those_of_real_packets(run):
     trials = {(trial["codec"], trial["budget"]): trial for trial in found["trials"]}
     assert trials["lossless", None]["snr"] is None
 
-    trial = trials["auto, best", "3 kB"]
+    trial = trials["best", "3 kB"]
     data = shoestring.pack(new, old, max_bytes=3000)
     decoded = shoestring.unpack(data, old)
     floats = [name for name, array in new.items() if array.ndim]
@@ -32,12 +32,12 @@ def test_the_figures_are_those_of_real_packets(run):
     seconds = trial["pack_seconds"] + trial["unpack_seconds"]
     link = trial["pays_below_bits_per_second"] / 8
     assert seconds + len(data) / link == pytest.approx(found["nbytes"] / link)
-    assert trials["auto, fast", "20x"]["snr"] > trial["snr"]
+    assert trials["fast", "20x"]["snr"] > trial["snr"]
 
 
 def test_it_lists_budgets_names_the_worst_tensor_first_and_plots(run):
     lines = run(BOTH).splitlines()
-    assert sum(line.startswith("auto, best") for line in lines) == 5
+    assert sum(line.startswith("best ") for line in lines) == 5
     worst = lines.index(next(line for line in lines if line.startswith("tensor")))
     assert lines[worst + 2].startswith("fc.weight")
     assert Path("shoestring-compare.png").read_bytes().startswith(b"\x89PNG")

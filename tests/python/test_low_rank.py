@@ -190,3 +190,38 @@ def test_large_extremes_keep_the_cap_and_do_no_worse_than_fast(kind):
     found = shoestring.unpack(data)["0"]
     assert np.isfinite(found).all()
     assert snr(array, found) >= snr(array, through(array, ratio=ratio, effort="fast")) - 0.01
+
+
+@pytest.mark.parametrize("shape", [(5000, 4), (300, 200)])
+@pytest.mark.parametrize("power", [1, 2])
+def test_an_exact_rank_of_one_keeps_and_fills_every_cap(shape, power):
+    random = np.random.default_rng(4)
+    array = np.outer(*map(random.standard_normal, shape)).astype(np.float32) ** power
+    for cap in range(2000, 10_001, 500):
+        assert 0.95 * cap <= len(shoestring.pack({"w": array}, max_bytes=cap)) <= cap
+
+
+def test_an_exact_low_rank_gains_from_every_further_byte():
+    array = normal(0, 1500, 8) @ normal(1, 8, 1500)
+    levels = [snr(array, through(array, ratio=ratio)) for ratio in (100, 16, 8, 4, 3)]
+    assert levels == sorted(levels)
+    assert len(shoestring.pack({"w": array}, snr=70)) < array.nbytes / 100
+
+
+@pytest.mark.parametrize("ratio", [4, 8, 16])
+def test_uneven_rows_and_columns_do_not_mislead_a_large_packet(ratio):
+    noisy = normal(5, 72, 1) @ normal(6, 1, 30_000) + normal(7, 72, 30_000)
+    array = noisy * np.exp(normal(8, 72, 1, scale=1.5) + normal(9, 30_000))
+    best, fast = (snr(array, through(array, ratio=ratio, effort=e)) for e in ("best", "fast"))
+    assert best >= fast
+
+
+def test_no_role_pays_for_the_gain_of_another():
+    new = {"low": low_rank(0, 60, 90, rank=2), "noise": normal(1, 100, 100), "v": normal(2, 300)}
+    roles = {"noise": "gradient", "v": "optimizer"}
+    for cap in (300, 1000, 3000, 9000):
+        best, fast = (
+            shoestring.unpack(shoestring.pack(new, max_bytes=cap, roles=roles, effort=effort))
+            for effort in ("best", "fast")
+        )
+        assert all(snr(new[name], best[name]) >= snr(new[name], fast[name]) for name in new)

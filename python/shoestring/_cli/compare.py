@@ -1,9 +1,8 @@
 """`shoestring compare`."""
 
 import json
-import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,7 +10,7 @@ import shoestring
 from shoestring._cli import quantities
 from shoestring._cli.comparison import Comparison
 from shoestring._cli.models import read_base, read_model
-from shoestring._cli.options import PATH, base_option, threads_option
+from shoestring._cli.options import PATH, about, base_option, threads_option
 from shoestring._cli.plots import check_plot_output, plot_option, save_plot
 from shoestring._cli.quantities import Ratio, format_size
 from shoestring._cli.terminal import printable, steps
@@ -42,6 +41,21 @@ _USUAL_RATIOS = (10, 30, 100, 300, 1000)
     metavar="RATIO",
     help="A ratio to try; repeat for more. By default 10x, 30x, 100x, 300x and 1000x.",
 )
+@click.option(
+    "--bits",
+    type=quantities.parse_bits,
+    multiple=True,
+    metavar="BITS",
+    help="A cap for each value to try.",
+)
+@click.option(
+    "--snr",
+    "floors",
+    type=quantities.parse_decibels,
+    multiple=True,
+    metavar="DB",
+    help="A floor to try.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables.")
 @threads_option
 @plot_option("shoestring-compare.png")
@@ -50,6 +64,8 @@ def compare(
     base: Path | None,
     caps: tuple[int | Ratio, ...],
     ratios: tuple[float, ...],
+    bits: tuple[float, ...],
+    floors: tuple[float, ...],
     as_json: bool,
     threads: int | None,
     output: Path,
@@ -59,13 +75,26 @@ def compare(
     new, old = read_model(model), read_base(base)
     if old and new.is_list != old.is_list:
         raise shoestring.Error("the model and the base must both be lists, or both have names")
-    arrays, base_arrays = new.as_numpy(), old.as_numpy() if old else None
+    with about(model):
+        arrays = new.as_numpy()
+    with about(base or model):
+        base_arrays = old.as_numpy() if old else None
     comparison = Comparison(sum(array.nbytes for array in arrays.values()))
     if comparison.nbytes == 0:
         raise shoestring.Error(f"{model}: there are no values to compare")
 
-    wanted = [*caps, *map(Ratio, ratios if caps or ratios else _USUAL_RATIOS)]
-    settings = trials.settings_for(_budgets(wanted, comparison.nbytes))
+    ratios += tuple(cap.times for cap in caps if isinstance(cap, Ratio))
+    if not (caps or ratios or bits or floors):
+        ratios = _USUAL_RATIOS
+    sizes = {cap for cap in caps if isinstance(cap, int)}
+    settings = trials.settings_for(
+        [
+            *((f"{ratio:g}x", {"ratio": ratio}) for ratio in sorted(set(ratios))),
+            *((format_size(size), {"max_bytes": size}) for size in sorted(sizes, reverse=True)),
+            *((f"{each:g} bits", {"bits": each}) for each in sorted(set(bits), reverse=True)),
+            *((f"{floor:g} dB", {"snr": floor}) for floor in sorted(set(floors), reverse=True)),
+        ]
+    )
     with steps(len(settings)) as progress:
         for setting in settings:
             progress.start(f"{setting.codec} {setting.budget}")
@@ -80,17 +109,6 @@ def compare(
     else:
         comparison.print(title)
     save_plot(output, "error against bytes", lambda: _draw(printable(title), comparison))
-
-
-def _budgets(caps: list[int | Ratio], nbytes: int) -> list[tuple[str, dict[str, Any]]]:
-    """Gives each cap once, with its label, the largest first."""
-    labels = {
-        math.floor(min(nbytes / cap.times, 2**62)) if isinstance(cap, Ratio) else cap: (
-            f"{cap.times:g}x" if isinstance(cap, Ratio) else format_size(cap)
-        )
-        for cap in caps
-    }
-    return [(labels[cap], {"max_bytes": cap}) for cap in sorted(labels, reverse=True)]
 
 
 def _draw(title: str, comparison: Comparison) -> "Figure":

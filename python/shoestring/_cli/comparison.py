@@ -25,7 +25,7 @@ class Comparison:
         """Prints all trials, then the worst tensors at the best effort's middle budget."""
         say(f"{title}: {format_size(self.nbytes)}")
         console().print(self._trials_table())
-        say("On a link faster than the last column, sending the tensors as they are is quicker.")
+        say("On a link faster than the last column, it is quicker not to pack.")
         for budget, reason in self.refused.items():
             say(f"{budget}: {reason}")
 
@@ -57,6 +57,7 @@ class Comparison:
             "budget": trial.setting.budget or None,
             "nbytes": trial.packet.nbytes,
             "snr": finite(trial.distortion.snr),
+            "exact": trial.distortion.noise == 0,
             "pack_seconds": trial.pack_seconds,
             "unpack_seconds": trial.unpack_seconds,
             "pays_below_bits_per_second": trial.pays_below(self.nbytes),
@@ -90,13 +91,13 @@ def _worst_table(trial: Trial) -> Table:
     table.add_column("tensor", overflow="fold")
     for heading in ("shape", "codec"):
         table.add_column(heading, no_wrap=True)
-    for heading in ("bytes", "SNR", "of all error"):
+    for heading in ("bytes", "SNR", "of error"):
         table.add_column(heading, justify="right", no_wrap=True)
     pairs = zip(trial.packet.entries, trial.distortions, strict=True)
     for entry, distortion in sorted(pairs, key=lambda pair: -pair[1].noise)[:_WORST_TENSORS]:
         if distortion.noise > 0:
             table.add_row(
-                printable(entry.name or ""),
+                _shortened(printable(entry.name or ""), console().width - 56),
                 format_shape(entry.shape or ()),
                 entry.codec,
                 f"{entry.nbytes:,}",
@@ -104,6 +105,11 @@ def _worst_table(trial: Trial) -> Table:
                 f"{(distortion.noise / trial.distortion.noise) ** 2:.1%}",
             )
     return table
+
+
+def _shortened(name: str, width: int) -> str:
+    """Keeps the end, which tells one layer from the next."""
+    return name if len(name) <= width else f"…{name[-max(width - 1, 15) :]}"
 
 
 def _format_snr(snr: float) -> str:

@@ -37,7 +37,7 @@ class Model:
 
     def as_numpy(self) -> dict[str, Any]:
         """Views the tensors as NumPy arrays, by name or else by position."""
-        return {name: to_numpy(array) for name, array in _named(self.tensors).items()}
+        return {name: to_numpy(name, array) for name, array in _named(self.tensors).items()}
 
 
 def read_model(path: Path) -> Model:

@@ -28,6 +28,8 @@ def draw_curves(axes: Axes, title: str, curves: Curves) -> None:
             axes.plot(*zip(*lossy, strict=True), ".-", color=f"C{index}", label=codec)
         if exact := [nbytes for nbytes, snr in points if snr == math.inf]:
             axes.axvline(min(exact), linestyle=":", color=f"C{index}", label=f"{codec}: exact")
+    if all(snr == math.inf for points in curves.values() for _, snr in points):
+        axes.set_yticks([])
     axes.set_title(title, parse_math=False)
     axes.set(xlabel="bytes", xscale="log", ylabel="signal-to-noise ratio in dB")
     axes.xaxis.set_major_formatter(EngFormatter(unit="B"))

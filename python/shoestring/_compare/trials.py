@@ -47,7 +47,7 @@ def settings_for(budgets: Sequence[tuple[str, Mapping[str, Any]]]) -> list[Setti
     return [
         Setting("lossless", "", {}),
         *(
-            Setting(f"auto, {effort}", budget, {**options, "effort": effort})
+            Setting(effort, budget, {**options, "effort": effort})
             for effort in ("best", "fast")
             for budget, options in budgets
         ),

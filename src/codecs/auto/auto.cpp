@@ -26,9 +26,10 @@ constexpr size_t kVerbatim = 4;
 constexpr size_t kKnownFeatures = kFormMask | kVerbatim;
 
 // The adaptive form is the smallest by a few percent, but ten times slower for each nonzero.
-Form choose_form(const Grid& grid, bool hurried) {
+Form choose_form(const Grid& grid, bool hurried, bool shuns_dense) {
   const size_t nonzeros = grid.nonzeros();
-  if (nonzeros >= std::max<size_t>(hurried ? 2048 : 16384, grid.tile.count / 8)) return kDense;
+  const size_t many = std::max<size_t>(hurried ? 2048 : 16384, grid.tile.count / 8);
+  if (nonzeros >= many && !shuns_dense) return kDense;
   return hurried && nonzeros >= 128 ? kRice : kAdaptive;
 }
 
@@ -68,7 +69,7 @@ Bytes fill_grid(Grid& grid, const Update& update, double step, size_t verbatim_c
 class Auto final : public Codec {
  public:
   Bytes encode(const Update& update, const Tile& tile, double tolerance) const override {
-    return encode_auto(update, tile, tolerance, 0);
+    return encode_auto(update, tile, tolerance, {});
   }
 
   void decode(ByteSpan bytes, const Reference& reference, const Tile& tile,
@@ -111,14 +112,14 @@ const Codec& auto_codec() {
   return codec;
 }
 
-Bytes encode_auto(const Update& update, const Tile& tile, double step, size_t verbatim_count) {
+Bytes encode_auto(const Update& update, const Tile& tile, double step, Tweaks tweaks) {
   step = std::clamp(step, std::ldexp(1.0, -kMaxStepExponent), std::ldexp(1.0, kMaxStepExponent));
   Grid grid(tile);
-  Bytes verbatim = fill_grid(grid, update, step, verbatim_count);
+  Bytes verbatim = fill_grid(grid, update, step, tweaks.verbatim_count);
   if (grid.nonzeros() == 0) return {};
 
   RangeEncoder out;
-  const Form form = choose_form(grid, update.hurried);
+  const Form form = choose_form(grid, update.hurried, tweaks.shuns_dense_form);
   out.number(form | (verbatim.empty() ? 0 : kVerbatim));
   write_scale(out, step, grid);
   if (!verbatim.empty()) out.section(std::move(verbatim));

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cfloat>
 #include <cmath>
 #include <numeric>
 #include <utility>
@@ -26,7 +25,7 @@ std::pair<Axis, Axis> in_order(size_t rows, size_t columns) {
 double longest_line(const Matrix& matrix, std::span<const double> weights) {
   const std::vector<float> scales(weights.begin(), weights.end());
   std::array<float, kMaxRank> weighted;
-  float longest = FLT_MIN;
+  float longest = 0;
   for (size_t line = 0; line < matrix.rows(); ++line) {
     for (size_t k = 0; k < scales.size(); ++k) weighted[k] = matrix[line][k] * scales[k];
     longest = std::max(longest, dot(weighted.data(), weighted.data(), scales.size()));
@@ -34,9 +33,14 @@ double longest_line(const Matrix& matrix, std::span<const double> weights) {
   return std::sqrt(longest);
 }
 
-Matrix as_reals(const Factor& factor, std::span<const double> weights) {
+std::vector<float> inverses_of(std::span<const double> weights) {
   std::vector<float> units;
   for (const double weight : weights) units.push_back(static_cast<float>(1 / weight));
+  return units;
+}
+
+Matrix as_reals(const Factor& factor, std::span<const double> weights) {
+  const std::vector<float> units = inverses_of(weights);
   Matrix reals(factor.lines, units.size());
   for (size_t line = 0; line < reals.rows(); ++line) {
     for (size_t k = 0; k < units.size(); ++k)
@@ -65,11 +69,12 @@ struct Fit {
   }
 
   // What quantizing the second factor adds to the error.
-  double noise(const Matrix& quantized) const {
+  double noise(const Factor& quantized, std::span<const double> weights) const {
+    const std::vector<float> units = inverses_of(weights);
     std::vector<float> sums(squared_lengths.size());
     for (size_t line = 0; line < second.rows(); ++line) {
       for (size_t k = 0; k < sums.size(); ++k) {
-        const float miss = second[line][k] - quantized[line][k];
+        const float miss = second[line][k] - (static_cast<float>(quantized[line][k]) * units[k]);
         sums[k] += miss * miss;
       }
     }
@@ -107,19 +112,19 @@ CodedFactors encode_factors(const Subspace& subspace, size_t rank, double step, 
 
   const Fit fit(subspace, as_reals(first, weights), first_axis, second_axis);
   for (double& weight : weights) weight = 1 / weight;
-  const int shift = kLengthBits - 1 - std::ilogb(longest_line(fit.second, weights));
+  const double longest = longest_line(fit.second, weights);
+  const int shift = longest > 0 ? kLengthBits - 1 - std::ilogb(longest) : 0;
   for (size_t k = 0; k < rank; ++k) {
     weights[k] = std::ldexp(weights[k], shift);
     steps[k] = step * weights[k] / std::sqrt(fit.squared_lengths[k]);
   }
   Factor second = write_factor(out, fit.second, weights, steps, hurried);
-  const double noise = fit.noise(as_reals(second, weights));
+  const double noise = fit.noise(second, weights);
 
   const int exponent =
       std::clamp(subspace.exponent - shift, -kMaxProductExponent, kMaxProductExponent);
   out.signed_number(exponent + kUsualExponent);
-  // Sums in floats cannot tell how little is left of a matrix whose rank is truly low.
-  const double left = std::max(subspace.energy - fit.energy, subspace.energy * 0x1p-20) + noise;
+  const double left = std::max(subspace.energy - fit.energy, 0.0) + noise;
   return {out.finish(), product_of(first_axis, std::move(first), std::move(second), exponent),
           left};
 }

@@ -16,7 +16,9 @@ inline constexpr int kMaxProductExponent = 960;
 struct CodedFactors {
   Bytes bytes;
   std::shared_ptr<const Product> product;
-  double energy_left;  // of the differences less the product, in the subspace's units
+  // Of the differences less the product, in the subspace's units. Sums in floats leave it off by up
+  // to a millionth of the whole energy.
+  double energy_left;
 };
 
 // Codes the first `rank` components. An error of `step` in any one value of a factor adds the

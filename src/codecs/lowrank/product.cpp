@@ -23,9 +23,9 @@ Product::Product(Factor of_rows, Factor of_columns, int exponent)
 float Product::at(size_t row, size_t column) const {
   const int16_t* left = left_[row];
   const int16_t* right = right_[column];
-  int32_t sum = 0;
-  for (size_t k = 0; k < left_.stride; ++k) sum += left[k] * right[k];
-  return static_cast<float>(sum);
+  uint32_t sum = 0;
+  for (size_t k = 0; k < left_.stride; ++k) sum += static_cast<uint32_t>(left[k] * right[k]);
+  return static_cast<float>(static_cast<int32_t>(sum));
 }
 
 void Product::compute(size_t row, size_t height, size_t column, size_t width,
