@@ -12,11 +12,12 @@ from pathlib import Path
 import accuracy
 import corpus
 import memory
+import named
 import speed
 import sweeps
 from corpus.update import Update, read
 
-PARTS = ("bytes", "peers", "speed", "scaling", "memory", "training")
+PARTS = ("bytes", "peers", "speed", "named", "scaling", "memory", "training")
 BUILD = Path(__file__).parents[1] / "build"
 
 
@@ -41,10 +42,12 @@ def main() -> None:
         sweeps.report(updates(*corpus.RECIPES), flags.plot)
     for update in updates("resnet50", "distilgpt2") if "peers" in flags.only else ():
         sweeps.report_near_100x(update, flags.repeats)
-    for update in updates("wide_mlp") if {"speed", "memory"} & set(flags.only) else ():
+    for update in updates("wide_mlp") if {"speed", "named", "memory"} & set(flags.only) else ():
         print(f"{update.name}, {update.nbytes / 1e6:.1f} MB:\n")
         if "speed" in flags.only:
             speed.report(update, flags.repeats)
+        if "named" in flags.only:
+            named.report(update, flags.repeats)
         if "memory" in flags.only:
             memory.report(update)
     if "scaling" in flags.only:

@@ -34,9 +34,8 @@ def report(update: Update, repeats: int) -> None:
     The peers make temporaries of each tensor's size. Small ones come warm from the allocator and
     large ones fresh from the system, so the layout changes their speed far more than ours.
     """
-    flat = np.concatenate([array.ravel() for array in update.difference.values()])
-    matrix = flat[: len(flat) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS)
-    for layout, values in (("As one matrix", {"all": matrix}), ("As a model", update.difference)):
+    matrix = as_one_matrix(update.difference)
+    for layout, values in (("As one matrix", matrix), ("As a model", update.difference)):
         print_table(
             [layout, "MB/s", "Peer", "Peer's MB/s", "Ratio", "Goal"],
             (_row(race, size_of(values), repeats) for race in _races(values)),
@@ -48,6 +47,12 @@ def report(update: Update, repeats: int) -> None:
         ["MB/s with a base", "`pack`", "`Sender.pack`", "`unpack`", "`Aggregator.add`"],
         (_against_base(update, ratio, effort, repeats) for ratio, effort in settings),
     )
+
+
+def as_one_matrix(values: Weights) -> Weights:
+    """Joins all tensors, and drops what does not fill a row."""
+    flat = np.concatenate([array.ravel() for array in values.values()])
+    return {"all": flat[: len(flat) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS)}
 
 
 def report_scaling(repeats: int) -> None:

@@ -20,7 +20,7 @@ def distilgpt2() -> tuple[Weights, Weights]:
     """Gives AdamW steps on batches of 4 times 128 tokens."""
     training.begin()
     name = "distilbert/distilgpt2"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, use_kernels=False)
     text = torch.tensor(transformers.AutoTokenizer.from_pretrained(name).encode(training.TEXT))
 
     def loss() -> torch.Tensor:
@@ -34,7 +34,7 @@ def resnet50() -> tuple[Weights, Weights]:
     """Gives AdamW steps on batches of 16 Fashion-MNIST images, enlarged to 112."""
     training.begin()
     model = transformers.AutoModelForImageClassification.from_pretrained(
-        "microsoft/resnet-50", num_labels=10, ignore_mismatched_sizes=True
+        "microsoft/resnet-50", num_labels=10, ignore_mismatched_sizes=True, use_kernels=False
     )
     images, labels = training.pictures()
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string_view>
 
+#include "shoestring/extras.h"
 #include "shoestring/options.h"
 #include "shoestring/tensor.h"
 
@@ -14,7 +15,7 @@ namespace shoestring {
 enum class Divisor : uint8_t {
   kAll,      // every sender's; one that left a tensor out counts as not changing it
   kTensor,   // those of the senders whose packets hold that tensor
-  kElement,  // those of the senders that changed that element; for integers, as kTensor
+  kElement,  // those of the senders that selected or changed that element; for integers, as kTensor
 };
 
 // Takes "all", "tensor" or "element". Throws Error.
@@ -43,6 +44,10 @@ class Aggregator {
   //
   // Throws Error if the total weight is zero, and WrongBase if the base has changed.
   Tensors finish() const;
+
+  // The weighted mean of each extra among the packets that have it, as doubles. Bools count as 0
+  // and 1, and lists go item by item. Text, and lists whose lengths differ, are left out.
+  Extras extras() const;
 
  private:
   struct State;

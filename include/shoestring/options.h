@@ -2,39 +2,22 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <optional>
-#include <string>
 #include <string_view>
-#include <variant>
+
+#include "shoestring/policy.h"
+#include "shoestring/role.h"
 
 namespace shoestring {
-
-// What a tensor is for. Each role gets a share of the cap, whatever the scale of its values.
-// The numbers are the packet format's, and permanent.
-enum class Role : uint8_t {
-  kParameter = 0,
-  kGradient = 1,
-  kActivation = 2,
-  kOptimizer = 3,
-  kControlVariate = 4,
-  kBuffer = 5,
-};
-
-// One role for all tensors, or roles by name (in a list, by position: "0", "1", ...). A tensor
-// left out is a buffer if it is recognised as a running statistic, and otherwise a parameter.
-using Roles = std::variant<std::map<std::string, Role>, Role>;
 
 // Under a budget, kBest looks for low-rank structure, and never has more error than kFast, which
 // is several times quicker.
 enum class Effort : uint8_t { kBest = 0, kFast = 1 };
 
-// The parsers throw Error, listing the valid names.
-std::string_view role_name(Role role);
-Role parse_role(std::string_view name);
+// Throws Error, listing the valid names.
 Effort parse_effort(std::string_view name);
 
-// Set at most one of the four budgets. With none, packing is bit-exact.
+// Set at most one of the four budgets. With none, and no policy, packing is bit-exact.
 struct PackOptions {
   // Hard caps on the whole packet, headers included. The encoder seeks the least error within.
   std::optional<uint64_t> max_bytes{};
@@ -45,6 +28,7 @@ struct PackOptions {
 
   Effort effort = Effort::kBest;
   Roles roles{};
+  Policy policy{};  // the budget is for what this leaves to "auto", and a cap counts the rest too
   int threads = 1;  // the packet does not depend on it
 };
 

@@ -46,7 +46,7 @@ struct EntryInfo {
   std::optional<Shape> shape;
 
   Role role = Role::kParameter;
-  std::string codec;    // "auto", "lossless", "relative", or "tied" to an earlier entry
+  std::string codec;    // such as "lowrank" or "topk+signsplit8", or "tied" to an earlier entry
   uint64_t nbytes = 0;  // in the packet, the entry's own header included
 };
 

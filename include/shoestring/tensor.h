@@ -53,9 +53,12 @@ struct Tensor {
   // Keeps `data` alive. Set on every tensor that the library returns, whose memory is row-major
   // and the caller's alone to write to. Optional on inputs.
   std::shared_ptr<const void> owner{};
+  // If set, the tensor is sparse: zero but for these row-major positions, which ascend strictly.
+  // `data` is then a vector of the elements there. It travels exactly, and cannot be in a base.
+  std::shared_ptr<const std::vector<uint64_t>> positions{};
 
-  uint64_t size() const;  // in elements
-  uint64_t nbytes() const;
+  uint64_t size() const;    // in elements
+  uint64_t nbytes() const;  // of the elements that `data` holds
 };
 
 // A model or an update: tensors with distinct names, or a list of them known by position.

@@ -21,6 +21,10 @@ void bind_aggregator(nb::module_& module) {
   nb::class_<Aggregator>(module, "Aggregator")
       .def("__init__", construct, "base"_a.none(), "divisor"_a, "options"_a)
       .def("add", add, "packet"_a, "weight"_a)
+      .def("extras",
+           [](const Aggregator& self) {
+             return from_extras(without_gil([&] { return self.extras(); }));
+           })
       .def("finish", &Aggregator::finish, nb::call_guard<nb::gil_scoped_release>());
 }
 

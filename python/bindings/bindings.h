@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -15,10 +16,17 @@ namespace nb = nanobind;
 
 void bind_errors(nb::module_& module);
 void bind_tensors(nb::module_& module);
+void bind_policy(nb::module_& module);
+void bind_interop(nb::module_& module);
 void bind_options(nb::module_& module);
 void bind_packet(nb::module_& module);
 void bind_sender(nb::module_& module);
 void bind_aggregator(nb::module_& module);
+
+using RoleNames = std::variant<std::string, std::map<std::string, std::string>>;
+Roles parse_roles(const RoleNames& names);
+
+using IndexArray = nb::ndarray<const uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 // Throw Unsupported for a value that extras cannot hold.
 Extras to_extras(const nb::dict& extras);

@@ -6,6 +6,8 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   python::bind_errors(module);
   python::bind_tensors(module);
+  python::bind_policy(module);
+  python::bind_interop(module);
   python::bind_options(module);
   python::bind_packet(module);
   python::bind_sender(module);

@@ -9,7 +9,14 @@
 namespace shoestring::python {
 namespace {
 
-using RoleNames = std::variant<std::string, std::map<std::string, std::string>>;
+void construct(PackOptions* self, std::optional<uint64_t> max_bytes, std::optional<double> ratio,
+               std::optional<double> bits, std::optional<double> snr, std::string_view effort,
+               const RoleNames& roles, const Policy& policy, int threads) {
+  new (self) PackOptions{max_bytes,          ratio,  bits,   snr, parse_effort(effort),
+                         parse_roles(roles), policy, threads};
+}
+
+}  // namespace
 
 Roles parse_roles(const RoleNames& names) {
   if (const auto* name = std::get_if<std::string>(&names)) return parse_role(*name);
@@ -18,20 +25,11 @@ Roles parse_roles(const RoleNames& names) {
   return roles;
 }
 
-void construct(PackOptions* self, std::optional<uint64_t> max_bytes, std::optional<double> ratio,
-               std::optional<double> bits, std::optional<double> snr, std::string_view effort,
-               const RoleNames& roles, int threads) {
-  new (self)
-      PackOptions{max_bytes, ratio, bits, snr, parse_effort(effort), parse_roles(roles), threads};
-}
-
-}  // namespace
-
 void bind_options(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<PackOptions>(module, "PackOptions")
       .def("__init__", construct, "max_bytes"_a.none(), "ratio"_a.none(), "bits"_a.none(),
-           "snr"_a.none(), "effort"_a, "roles"_a, "threads"_a);
+           "snr"_a.none(), "effort"_a, "roles"_a, "policy"_a, "threads"_a);
   nb::class_<UnpackOptions>(module, "UnpackOptions")
       .def(nb::init<>())
       .def_rw("max_decoded_bytes", &UnpackOptions::max_decoded_bytes)

@@ -51,16 +51,32 @@ void append(Tensors& tensors, std::string name, const Array& array,
                            std::make_shared<Array>(array)});
 }
 
+// Makes the last tensor, a vector, the elements of a sparse one.
+void scatter_last(Tensors& tensors, Shape shape, const IndexArray& positions) {
+  Tensor& tensor = tensors.items.at(tensors.items.size() - 1);
+  if (tensor.shape != Shape{positions.size()})
+    throw Unsupported("has not one value for each index");
+  tensor.shape = std::move(shape);
+  tensor.positions = std::make_shared<const std::vector<uint64_t>>(
+      positions.data(), positions.data() + positions.size());
+}
+
+nb::capsule holding(std::shared_ptr<const void> memory) {
+  using Owner = std::shared_ptr<const void>;
+  return {new Owner(std::move(memory)),
+          [](void* held) noexcept { delete static_cast<Owner*>(held); }};
+}
+
 // Hands the memory of tensors that the library made over to NumPy.
 nb::list export_items(const Tensors& tensors) {
-  using Owner = std::shared_ptr<const void>;
   nb::list items;
   for (const Tensor& tensor : tensors.items) {
-    const nb::capsule owner(new Owner(tensor.owner),
-                            [](void* held) noexcept { delete static_cast<Owner*>(held); });
     const nb::ndarray<nb::numpy, uint8_t> bytes(const_cast<void*>(tensor.data), {tensor.nbytes()},
-                                                owner);
-    items.append(nb::make_tuple(tensor.name, dtype_name(tensor.dtype), tensor.shape, bytes));
+                                                holding(tensor.owner));
+    std::optional<nb::ndarray<nb::numpy, const uint64_t>> positions;
+    if (const auto& at = tensor.positions) positions = {at->data(), {at->size()}, holding(at)};
+    items.append(
+        nb::make_tuple(tensor.name, dtype_name(tensor.dtype), tensor.shape, bytes, positions));
   }
   return items;
 }
@@ -73,6 +89,7 @@ void bind_tensors(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("is_list", &Tensors::is_list)
       .def("append", append, "name"_a, "array"_a.noconvert(), "dtype"_a.none())
+      .def("scatter_last", scatter_last, "shape"_a, "positions"_a)
       .def("export", export_items);
 }
 

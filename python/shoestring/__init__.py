@@ -10,19 +10,28 @@ from shoestring._errors import (
     WrongBase,
 )
 from shoestring._packet import EntryInfo, PacketInfo, fingerprint, inspect, pack, unpack
+from shoestring._policy import ByName, ByRole, BySize, Choice, Indices, Policy
 from shoestring._sender import Sender
+from shoestring._sparse import Sparse
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Aggregator",
     "BudgetTooSmall",
+    "ByName",
+    "ByRole",
+    "BySize",
+    "Choice",
     "CorruptPacket",
     "EntryInfo",
     "Error",
+    "Indices",
     "NonFinite",
     "PacketInfo",
+    "Policy",
     "Sender",
+    "Sparse",
     "Unsupported",
     "WrongBase",
     "fingerprint",

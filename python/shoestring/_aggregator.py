@@ -14,7 +14,7 @@ class Aggregator:
         base: The model that the packets were made against, if any. It is not copied, so leave it
             unchanged until `finish`.
         divisor: Whose weights a sum is divided by: "all" senders, the senders of that "tensor",
-            or the senders that changed that "element".
+            or the senders that selected or changed that "element".
         framework: As for `shoestring.unpack`.
         max_decoded_bytes: As for `shoestring.unpack`.
         threads: As for `shoestring.unpack`.
@@ -54,3 +54,12 @@ class Aggregator:
             WrongBase: The base has changed since this Aggregator was made.
         """
         return self._destination(self._aggregator.finish())
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        """The weighted mean of each numeric extra, among the packets so far that have it.
+
+        Bools count as 0 and 1, and lists go item by item. Text, and lists whose lengths differ, are
+        left out.
+        """
+        return self._aggregator.extras()

@@ -27,24 +27,29 @@ def pack_options(
     snr: float | None,
     effort: Effort,
     roles: Roles | None,
+    policy: _core.Policy,
     threads: int | None,
 ) -> _core.PackOptions:
     """Gathers the arguments that `pack` and `Sender` share."""
-    if isinstance(roles, Mapping):
-        named: str | dict[str, str] = {_text(name): _text(role) for name, role in roles.items()}
-    elif roles is None or isinstance(roles, str):
-        named = {} if roles is None else _text(roles)
-    else:
-        raise Error(f"roles must be one role or a mapping to roles, not {type(roles).__name__}")
     return _core.PackOptions(
         None if max_bytes is None else _byte_count("max_bytes", max_bytes),
         None if ratio is None else real("ratio", ratio),
         None if bits is None else real("bits", bits),
         None if snr is None else real("snr", snr),
-        _text(effort),
-        named,
+        text_of(effort),
+        role_names(roles),
+        policy,
         thread_count(threads),
     )
+
+
+def role_names(roles: Roles | None) -> str | dict[str, str]:
+    """Gives one role for all tensors, or roles by name."""
+    if isinstance(roles, Mapping):
+        return {text_of(name): text_of(role) for name, role in roles.items()}
+    if roles is None or isinstance(roles, str):
+        return {} if roles is None else text_of(roles)
+    raise Error(f"roles must be one role or a mapping to roles, not {type(roles).__name__}")
 
 
 def unpack_options(max_decoded_bytes: int | None, threads: int | None) -> _core.UnpackOptions:
@@ -100,7 +105,8 @@ def to_extras(extras: Mapping[str, Any] | None) -> dict[str, Any]:
     }
 
 
-def _text(value: object) -> str:
+def text_of(value: object) -> str:
+    """Gives text that is valid Unicode, whatever the value."""
     return str(value).encode(errors="backslashreplace").decode()
 
 

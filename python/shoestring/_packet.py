@@ -16,6 +16,7 @@ from shoestring._arguments import (
     unpack_options,
 )
 from shoestring._arrays import Arrays, Destination, Framework, base_to_core, to_core
+from shoestring._policy import Policy, policy_to_core
 
 
 def pack(
@@ -27,11 +28,12 @@ def pack(
     bits: float | None = None,
     snr: float | None = None,
     effort: Effort = "best",
+    policy: Policy | str | None = None,
     roles: Roles | None = None,
     extras: Mapping[str, Any] | None = None,
     threads: int | None = None,
 ) -> bytes:
-    """Packs tensors within a budget, or bit for bit if none is given.
+    """Packs tensors within a budget, or bit for bit if there is neither a budget nor a policy.
 
     Integers, bools, scalars, extras and any tensor that holds a NaN or an infinity travel exactly.
 
@@ -43,6 +45,8 @@ def pack(
         bits: A hard cap of this many bits for each element.
         snr: A floor in dB on each lossy tensor's difference, met in the fewest bytes.
         effort: "best" looks for low-rank structure; "fast" is several times quicker.
+        policy: A recipe such as "topk(0.01)+signsplit8", or a `Policy`. Tensors that it leaves to
+            "auto" share what remains of the cap.
         roles: One role for all tensors, or names to roles. Each role gets a share of the cap.
         extras: Named bools, integers, floats, strings and lists of them.
         threads: By default the usable CPUs, or OMP_NUM_THREADS if that is lower.
@@ -58,6 +62,7 @@ def pack(
         snr=snr,
         effort=effort,
         roles=roles,
+        policy=policy_to_core(policy),
         threads=threads,
     )
     return _core.pack(to_core(tensors), base_to_core(base), options, to_extras(extras))

@@ -14,6 +14,7 @@ from shoestring._arguments import (
     to_extras,
 )
 from shoestring._arrays import Arrays, base_to_core, to_core
+from shoestring._policy import Policy, policy_to_core
 
 
 class Sender:
@@ -32,6 +33,7 @@ class Sender:
         bits: float | None = None,
         snr: float | None = None,
         effort: Effort = "best",
+        policy: Policy | str | None = None,
         roles: Roles | None = None,
         threads: int | None = None,
     ) -> None:
@@ -44,6 +46,7 @@ class Sender:
                 snr=snr,
                 effort=effort,
                 roles=roles,
+                policy=policy_to_core(policy),
                 threads=threads,
             )
         )

@@ -34,7 +34,7 @@ void* allocate_bytes(size_t count, size_t size, bool zeroed) {
   const size_t nbytes = std::max<size_t>(count * size, 1);
   void* block = zeroed ? std::calloc(nbytes, 1) : std::malloc(nbytes);
   if (block == nullptr) throw std::bad_alloc();
-  if (nbytes >= kHuge) advise(block, nbytes, Advice::kUseHugePages);
+  prefer_huge_pages(block, nbytes);
   return block;
 }
 
@@ -56,6 +56,10 @@ std::shared_ptr<uint8_t> share_zeros(size_t nbytes) {
   }
 #endif
   return {allocate_zeros<uint8_t>(nbytes).release(), Free()};
+}
+
+void prefer_huge_pages(void* block, size_t nbytes) {
+  if (nbytes >= kHuge) advise(block, nbytes, Advice::kUseHugePages);
 }
 
 void release(Bytes& bytes) {

@@ -53,6 +53,9 @@ using AlignedVector = std::vector<T, LineAllocator<T>>;
 // Zeros for a result, on huge pages if there are enough of them.
 std::shared_ptr<uint8_t> share_zeros(size_t nbytes);
 
+// For memory that is about to be written for the first time. Does nothing to a small block.
+void prefer_huge_pages(void* block, size_t nbytes);
+
 // Empties `bytes` and hands its pages to the system at once, which `free` would not do.
 void release(Bytes& bytes);
 

@@ -16,7 +16,9 @@ uint64_t Tensor::size() const {
   return count;
 }
 
-uint64_t Tensor::nbytes() const { return size() * size_of(dtype); }
+uint64_t Tensor::nbytes() const {
+  return (positions ? positions->size() : size()) * size_of(dtype);
+}
 
 bool is_possible(DType dtype, const Shape& shape) {
   uint64_t room = ((uint64_t{1} << 62) - 1) / size_of(dtype);
@@ -34,13 +36,23 @@ Tensors checked(const Tensors& tensors) {
     };
     if (!is_utf8(tensor.name)) refuse("has a name that is not UTF-8");
     if (!is_possible(tensor.dtype, tensor.shape)) refuse("has too many axes or elements");
-    if (tensor.data == nullptr && tensor.size() != 0) refuse("has no data");
-    if (!tensor.strides.empty() && tensor.strides.size() != tensor.shape.size()) {
+    if (tensor.data == nullptr && tensor.nbytes() != 0) refuse("has no data");
+    if (!tensor.strides.empty() && tensor.strides.size() != stored_part(tensor).shape.size()) {
       refuse("needs one stride for each axis, or none");
+    }
+    if (const auto& at = tensor.positions; at && !at->empty()) {
+      if (std::ranges::adjacent_find(*at, std::greater_equal()) != at->end())
+        refuse("has positions that do not ascend strictly");
+      if (at->back() >= tensor.size()) refuse("has a position outside its shape");
     }
   }
   index_names(named);
   return named;
+}
+
+Tensor stored_part(const Tensor& tensor) {
+  if (!tensor.positions) return tensor;
+  return {tensor.name, tensor.dtype, {tensor.positions->size()}, tensor.data, tensor.strides};
 }
 
 NameIndex index_names(const Tensors& tensors) {
@@ -71,7 +83,8 @@ Tensors allocate_tensors(Tensors like) {
   };
 
   for (Tensor& tensor : like.items) {
-    tensor = {like.is_list ? "" : std::move(tensor.name), tensor.dtype, std::move(tensor.shape)};
+    if (like.is_list) tensor.name.clear();
+    tensor.strides.clear();
     if (tensor.nbytes() < kSmallest || tensor.nbytes() >= kSlab) {
       tensor.owner = share_zeros(tensor.nbytes());
       tensor.data = tensor.owner.get();

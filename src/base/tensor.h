@@ -21,11 +21,14 @@ bool is_possible(DType dtype, const Shape& shape);
 // the public API can go by name. Throws Error if a view is invalid or a name comes twice.
 Tensors checked(const Tensors& tensors);
 
+// A sparse tensor's elements as a vector. Any other tensor as it is.
+Tensor stored_part(const Tensor& tensor);
+
 using NameIndex = std::unordered_map<std::string, size_t>;
 NameIndex index_names(const Tensors& tensors);
 
 // Turns names, dtypes and shapes into a result for the caller: row-major tensors of zeros that own
-// their memory, with no names if they are a list.
+// their memory, with no names if they are a list. Sparse ones keep their positions.
 Tensors allocate_tensors(Tensors like);
 
 // Where value `position` lies in a tensor from `allocate_tensors`.

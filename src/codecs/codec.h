@@ -19,6 +19,7 @@ struct Changes {
   const size_t* positions;  // in the tensor
   const void* values;
   const void* base;
+  bool are_listed = false;  // the sender picked each, even one that it leaves as the base
 };
 
 // Where a decoder delivers one tile, in the tensor's dtype. The tile comes either as runs that
@@ -47,12 +48,31 @@ class Codec {
 };
 
 // Permanent. 0 is taken: it marks a tied entry.
-enum class CodecId : uint8_t { kLossless = 1, kAuto = 2, kRelative = 3, kLowRank = 4 };
+enum class CodecId : uint8_t {
+  kLossless = 1,
+  kAuto = 2,
+  kRelative = 3,
+  kLowRank = 4,
+  kSparse = 5,
+  kRaw = 6,
+  kFp16 = 7,
+  kBf16 = 8,
+  kMeanStd16 = 9,
+  kUniform8 = 10,
+  kQuantile8 = 11,
+  kBlockwise8 = 12,
+  kSignSplit8 = 13,
+  kExp8 = 14,
+};
+
+class ValueCodec;
 
 struct CodecRow {
   CodecId id;
   std::string_view name;
+  // It has one of these: it codes tile by tile, or gives each value a code of one size.
   const Codec& (*codec)();
+  const ValueCodec& (*value_codec)();
   bool lossy;             // if so, it takes finite floating-point values only
   bool factored = false;  // two factors come before the tiles, and their product adds to the base
 };

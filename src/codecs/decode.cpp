@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/dtype.h"
+#include "codecs/named/payload.h"
 
 namespace shoestring {
 namespace {
@@ -55,17 +56,26 @@ class MemorySink final : public Sink {
 
 }  // namespace
 
+void decode_tile(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile,
+                 Sink& sink) {
+  if (reference.named) {
+    reference.named->decode(reference, tile, sink);
+  } else {
+    find_codec(codec).codec().decode(bytes, reference, tile, sink);
+  }
+}
+
 void decode_into(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile,
                  void* tensor) {
   MemorySink sink(reference, tile, Placement::kInTensor, tensor);
-  find_codec(codec).codec().decode(bytes, reference, tile, sink);
+  decode_tile(codec, bytes, reference, tile, sink);
 }
 
 DecodedTile::DecodedTile(CodecId codec, ByteSpan bytes, const Reference& reference,
                          const Tile& tile)
     : size_(size_of(reference.dtype)), values_(allocate<uint8_t>(tile.count * size_)) {
   MemorySink sink(reference, tile, Placement::kAlone, values_.get());
-  find_codec(codec).codec().decode(bytes, reference, tile, sink);
+  decode_tile(codec, bytes, reference, tile, sink);
 }
 
 }  // namespace shoestring

@@ -8,6 +8,10 @@
 
 namespace shoestring {
 
+// Takes untrusted bytes, and throws CorruptPacket or Unsupported.
+void decode_tile(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile,
+                 Sink& sink);
+
 // Writes the tile to its place in the row-major `tensor`, which starts as zeros if there is no
 // base.
 void decode_into(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile,

@@ -10,6 +10,7 @@
 
 namespace shoestring {
 
+struct NamedValues;
 class Product;
 
 // What both ends know about a tensor before its values are coded.
@@ -18,6 +19,8 @@ struct Reference {
   Values base{};
   bool nonnegative = false;                  // the decoded tensor has no value below zero
   std::shared_ptr<const Product> product{};  // the auto codec counts its levels from base + this
+  std::shared_ptr<const NamedValues>
+      named{};  // for a named codec, whose tiles have no bytes of their own
 };
 
 struct Update {

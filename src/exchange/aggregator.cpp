@@ -6,6 +6,7 @@
 
 #include "base/parallel.h"
 #include "base/text.h"
+#include "exchange/extra_means.h"
 #include "exchange/mean.h"
 #include "exchange/staged_tile.h"
 #include "packet/read.h"
@@ -111,6 +112,7 @@ struct Aggregator::State {
   std::vector<Account> accounts;
   NameIndex names;
   double total_weight = 0;
+  ExtraMeans extras;
   Stage stage;
   std::mutex mutex;
 };
@@ -138,7 +140,7 @@ void Aggregator::add(ByteSpan packet, double weight) {
   Packet read = read_packet(packet);
   state.admit(read);
 
-  const std::vector<CodedTile> tiles = open_tiles(read, state.options.threads);
+  const std::vector<CodedTile> tiles = open_tiles(read, SparseTiles::kDense, state.options.threads);
   std::vector<StagedTile> staged(tiles.size());
   state.stage.reset(values_in(tiles));
   for_each_tile(read, tiles, state.options.threads, [&](size_t i) {
@@ -151,8 +153,14 @@ void Aggregator::add(ByteSpan packet, double weight) {
   for_each_tile(read, tiles, state.options.threads, [&](size_t i) {
     staged[i].count(read.entries[tiles[i].entry], tiles[i], *means[tiles[i].entry]);
   });
+  state.extras.add(read.header.extras, weight);
   state.is_list = read.header.is_list;
   state.total_weight += weight;
+}
+
+Extras Aggregator::extras() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->extras.means();
 }
 
 Tensors Aggregator::finish() const {

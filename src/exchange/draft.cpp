@@ -8,19 +8,21 @@
 #include "base/dtype.h"
 #include "base/memory.h"
 #include "base/parallel.h"
+#include "exchange/roles.h"
 
 namespace shoestring {
 
 Draft::Draft(Entry entry, Update update)
     : CodedEntry{std::move(entry), {}},
       update(std::move(update)),
-      tiling(this->entry.tensor.dtype, this->entry.tensor.shape) {
+      tiling(this->entry.tensor.dtype, stored_part(this->entry.tensor).shape) {
   tiles.resize(tiling.size());
 }
 
 bool Draft::is_negotiable() const {
   // A scalar is a count or a coefficient, and costs a few bytes.
-  return is_float(update.reference.dtype) && update.finite && !entry.tensor.shape.empty();
+  return recipe.codec == CodecId::kAuto && is_float(update.reference.dtype) && update.finite &&
+         !entry.tensor.shape.empty();
 }
 
 Draft Draft::uncoded() const {
@@ -40,6 +42,24 @@ void Draft::drop_factors() {
   release(factors);
   update.reference.product = nullptr;
   remainders.clear();
+}
+
+std::vector<Draft> draft_all(const Tensors& tensors, const std::optional<Base>& base,
+                             const Roles& roles, const Policy& policy) {
+  if (base) base->check_form(tensors.is_list);
+  const std::vector<Role> assigned = assign_roles(roles, tensors, base);
+  std::vector<Draft> drafts;
+  drafts.reserve(tensors.items.size());
+  for (const Tensor& tensor : tensors.items) {
+    const size_t position = drafts.size();
+    Entry entry{.tensor = tensor, .role = assigned[position]};
+    Update update{{value_type(tensor.dtype)}, Values(stored_part(tensor))};
+    if (base) entry.slot = base->match(tensor);
+    if (base && !tensor.positions) update.reference.base = Values((*base)[entry.slot]);
+    Draft& draft = drafts.emplace_back(std::move(entry), std::move(update));
+    draft.recipe = recipe_for(policy, draft.entry, position);
+  }
+  return drafts;
 }
 
 uint64_t cost_of(Drafts drafts) {

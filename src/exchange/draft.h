@@ -8,6 +8,7 @@
 
 #include "codecs/auto/forecast.h"
 #include "codecs/codec.h"
+#include "exchange/policy/rule.h"
 #include "packet/write.h"
 
 namespace shoestring {
@@ -27,7 +28,8 @@ struct Draft : CodedEntry {
   void drop_factors();
 
   Update update;
-  Tiling tiling;
+  Recipe recipe;
+  Tiling tiling;  // of the values that it stores
 
   bool was_signed = false;  // it has had negative values in earlier packets
 
@@ -40,6 +42,10 @@ struct Draft : CodedEntry {
   std::vector<Forecast> forecasts;   // one for each tile
   std::vector<Forecast> remainders;  // the same for what its factors leave, once that is surveyed
 };
+
+// One for each of `tensors`, which comes from `checked`. Throws WrongBase and Error.
+std::vector<Draft> draft_all(const Tensors& tensors, const std::optional<Base>& base,
+                             const Roles& roles, const Policy& policy);
 
 using Drafts = std::span<Draft* const>;
 

@@ -29,6 +29,8 @@ void for_each_difference(DType dtype, const void* values, const void* base, size
 // The weighted sum of differences from the base, in double.
 class Sums {
  public:
+  static constexpr bool kCountsSenders = false;
+
   explicit Sums(size_t count) : count_(count), sums_(allocate_zeros<double>(count)) {}
 
   void scale_weights(double factor) {
@@ -46,11 +48,13 @@ class Sums {
   Buffer<double> sums_;
 };
 
-// The mean difference among the senders that changed each value. It is kept as a running mean, so
-// that it and its weight together take no more room than a sum in double.
+// The mean difference among the senders that selected or changed each value. It is kept as a
+// running mean, so that it and its weight together take no more room than a sum in double.
 template <class Real>
 class ElementMeans {
  public:
+  static constexpr bool kCountsSenders = true;
+
   explicit ElementMeans(size_t count) : count_(count), elements_(allocate_zeros<Element>(count)) {}
 
   void scale_weights(double factor) {
@@ -59,7 +63,6 @@ class ElementMeans {
   }
 
   void add(size_t position, double difference, double weight) {
-    if (difference == 0) return;
     Element& element = elements_[position];
     const double total = element.weight + weight;
     element.mean = static_cast<Real>(element.mean + ((difference - element.mean) * weight / total));
@@ -118,6 +121,7 @@ class FloatMean final : public Mean {
   void add(const Run& run, const void* values, const void* base) override {
     const double weight = weights_.current();
     for_each_difference<Real>(dtype_, values, base, run.count, [&](size_t i, double difference) {
+      if (Differences::kCountsSenders && difference == 0) return;
       differences_.add(run.position + i, difference, weight);
     });
   }
@@ -128,6 +132,7 @@ class FloatMean final : public Mean {
     const double weight = weights_.current();
     for (size_t i = 0; i < moves.count; ++i) {
       if (i + kAhead < moves.count) differences_.prefetch(moves.positions[i + kAhead]);
+      if (Differences::kCountsSenders && moves.amounts[i] == 0 && !moves.are_listed) continue;
       differences_.add(moves.positions[i], moves.amounts[i], weight);
     }
   }
@@ -193,7 +198,7 @@ class IntegerMean final : public Mean {
     }
   }
 
-  // Scattered changes come from lossy codecs alone, which a packet may not use for integers.
+  // Scattered changes come for floats alone.
   void add(const Moves& /*moves*/) override {}
 
   bool finish(const Run& run, const void* base, double total_weight, void* out) const override {

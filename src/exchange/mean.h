@@ -14,6 +14,7 @@ struct Moves {
   size_t count = 0;
   size_t* positions = nullptr;
   double* amounts = nullptr;
+  bool are_listed = false;  // as for Changes
 };
 
 // Fills `moves`, which has room for as many as there are changes.

@@ -9,7 +9,7 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "exchange/cap.h"
-#include "exchange/roles.h"
+#include "exchange/named.h"
 #include "exchange/snr.h"
 #include "exchange/survey.h"
 #include "exchange/ties.h"
@@ -25,14 +25,22 @@ int count_budgets(const PackOptions& options) {
                          true));
 }
 
-[[noreturn]] void throw_too_small(uint64_t cap, uint64_t minimum, Drafts exact) {
+std::string why_fixed(const Draft& draft) {
+  if (draft.recipe.is_named() && !draft.entry.tensor.positions)
+    return "has the recipe " + quote(draft.recipe.text);
+  return draft.update.finite ? "must travel exactly"
+                             : "must travel exactly, as it or its base holds a NaN or an infinity";
+}
+
+[[noreturn]] void throw_too_small(uint64_t cap, uint64_t minimum, Drafts drafts) {
   std::string message = "a cap of " + std::to_string(cap) + " bytes is too small: ";
-  const auto cost = [](const Draft* draft) { return cost_of(draft->tiles); };
-  const auto largest = std::ranges::max_element(exact, {}, cost);
-  if (largest != exact.end() && cost(*largest) * 4 > minimum) {
-    message += "tensor " + quote((*largest)->entry.tensor.name) + " must travel exactly" +
-               ((*largest)->update.finite ? "" : ", as it or its base holds a NaN or an infinity") +
+  const auto cost = [](const Draft* draft) { return cost_of(*draft); };
+  const auto largest = std::ranges::max_element(drafts, {}, cost);
+  if (largest != drafts.end() && cost(*largest) * 4 > minimum) {
+    message += "tensor " + quote((*largest)->entry.tensor.name) + " " + why_fixed(**largest) +
                ", and takes " + std::to_string(cost(*largest)) + " bytes";
+  } else if (std::ranges::any_of(drafts, [](const Draft* draft) { return draft->reserved != 0; })) {
+    message += "the tensors that the policy does not leave to auto take more";
   } else {
     message += "headers, extras and exact tensors alone take more";
   }
@@ -56,31 +64,29 @@ void check_options(const PackOptions& options) {
 
 Packer::Packer(const Tensors& tensors, const std::optional<Base>& base, const PackOptions& options,
                std::span<const Residual* const> residuals)
-    : options_(options), header_{.is_list = tensors.is_list} {
-  if (base) {
-    base->check_form(tensors.is_list);
-    header_.base = base->id();
-  }
-  const std::vector<Role> roles = assign_roles(options.roles, tensors, base);
-  drafts_.reserve(tensors.items.size());
-  for (const Tensor& tensor : tensors.items) {
-    Entry entry{.tensor = tensor, .role = roles[drafts_.size()]};
-    Update update;
-    update.reference.dtype = value_type(tensor.dtype);
-    update.values = Values(tensor);
-    if (base) {
-      entry.slot = base->match(tensor);
-      update.reference.base = Values((*base)[entry.slot]);
-    }
-    const Residual* residual = residuals.empty() ? nullptr : residuals[drafts_.size()];
-    if (residual != nullptr && has_residual(entry)) update.residual = residual->values();
-    all_.push_back(&drafts_.emplace_back(std::move(entry), std::move(update)));
-    drafts_.back().was_signed = residual != nullptr && residual->is_signed;
+    : options_(options),
+      header_{.is_list = tensors.is_list},
+      drafts_(draft_all(tensors, base, options.roles, options.policy)),
+      owners_(owners_of(drafts_)) {
+  if (base) header_.base = base->id();
+  for (Draft& draft : drafts_) {
+    const Residual* residual = residuals.empty() ? nullptr : residuals[all_.size()];
+    if (residual != nullptr && has_residual(draft.entry))
+      draft.update.residual = residual->values();
+    draft.was_signed = residual != nullptr && residual->is_signed;
+    all_.push_back(&draft);
   }
   // A small model packs in a millisecond or two either way, and its bytes count the most.
   const bool hurried = values_in(all_) >= kLargeValues;
   for (Draft& draft : drafts_) draft.update.hurried = hurried;
   survey(all_, count_budgets(options) != 0, options.threads);
+  for (size_t i = 0; i < drafts_.size(); ++i) {
+    Draft& draft = drafts_[i];
+    if (draft.update.finite || draft.recipe.is_raw_whole() || draft.entry.tensor.positions)
+      continue;
+    draft.recipe = parse_recipe("lossless");
+    owners_[i] = i;
+  }
   tie_equal_drafts(all_);
 }
 
@@ -90,7 +96,7 @@ std::optional<uint64_t> Packer::cap() const {
   double elements = 0;
   for (const Draft& draft : drafts_) {
     nbytes += static_cast<double>(draft.entry.tensor.nbytes());
-    elements += static_cast<double>(draft.entry.tensor.size());
+    elements += static_cast<double>(stored_part(draft.entry.tensor).size());
   }
   const double cap = options_.ratio ? nbytes / *options_.ratio : elements * *options_.bits / 8;
   return static_cast<uint64_t>(std::min(cap, 0x1p62));
@@ -102,21 +108,22 @@ ByteSpan Packer::write(const Extras& extras, const PacketAllocator& allocate) {
   std::vector<Draft*> exact;
   std::vector<Draft*> negotiable;
   for (Draft* draft : all_) {
-    if (!draft->changed || draft->entry.tied_to) continue;
+    if (!draft->changed || draft->entry.tied_to || draft->recipe.is_named()) continue;
     (count_budgets(options_) != 0 && draft->is_negotiable() ? negotiable : exact).push_back(draft);
   }
+  const NamedDrafts named(all_, owners_, options_.threads);
   try_codec(exact, CodecId::kLossless, 1, UINT64_MAX, options_.threads);
 
   if (const std::optional<uint64_t> limit = cap()) {
     const uint64_t minimum = packet_size(header_, entries);
-    if (minimum > *limit) throw_too_small(*limit, minimum, exact);
+    if (minimum > *limit) throw_too_small(*limit, minimum, all_);
     fit_cap(negotiable, std::min(*limit - minimum, uint64_t{1} << 62), options_.effort,
             options_.threads);
     if (packet_size(header_, entries) > *limit) throw std::logic_error("a packet outgrew its cap");
   } else if (options_.snr) {
     fit_snr(negotiable, *options_.snr, options_.effort, options_.threads);
   }
-  return write_packet(header_, entries, allocate);
+  return write_packet(header_, entries, allocate, [&](auto rooms) { named.write(rooms); });
 }
 
 PacketAllocator resizing(Bytes& bytes) {

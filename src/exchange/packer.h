@@ -34,6 +34,7 @@ class Packer {
   const PackOptions& options_;
   Header header_;
   std::vector<Draft> drafts_;
+  std::vector<size_t> owners_;
   std::vector<Draft*> all_;
 };
 

@@ -30,7 +30,8 @@ void add_difference(DType dtype, const void* to, const void* from, size_t count,
 }  // namespace
 
 bool has_residual(const Entry& entry) {
-  return is_float(value_type(entry.tensor.dtype)) && !entry.is_statistic();
+  return is_float(value_type(entry.tensor.dtype)) && !entry.is_statistic() &&
+         !entry.tensor.positions && entry.codec != CodecId::kSparse;
 }
 
 Residual::Residual(const Tensor& like) : tensor_{like.name, like.dtype, like.shape} {}

@@ -14,6 +14,7 @@ namespace shoestring {
 
 // Running statistics have none. They are estimated afresh from the receiver's values, so the next
 // difference already holds what was missed, and counting it twice would drive variances to zero.
+// Nor do sparse tensors, which are exact and may be too large to hold densely.
 bool has_residual(const Entry& entry);
 
 // Kept as float32, or as float64 for a float64 tensor. Calls on different tiles may run at once.

@@ -45,20 +45,22 @@ void refuse_nonfinite(const Draft& draft) {
   }
 }
 
-// Whether an entry's change can be decoded without its base. The auto and lowrank codecs' can, to
-// within float32's rounding, unless the sum is rounded further, raised to zero, or replaced
+// Whether an entry's change can be decoded without its base. A sum of the base and a difference
+// can, to within float32's rounding, unless the sum is rounded further, raised to zero, or replaced
 // verbatim.
 bool speaks_for_itself(const ReadEntry& entry, std::span<const CodedTile> tiles) {
   if (!entry.reference.base.present()) return true;
   if (entry.codec == CodecId::kLossless) return entry.tiles.empty();
-  return entry.codec != CodecId::kRelative && size_of(entry.reference.dtype) >= 4 &&
-         !entry.nonnegative && std::ranges::none_of(tiles, has_verbatim_values, &CodedTile::bytes);
+  return entry.codec != CodecId::kRelative && entry.codec != CodecId::kRaw &&
+         size_of(entry.reference.dtype) >= 4 && !entry.nonnegative &&
+         std::ranges::none_of(tiles, has_verbatim_values, &CodedTile::bytes);
 }
 
 // Moves what the packet lacks into the residuals. It goes by the packet's own bytes, so the
 // residuals are true to what a receiver decodes, rounding included.
 Receipt settle(SenderState& state, Packet& packet, std::span<const Draft> drafts) {
-  const std::vector<CodedTile> tiles = open_tiles(packet, state.options.threads);
+  const std::vector<CodedTile> tiles =
+      open_tiles(packet, SparseTiles::kNone, state.options.threads);
   Receipt receipt;
   auto next_tile = tiles.begin();
   for (size_t i = 0; i < drafts.size(); ++i) {
@@ -66,12 +68,13 @@ Receipt settle(SenderState& state, Packet& packet, std::span<const Draft> drafts
     const auto [name, is_new] = state.names.try_emplace(entry.tensor.name, state.residuals.size());
     if (is_new) state.residuals.emplace_back(entry.tensor);
     Receipt::Item& item = receipt.items.emplace_back(Receipt::Item{name->second});
-    const std::span own_tiles(next_tile, drafts[i].tiling.size());
+    const std::span own_tiles(next_tile,
+                              entry.codec == CodecId::kSparse ? 0 : drafts[i].tiling.size());
     next_tile += std::ssize(own_tiles);
     if (!has_residual(entry)) continue;
     Residual& residual = state.residuals[item.residual];
     if (drafts[i].update.finite) residual.is_signed = !entry.nonnegative;
-    if (entry.codec != CodecId::kLossless) residual.open();
+    if (find_codec(entry.codec).lossy || entry.head.selection != Selection::kAll) residual.open();
     if (!speaks_for_itself(entry, own_tiles)) item.changes.resize(own_tiles.size());
   }
 
@@ -113,7 +116,7 @@ void give_back(SenderState& state, Packet& packet, const Receipt& receipt) {
   describe_entries(packet, [&](size_t i) -> const Tensor& {
     return state.residuals[receipt.items[i].residual].tensor();
   });
-  std::vector<CodedTile> tiles = open_tiles(packet, state.options.threads);
+  std::vector<CodedTile> tiles = open_tiles(packet, SparseTiles::kNone, state.options.threads);
   for (CodedTile& coded : tiles) {
     const Receipt::Item& item = receipt.items[coded.entry];
     if (item.changes.empty()) continue;
@@ -124,7 +127,8 @@ void give_back(SenderState& state, Packet& packet, const Receipt& receipt) {
   }
   std::erase_if(tiles, [&](const CodedTile& coded) {
     const ReadEntry& entry = packet.entries[coded.entry];
-    return (coded.bytes.empty() && !entry.reference.product) || !has_residual(entry);
+    return (coded.bytes.empty() && !entry.reference.product && !entry.reference.named) ||
+           !has_residual(entry);
   });
 
   // A loaded receipt is untrusted, so every tile is tried before any counts.

@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "codecs/arithmetic.h"
+#include "exchange/policy/saved.h"
 #include "packet/envelope.h"
 #include "packet/fields.h"
 
@@ -34,6 +35,7 @@ void write_options(ByteWriter& out, const PackOptions& options) {
     out.byte(kNone);
   }
   out.byte(static_cast<uint8_t>(options.effort));
+  write_policy(out, options.policy);
 
   if (const auto* role = std::get_if<Role>(&options.roles)) {
     out.varint(1 + static_cast<uint64_t>(*role));
@@ -57,6 +59,7 @@ PackOptions read_options(ByteReader& in) {
   if (budget == kSnr) options.snr = in.fixed<double>();
   options.effort = static_cast<Effort>(in.byte());
   if (options.effort > Effort::kFast) throw_newer("an unknown effort");
+  options.policy = read_policy(in);
 
   if (const uint64_t role = in.varint(); role != 0) {
     options.roles = read_role(role - 1);

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "base/dtype.h"
+#include "codecs/decode.h"
 #include "exchange/finite.h"
 
 namespace shoestring {
@@ -28,7 +29,7 @@ class Counter final : public Sink {
   void change(const Changes& changes) override {
     std::array<size_t, kBlock> positions;
     std::array<double, kBlock> amounts;
-    const Moves moves{changes.count, positions.data(), amounts.data()};
+    const Moves moves{changes.count, positions.data(), amounts.data(), changes.are_listed};
     take_moves(reference_.dtype, changes, moves);
     mean_.add(moves);
   }
@@ -80,7 +81,8 @@ class StagedTile::Checker final : public Sink {
   void change(const Changes& changes) override {
     check(changes.values, changes.base, changes.count);
     if (!tile_.is_kept_) return;
-    const Moves room = stage_.take(changes.count);
+    Moves room = stage_.take(changes.count);
+    room.are_listed = changes.are_listed;
     tile_.is_kept_ = room.count != 0;
     if (!tile_.is_kept_) return;
     take_moves(dtype_, changes, room);
@@ -106,7 +108,7 @@ void StagedTile::check(const ReadEntry& entry, const CodedTile& coded, Stage& st
   // A product is finite, and the sum is kept so, so there is no need to work it out twice.
   Reference plain = entry.reference;
   plain.product = nullptr;
-  find_codec(entry.codec).codec().decode(coded.bytes, plain, coded.tile, checker);
+  decode_tile(entry.codec, coded.bytes, plain, coded.tile, checker);
 }
 
 void StagedTile::count(const ReadEntry& entry, const CodedTile& coded, Mean& mean) const {
@@ -115,7 +117,7 @@ void StagedTile::count(const ReadEntry& entry, const CodedTile& coded, Mean& mea
     return;
   }
   Counter counter(entry.reference, coded.tile, mean);
-  find_codec(entry.codec).codec().decode(coded.bytes, entry.reference, coded.tile, counter);
+  decode_tile(entry.codec, coded.bytes, entry.reference, coded.tile, counter);
 }
 
 }  // namespace shoestring

@@ -57,7 +57,7 @@ Findings survey_part(const Part& part, bool for_budget) {
   const Update& update = part.draft->update;
   const DType dtype = update.reference.dtype;
   const Tile tile = part.tile();
-  for_budget = for_budget && is_float(dtype);
+  for_budget = for_budget && is_float(dtype) && part.draft->recipe.codec == CodecId::kAuto;
 
   Findings found;
   Sampler<Real> sampler(dtype, tile, for_budget);

@@ -31,7 +31,9 @@ bool equal(const Draft& one, const Draft& other) {
   const size_t count = one.tiling.values();
   const DType dtype = one.update.reference.dtype;
   const size_t real_size = with_real(dtype, [](auto real) { return sizeof(real); });
-  return one.entry.nonnegative == other.entry.nonnegative &&
+  return one.recipe.text == other.recipe.text && one.recipe.owner == other.recipe.owner &&
+         one.recipe.indices == other.recipe.indices &&
+         one.entry.nonnegative == other.entry.nonnegative &&
          equal(one.update.values, other.update.values, count, size_of(dtype)) &&
          equal(one.update.reference.base, other.update.reference.base, count, size_of(dtype)) &&
          equal(one.update.residual, other.update.residual, count, real_size);
@@ -55,7 +57,7 @@ void tie_equal_drafts(Drafts drafts) {
   std::map<decltype(signature(*drafts[0])), std::vector<size_t>> seen;
   for (size_t index = 0; index < drafts.size(); ++index) {
     Draft& draft = *drafts[index];
-    if (!draft.changed) continue;
+    if (!draft.changed || draft.entry.tensor.positions) continue;
     std::vector<size_t>& candidates = seen[signature(draft)];
     const auto twin = std::ranges::find_if(
         candidates, [&](size_t candidate) { return equal(*drafts[candidate], draft); });

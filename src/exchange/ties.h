@@ -5,8 +5,9 @@
 
 namespace shoestring {
 
-// Ties each changed draft to an earlier one with the same values, base and residual. It goes by
-// content, because tied weights lose their shared memory in files, copies and device transfers.
+// Ties each changed draft to an earlier one with the same values, base, residual and recipe. It
+// goes by content, because tied weights lose their shared memory in files, copies and device
+// transfers.
 void tie_equal_drafts(Drafts drafts);
 
 }  // namespace shoestring

@@ -1,7 +1,9 @@
-// Highway's own conversions truncate or differ by target, so these work on the bits.
+// Highway's own conversions truncate or differ by target, so these work on the bits. Only AVX2's
+// instructions for float16 are known to agree.
 #include "kernels/convert.h"
 
 #include <bit>
+#include <cfloat>
 #include <cstdint>
 
 #include "base/bytes.h"
@@ -54,6 +56,8 @@ HWY_BEFORE_NAMESPACE();
 namespace shoestring::HWY_NAMESPACE {
 namespace {
 
+[[maybe_unused]] constexpr hn::Rebind<hwy::float16_t, decltype(kF32)> kF16;
+
 HWY_INLINE VecI32 widen_lanes(const Narrow& type, VecI32 code) {
   const auto sign_mask = hn::Set(kI32, 1 << type.sign_shift);
   const auto magic = hn::Set(kI32, type.magic);
@@ -85,6 +89,15 @@ template <class Word>
 void widen_words(DType dtype, const Word* in, size_t count, float* out) {
   const Narrow type(dtype);
   size_t i = 0;
+#if HWY_TARGET == HWY_AVX2 && !defined(HWY_DISABLE_F16C)
+  for (; dtype == DType::kFloat16 && i + kLanes <= count; i += kLanes) {
+    const auto value =
+        hn::PromoteTo(kF32, hn::LoadU(kF16, reinterpret_cast<const hwy::float16_t*>(in + i)));
+    const auto is_finite = hn::Abs(value) <= hn::Set(kF32, FLT_MAX);
+    hn::StoreU(hn::IfThenElse(is_finite, value, hn::BitCast(kF32, hn::Set(kI32, kNanBits))), kF32,
+               out + i);
+  }
+#endif
   for (; i + kLanes <= count; i += kLanes) {
     const auto code = load_words(in + i);
     const auto bits = dtype == DType::kBFloat16 ? hn::ShiftLeft<16>(code) : widen_lanes(type, code);
@@ -97,6 +110,12 @@ template <class Word>
 void narrow_words(DType dtype, const float* in, size_t count, Word* out) {
   const Narrow type(dtype);
   size_t i = 0;
+#if HWY_TARGET == HWY_AVX2 && !defined(HWY_DISABLE_F16C)
+  for (; dtype == DType::kFloat16 && i + kLanes <= count; i += kLanes) {
+    hn::StoreU(hn::DemoteTo(kF16, hn::LoadU(kF32, in + i)), kF16,
+               reinterpret_cast<hwy::float16_t*>(out + i));
+  }
+#endif
   for (; i + kLanes <= count; i += kLanes) {
     store_words(narrow_lanes(type, hn::LoadU(kF32, in + i)), out + i);
   }

@@ -1,4 +1,4 @@
-// Floats of 8 and 16 bits to float32 and back.
+// Floats of 8 and 16 bits to float32 and back. They need no alignment.
 #pragma once
 
 #include <cstddef>

@@ -7,6 +7,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/difference.cpp"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -19,11 +20,15 @@ namespace {
 Scan scan_floats(const float* values, const float* base, size_t count) {
   // Magnitudes are compared as integers, among which infinities and NaNs are the largest.
   constexpr auto kMaxBits = std::bit_cast<int32_t>(FLT_MAX);
+  constexpr size_t kAhead = 1024;
   auto peak = hn::Zero(kI32);
   auto largest = hn::Zero(kI32);
   auto negative = hn::Zero(kF32);
   size_t i = 0;
   for (; i + kLanes <= count; i += kLanes) {
+    // The hardware does not look past the end of a page, and this is the first pass over memory.
+    hwy::Prefetch(values + i + kAhead);
+    hwy::Prefetch(base + i + kAhead);
     const auto value = hn::LoadU(kF32, values + i);
     const auto origin = hn::LoadU(kF32, base + i);
     peak = hn::Max(peak, magnitude_bits(value - origin));

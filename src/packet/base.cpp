@@ -39,7 +39,12 @@ Base::Base(const Tensors& tensors, int threads)
       return tensors_.items[index].name;
     });
   }
-  for (size_t slot = 0; slot < size(); ++slot) slots_.emplace((*this)[slot].name, slot);
+  for (size_t slot = 0; slot < size(); ++slot) {
+    const Tensor& tensor = (*this)[slot];
+    if (tensor.positions)
+      throw WrongBase("tensor " + quote(tensor.name) + " is sparse, but a base must be dense");
+    slots_.emplace(tensor.name, slot);
+  }
   id_ = identify(threads);
 }
 

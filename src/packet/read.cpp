@@ -41,7 +41,9 @@ ReadEntry read_entry(ByteReader& in, const Packet& packet, NameCode& names) {
     entry.codec = find_codec(codec).id;
     ByteReader payload(in.sized());
     if (find_codec(codec).factored) entry.factors = payload.sized();
-    entry.tiles = payload.raw(payload.remaining());
+    const bool is_named = find_codec(codec).value_codec != nullptr;
+    if (is_named) entry.head = read_head(payload);
+    (is_named ? entry.codes : entry.tiles) = payload.raw(payload.remaining());
   } else {
     const uint64_t source = in.varint();
     if (source >= packet.entries.size()) throw_malformed("an entry is tied to a later one");
@@ -49,6 +51,7 @@ ReadEntry read_entry(ByteReader& in, const Packet& packet, NameCode& names) {
     entry.codec = packet.entries[source].codec;
     entry.factors = packet.entries[source].factors;
     entry.tiles = packet.entries[source].tiles;
+    entry.head = packet.entries[source].head;
   }
   entry.nbytes = remaining - in.remaining();
   return entry;
@@ -71,6 +74,20 @@ void complete(Packet& packet) {
     if (tensor.size() == 0 && (!entry.tiles.empty() || find_codec(entry.codec).factored)) {
       refuse("is empty, but has values");
     }
+    if (entry.codec == CodecId::kSparse &&
+        (entry.tied_to || entry.head.selection != Selection::kIndices)) {
+      refuse("is sparse, but has no indices of its own");
+    }
+    if (entry.head.selection == Selection::kLike) {
+      const ReadEntry* owner =
+          entry.head.owner < packet.entries.size() ? &packet.entries[entry.head.owner] : nullptr;
+      if (owner == nullptr || !owner->head.has_indices() || owner->tied_to ||
+          owner->codec == CodecId::kSparse ||
+          count_values(owner->tensor.dtype, owner->tensor.shape) !=
+              count_values(tensor.dtype, tensor.shape)) {
+        refuse("takes its indices from an entry that has none for it");
+      }
+    }
     if (entry.tied_to) {
       const Tensor& source = packet.entries[*entry.tied_to].tensor;
       if (source.dtype != tensor.dtype || source.shape != tensor.shape) {
@@ -88,23 +105,47 @@ void naming(const Entry& entry, const std::function<void()>& read) {
   }
 }
 
-void open_factors(Packet& packet, int threads) {
-  std::vector<ReadEntry*> factored;
-  uint64_t values = 0;
-  for (ReadEntry& entry : packet.entries) {
-    if (!find_codec(entry.codec).factored || entry.tied_to) continue;
-    factored.push_back(&entry);
-    values += entry.tensor.size();
+std::shared_ptr<const Positions> positions_of(const Packet& packet, const ReadEntry& entry) {
+  const Head& head = entry.head;
+  const Tensor& tensor = entry.tensor;
+  if (head.selection == Selection::kAll) return nullptr;
+  if (head.selection == Selection::kLike)
+    return packet.entries[head.owner].reference.named->positions;
+  return std::make_shared<const Positions>(
+      entry.codec == CodecId::kSparse
+          ? value_positions(tensor.dtype, head.code.read(head.indices, head.count, tensor.size()))
+          : head.code.read(head.indices, head.count, count_values(tensor.dtype, tensor.shape)));
+}
+
+void open_entry(const Packet& packet, ReadEntry& entry) {
+  const CodecRow& codec = find_codec(entry.codec);
+  if (codec.factored) {
+    entry.reference.product =
+        decode_factors(entry.factors, Tiling(entry.tensor.dtype, entry.tensor.shape));
+  } else if (codec.value_codec != nullptr) {
+    entry.reference.named = std::make_shared<const NamedValues>(open_values(
+        codec, entry.tensor, entry.head.variant, positions_of(packet, entry), entry.codes));
   }
-  parallel_for(factored.size(), threads_for(values, threads), [&](size_t i) {
-    ReadEntry& entry = *factored[i];
-    naming(entry, [&] {
-      entry.reference.product =
-          decode_factors(entry.factors, Tiling(entry.tensor.dtype, entry.tensor.shape));
-    });
-  });
+}
+
+// Entries that borrow indices come second, and tied ones last.
+void open_entries(Packet& packet, int threads) {
+  uint64_t bytes = 0;
+  for (const ReadEntry& entry : packet.entries)
+    bytes += entry.factors.size() + entry.head.indices.size();
+  for (const bool borrows : {false, true}) {
+    parallel_for(packet.entries.size(), borrows ? 1 : threads_for(8 * bytes, threads),
+                 [&](size_t i) {
+                   ReadEntry& entry = packet.entries[i];
+                   if (entry.tied_to || (entry.head.selection == Selection::kLike) != borrows)
+                     return;
+                   naming(entry, [&] { open_entry(packet, entry); });
+                 });
+  }
   for (ReadEntry& entry : packet.entries) {
-    if (entry.tied_to) entry.reference.product = packet.entries[*entry.tied_to].reference.product;
+    if (!entry.tied_to) continue;
+    entry.reference.product = packet.entries[*entry.tied_to].reference.product;
+    entry.reference.named = packet.entries[*entry.tied_to].reference.named;
   }
 }
 
@@ -158,11 +199,12 @@ void check_decoded_size(double nbytes, uint64_t limit) {
                     std::to_string(limit) + "; raise max_decoded_bytes if you trust the packet");
 }
 
-std::vector<CodedTile> open_tiles(Packet& packet, int threads) {
-  open_factors(packet, threads);
+std::vector<CodedTile> open_tiles(Packet& packet, SparseTiles sparse, int threads) {
+  open_entries(packet, threads);
   std::vector<CodedTile> tiles;
   for (size_t index = 0; index < packet.entries.size(); ++index) {
     const ReadEntry& entry = packet.entries[index];
+    if (entry.codec == CodecId::kSparse && sparse == SparseTiles::kNone) continue;
     const Tiling tiling(entry.tensor.dtype, entry.tensor.shape);
     ByteReader in(entry.tiles);
     for (size_t i = 0; i < tiling.size(); ++i) {

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "codecs/named/payload.h"
 #include "codecs/tiling.h"
 #include "codecs/update.h"
 #include "packet/packet.h"
@@ -16,6 +17,8 @@ namespace shoestring {
 struct ReadEntry : Entry {
   ByteSpan factors{};
   ByteSpan tiles{};
+  Head head{};  // for a named codec, with the rest of the payload in `codes`
+  ByteSpan codes{};
   uint64_t nbytes = 0;  // with its header
   Reference reference{};
 };
@@ -46,8 +49,12 @@ struct CodedTile {
   ByteSpan bytes;
 };
 
-// Every tile of a bound packet, in order. Decodes the factors, which tiles need, into the entries.
-std::vector<CodedTile> open_tiles(Packet& packet, int threads);
+// Whether a sparse entry has no tiles, or those of the dense tensor that it stands for.
+enum class SparseTiles : uint8_t { kNone, kDense };
+
+// Every tile of a bound packet, in order. Decodes what they need, such as factors and indices, into
+// the entries' references.
+std::vector<CodedTile> open_tiles(Packet& packet, SparseTiles sparse, int threads);
 
 uint64_t values_in(std::span<const CodedTile> tiles);
 

@@ -1,6 +1,7 @@
 #include "packet/write.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/memory.h"
 #include "packet/fields.h"
@@ -20,6 +21,12 @@ uint64_t size_of(std::span<const Bytes> tiles) {
 uint64_t payload_size(std::span<const Bytes> tiles, ByteSpan factors) {
   return size_of(tiles) + (factors.empty() ? 0 : varint_size(factors.size()) + factors.size());
 }
+
+uint64_t payload_size(const CodedEntry& coded) {
+  return coded.head.size() + coded.reserved + payload_size(coded.tiles, coded.factors);
+}
+
+uint64_t cost_of_payload(uint64_t size) { return size + varint_size(size) - varint_size(0); }
 
 void write_header(ByteWriter& out, const Header& header) {
   kPacketEnvelope.begin(out);
@@ -43,9 +50,11 @@ void write_entry(ByteWriter& out, const Header& header, const Entry& entry, Name
              static_cast<uint64_t>(entry.role));
 }
 
-// Hands `emit` each piece of the packet in order, up to the checksum.
-template <class Emit>
-void walk(const Header& header, std::span<CodedEntry* const> entries, const Emit& emit) {
+// Hands `emit` each piece of the packet in order, up to the checksum, and `reserve` each entry's
+// index where its reserved bytes come.
+template <class Emit, class Reserve>
+void walk(const Header& header, std::span<CodedEntry* const> entries, const Emit& emit,
+          const Reserve& reserve) {
   ByteWriter framing;
   const auto flush = [&] {
     Bytes bytes = framing.take();
@@ -54,13 +63,19 @@ void walk(const Header& header, std::span<CodedEntry* const> entries, const Emit
   write_header(framing, header);
   framing.varint(entries.size());
   NameCode names;
-  for (CodedEntry* coded : entries) {
+  for (size_t index = 0; index < entries.size(); ++index) {
+    CodedEntry* coded = entries[index];
     write_entry(framing, header, coded->entry, names);
     if (coded->entry.tied_to) {
       framing.varint(*coded->entry.tied_to);
       continue;
     }
-    framing.varint(payload_size(coded->tiles, coded->factors));
+    framing.varint(payload_size(*coded));
+    if (!coded->head.empty() || coded->reserved != 0) {
+      flush();
+      emit(coded->head);
+      reserve(index);
+    }
     if (!coded->factors.empty()) {
       framing.varint(coded->factors.size());
       flush();
@@ -79,27 +94,37 @@ void walk(const Header& header, std::span<CodedEntry* const> entries, const Emit
 }  // namespace
 
 uint64_t cost_of(std::span<const Bytes> tiles, ByteSpan factors) {
-  const uint64_t size = payload_size(tiles, factors);
-  return size + varint_size(size) - varint_size(0);
+  return cost_of_payload(payload_size(tiles, factors));
 }
+
+uint64_t cost_of(const CodedEntry& coded) { return cost_of_payload(payload_size(coded)); }
 
 uint64_t packet_size(const Header& header, std::span<CodedEntry* const> entries) {
   uint64_t size = kChecksumSize;
-  walk(header, entries, [&](const Bytes& piece) { size += piece.size(); });
+  walk(
+      header, entries, [&](const Bytes& piece) { size += piece.size(); },
+      [&](size_t index) { size += entries[index]->reserved; });
   return size;
 }
 
 ByteSpan write_packet(const Header& header, std::span<CodedEntry* const> entries,
-                      const PacketAllocator& allocate) {
+                      const PacketAllocator& allocate,
+                      const std::function<void(std::span<uint8_t* const>)>& fill) {
   const uint64_t size = packet_size(header, entries);
   const std::span<uint8_t> packet = allocate(size);
   if (packet.size() != size)
     throw Error("the allocator must return as many bytes as it is asked for");
-  auto next = packet.begin();
-  walk(header, entries, [&](Bytes& piece) {
-    next = std::ranges::copy(piece, next).out;
-    release(piece);
-  });
+  prefer_huge_pages(packet.data(), packet.size());
+  uint8_t* next = packet.data();
+  std::vector<uint8_t*> rooms(entries.size());
+  walk(
+      header, entries,
+      [&](Bytes& piece) {
+        next = std::ranges::copy(piece, next).out;
+        release(piece);
+      },
+      [&](size_t index) { rooms[index] = std::exchange(next, next + entries[index]->reserved); });
+  fill(rooms);
   seal(packet);
   return packet;
 }

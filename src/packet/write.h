@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -14,17 +15,23 @@ struct CodedEntry {
   Entry entry;
   std::vector<Bytes> tiles;  // one for each tile; ignored if the entry is tied
   Bytes factors{};           // if its codec has them
+  // A named codec's payload is this head, and so many bytes that are written in place.
+  Bytes head{};
+  uint64_t reserved = 0;
 };
 
 // What these tiles, and any factors, add to a packet, compared with empty ones.
 uint64_t cost_of(std::span<const Bytes> tiles, ByteSpan factors = {});
-inline uint64_t cost_of(const CodedEntry& coded) { return cost_of(coded.tiles, coded.factors); }
+uint64_t cost_of(const CodedEntry& coded);
 
-// The size of the packet as its entries stand. It does not depend on their codecs.
+// The size of the packet as its entries stand. Which of the codecs of tiles they have does not
+// count.
 uint64_t packet_size(const Header& header, std::span<CodedEntry* const> entries);
 
-// Frees each tile once it is copied, so that the packet is never in memory twice.
+// Frees each tile once it is copied, so that the packet is never in memory twice. `fill` is given
+// where each entry's reserved bytes lie.
 ByteSpan write_packet(const Header& header, std::span<CodedEntry* const> entries,
-                      const PacketAllocator& allocate);
+                      const PacketAllocator& allocate,
+                      const std::function<void(std::span<uint8_t* const>)>& fill);
 
 }  // namespace shoestring

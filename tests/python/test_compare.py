@@ -70,7 +70,7 @@ def test_an_unchanged_model_is_exact_at_every_budget(run):
     safetensors.numpy.save_file(
         {"w": normal(0, 300, 300, dtype=ml_dtypes.bfloat16)}, "a.safetensors"
     )
-    assert run("compare a.safetensors --base a.safetensors").count("exact") == 11
+    assert run("compare a.safetensors --base a.safetensors").count("exact") == 22
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def test_300_times_fewer_bytes_lose_at_most_a_point(tmp_path):
     plain, packed = map(float, re.findall(r"([\d.]+)%", done.stdout))
     assert plain > 80
     assert plain - packed <= 1.0
-    assert "300x fewer bytes" in done.stdout
+    assert int(re.findall(r"(\d+)x fewer bytes", done.stdout)[0]) >= 300
     assert "round 30" in done.stderr
     assert (tmp_path / "shoestring-demo.png").read_bytes().startswith(b"\x89PNG")
 

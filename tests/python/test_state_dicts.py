@@ -201,7 +201,6 @@ def test_anything_with_dlpack_is_an_array():
         (np.ma.masked_all(2), "masked"),
         (None, "NoneType"),
         ({"nested": 1}, "dict"),
-        (torch.ones(2).to_sparse(), "to_dense"),
         (torch.ones(2, device="meta"), "no values"),
     ],
 )
@@ -220,7 +219,9 @@ def test_other_threads_run_meanwhile():
     new = {"w": normal(0, 2000, 2000)}
     packets = []
     worker = threading.Thread(target=lambda: packets.append(shoestring._core.pack(*arguments)))
-    options = shoestring._core.PackOptions(None, None, None, 40.0, "fast", {}, 1)
+    options = shoestring._core.PackOptions(
+        None, None, None, 40.0, "fast", {}, shoestring._core.Policy("auto"), 1
+    )
     arguments = (shoestring._arrays.to_core(new), None, options, {})
     # With no forced switches, this thread can only go on early if the call lets go of the GIL.
     interval = sys.getswitchinterval()

@@ -12,6 +12,7 @@ from shoestring._cli.comparison import Comparison
 from shoestring._cli.models import read_base, read_model
 from shoestring._cli.options import PATH, about, base_option, threads_option
 from shoestring._cli.plots import check_plot_output, plot_option, save_plot
+from shoestring._cli.policies import read_policy
 from shoestring._cli.quantities import Ratio, format_size
 from shoestring._cli.terminal import printable, steps
 from shoestring._compare import trials
@@ -56,6 +57,13 @@ _USUAL_RATIOS = (10, 30, 100, 300, 1000)
     metavar="DB",
     help="A floor to try.",
 )
+@click.option(
+    "--policy",
+    "policies",
+    multiple=True,
+    metavar="POLICY",
+    help="A recipe or a .toml file to try as well.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables.")
 @threads_option
 @plot_option("shoestring-compare.png")
@@ -66,12 +74,14 @@ def compare(
     ratios: tuple[float, ...],
     bits: tuple[float, ...],
     floors: tuple[float, ...],
+    policies: tuple[str, ...],
     as_json: bool,
     threads: int | None,
     output: Path,
 ) -> None:
     """Show what each codec and budget costs in bytes, error and time."""
     check_plot_output(output, keep=(model, base))
+    own = {printable(text): read_policy(text) for text in policies}
     new, old = read_model(model), read_base(base)
     if old and new.is_list != old.is_list:
         raise shoestring.Error("the model and the base must both be lists, or both have names")
@@ -93,15 +103,18 @@ def compare(
             *((format_size(size), {"max_bytes": size}) for size in sorted(sizes, reverse=True)),
             *((f"{each:g} bits", {"bits": each}) for each in sorted(set(bits), reverse=True)),
             *((f"{floor:g} dB", {"snr": floor}) for floor in sorted(set(floors), reverse=True)),
-        ]
+        ],
+        own,
     )
     with steps(len(settings)) as progress:
         for setting in settings:
             progress.start(f"{setting.codec} {setting.budget}")
             try:
                 comparison.trials.append(trials.run(setting, arrays, base_arrays, threads))
-            except shoestring.BudgetTooSmall as error:
-                comparison.refused[setting.budget] = str(error)
+            except shoestring.WrongBase:
+                raise
+            except shoestring.Error as error:
+                comparison.refused[setting.budget or setting.codec] = str(error)
 
     title = f"{model.name} less {base.name}" if base else model.name
     if as_json:

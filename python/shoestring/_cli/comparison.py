@@ -15,7 +15,7 @@ _WORST_TENSORS = 5
 
 @dataclass
 class Comparison:
-    """Trials on an update of `nbytes`, and why some budgets were refused."""
+    """Trials on an update of `nbytes`, and why some settings were refused."""
 
     nbytes: int
     trials: list[Trial] = field(default_factory=list)
@@ -69,18 +69,17 @@ class Comparison:
 
     def _trials_table(self) -> Table:
         table = plain_table()
-        table.add_column("codec", no_wrap=True)
-        for heading in ("budget", "bytes", "ratio", "SNR", "pack", "unpack", "pays below"):
+        table.add_column("setting", overflow="fold")
+        for heading in ("bytes", "ratio", "SNR", "pack", "unpack", "pays below"):
             table.add_column(heading, justify="right", no_wrap=True)
         for trial in self.trials:
             table.add_row(
-                trial.setting.codec,
-                trial.setting.budget,
+                f"{trial.setting.codec} {trial.setting.budget}",
                 format_size(trial.packet.nbytes),
                 format_ratio(self.nbytes, trial.packet.nbytes),
                 _format_snr(trial.distortion.snr),
-                f"{format_size(self.nbytes / trial.pack_seconds)}/s",
-                f"{format_size(self.nbytes / trial.unpack_seconds)}/s",
+                _format_seconds(trial.pack_seconds),
+                _format_seconds(trial.unpack_seconds),
                 _format_link(trial.pays_below(self.nbytes)),
             )
         return table
@@ -114,6 +113,14 @@ def _shortened(name: str, width: int) -> str:
 
 def _format_snr(snr: float) -> str:
     return "exact" if snr == math.inf else f"{snr:.1f} dB"
+
+
+def _format_seconds(seconds: float) -> str:
+    return (
+        f"{seconds:.1f} s"
+        if seconds >= 0.9995
+        else f"{1000 * seconds:.{1 if seconds < 0.01 else 0}f} ms"
+    )
 
 
 def _format_link(bits_per_second: float) -> str:

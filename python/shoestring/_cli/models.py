@@ -13,9 +13,10 @@ import numpy as np
 import safetensors.numpy
 
 from shoestring import Error
-from shoestring._arrays import Arrays, is_extension, to_numpy, to_torch
+from shoestring._arrays import Arrays
 from shoestring._cli.options import about
 from shoestring._output import check_output, replacing
+from shoestring._views import is_extension, to_numpy, to_torch
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from shoestring._arguments import Effort, Roles
 from shoestring._cli import quantities
 from shoestring._cli.models import check_packet_output, read_base, read_model
 from shoestring._cli.options import PATH, base_option, threads_option
+from shoestring._cli.policies import read_policy
 from shoestring._cli.quantities import Ratio, format_ratio, format_size
 from shoestring._cli.terminal import say, steps
 from shoestring._output import replacing
@@ -73,6 +74,11 @@ def _gather_roles(texts: tuple[str, ...]) -> Roles:
     help="best looks for low-rank structure; fast is several times quicker.",
 )
 @click.option(
+    "--policy",
+    metavar="POLICY",
+    help="A recipe such as 'topk(0.01)+signsplit8', or a .toml file of nested policies.",
+)
+@click.option(
     "--roles",
     multiple=True,
     metavar="[NAME=]ROLE",
@@ -97,6 +103,7 @@ def pack(
     bits: float | None,
     snr: float | None,
     effort: Effort,
+    policy: str | None,
     roles: tuple[str, ...],
     extras: tuple[tuple[str, Any], ...],
     threads: int | None,
@@ -104,7 +111,7 @@ def pack(
 ) -> None:
     """Pack a model, or its difference from a base.
 
-    Give at most one budget. With none, the packet is bit-exact.
+    Give at most one budget. With none and no policy, the packet is bit-exact.
     """
     if sum(budget is not None for budget in (max_bytes, ratio, bits, snr)) > 1:
         raise click.UsageError("give at most one of --max-bytes, --ratio, --bits and --snr")
@@ -112,7 +119,8 @@ def pack(
         raise click.UsageError("give each name in --extras once")
     if isinstance(max_bytes, Ratio):
         ratio, max_bytes = max_bytes.times, None
-    check_packet_output(output, keep=(model, base))
+    check_packet_output(output, keep=(model, base, Path(policy) if policy else None))
+    rule = None if policy is None else read_policy(policy)
 
     with steps(3) as progress:
         progress.start(f"reading {model}")
@@ -127,6 +135,7 @@ def pack(
             bits=bits,
             snr=snr,
             effort=effort,
+            policy=rule,
             roles=_gather_roles(roles),
             extras=dict(extras),
             threads=threads,

@@ -13,10 +13,11 @@ Curves = Mapping[str, Sequence[tuple[int, float]]]
 
 def draw(title: str, curves: Curves) -> Figure:
     """Gives a figure of one update."""
-    figure = Figure(figsize=(7, 4), layout="constrained")
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes = figure.subplots()
     draw_curves(axes, title, curves)
-    axes.legend(loc="upper left")
+    for text in figure.legend(loc="outside right upper").get_texts():
+        text.set_parse_math(False)
     return figure
 
 
@@ -25,7 +26,8 @@ def draw_curves(axes: Axes, title: str, curves: Curves) -> None:
     for index, (codec, points) in enumerate(curves.items()):
         lossy = sorted(point for point in points if math.isfinite(point[1]))
         if lossy:
-            axes.plot(*zip(*lossy, strict=True), ".-", color=f"C{index}", label=codec)
+            style = ".-" if len(lossy) > 1 else "osD^v"[index % 5]
+            axes.plot(*zip(*lossy, strict=True), style, color=f"C{index}", label=codec)
         if exact := [nbytes for nbytes, snr in points if snr == math.inf]:
             axes.axvline(min(exact), linestyle=":", color=f"C{index}", label=f"{codec}: exact")
     if all(snr == math.inf for points in curves.values() for _, snr in points):

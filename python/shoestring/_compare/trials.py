@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import shoestring
+from shoestring import _core
 from shoestring._compare.distortion import Array, Distortion, combined, distortion_of
 
 T = TypeVar("T")
 
+_SELECTIONS = ("topk(0.1)+signsplit8", "topk(0.01)+signsplit8")
 _RUNS = 3
 _LONG_ENOUGH = 0.5  # seconds
 
@@ -42,22 +44,26 @@ class Trial:
         return 8 * max(nbytes - self.packet.nbytes, 0) / (self.pack_seconds + self.unpack_seconds)
 
 
-def settings_for(budgets: Sequence[tuple[str, Mapping[str, Any]]]) -> list[Setting]:
-    """Gives the codecs that take no budget, then both efforts at each of `budgets`."""
+def settings_for(
+    budgets: Sequence[tuple[str, Mapping[str, Any]]], policies: Mapping[str, shoestring.Policy]
+) -> list[Setting]:
+    """Gives both efforts at each of `budgets`, then every named codec, then `policies`."""
+    recipes = ("lossless", *_core.codec_names(), *_SELECTIONS)
+    named = {**{recipe: shoestring.Policy(recipe) for recipe in recipes}, **policies}
     return [
-        Setting("lossless", "", {}),
         *(
             Setting(effort, budget, {**options, "effort": effort})
             for effort in ("best", "fast")
             for budget, options in budgets
         ),
+        *(Setting(name, "", {"policy": policy}) for name, policy in named.items()),
     ]
 
 
 def run(
     setting: Setting, new: dict[str, Array], old: dict[str, Array] | None, threads: int | None
 ) -> Trial:
-    """Raises BudgetTooSmall as `pack` does."""
+    """Raises as `pack` does."""
     data, pack_seconds = _timed(
         lambda: shoestring.pack(new, old, threads=threads, **setting.options)
     )

@@ -26,19 +26,28 @@ def predict(weights: Weights, images: Floats) -> npt.NDArray[np.intp]:
     return classes
 
 
-def descend(weights: Weights, images: Floats, labels: npt.NDArray[np.uint8], rate: float) -> None:
-    """Takes one step on a batch, in place."""
+def gradients(
+    weights: Weights, images: Floats, labels: npt.NDArray[np.uint8], scale: float = 1
+) -> Weights:
+    """Gives `scale` times the gradient of a batch's mean loss."""
     *inputs, logits = _activations(weights, images)
     slope = np.exp(logits - logits.max(axis=1, keepdims=True))
     slope /= slope.sum(axis=1, keepdims=True)
     slope[np.arange(len(labels)), labels] -= 1
-    slope *= rate / len(labels)
+    slope *= scale / len(labels)
+    found = {}
     for layer in reversed(range(len(inputs))):
-        step = slope.T @ inputs[layer]
-        weights[f"{layer}.bias"] -= slope.sum(axis=0)
+        found[f"{layer}.weight"] = slope.T @ inputs[layer]
+        found[f"{layer}.bias"] = slope.sum(axis=0)
         if layer > 0:
             slope = (slope @ weights[f"{layer}.weight"]) * (inputs[layer] > 0)
-        weights[f"{layer}.weight"] -= step
+    return found
+
+
+def descend(weights: Weights, images: Floats, labels: npt.NDArray[np.uint8], rate: float) -> None:
+    """Takes one step on a batch, in place."""
+    for name, step in gradients(weights, images, labels, rate).items():
+        weights[name] -= step
 
 
 def _activations(weights: Weights, images: Floats) -> list[Floats]:

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <ranges>
 #include <set>
 
 #include "base/dtype.h"
@@ -50,6 +51,11 @@ struct Trip {
   Update update;
 };
 
+auto tile_codecs() {
+  return codec_table() |
+         std::views::filter([](const CodecRow& row) { return row.codec != nullptr; });
+}
+
 TEST(Tiling, CoversEachValueOnce) {
   for (const Shape& shape : std::vector<Shape>{{},
                                                {0, 3},
@@ -79,7 +85,7 @@ TEST(Tiling, CoversEachValueOnce) {
 
 TEST(EveryCodec, ReturnsHalfPrecisionOnesAsOnes) {
   const Tensor ones = tensor_of("", {5, 10}, std::vector<float>(50, 1), DType::kFloat16);
-  for (const CodecRow& row : codec_table()) {
+  for (const CodecRow& row : tile_codecs()) {
     for (const double tolerance : {1.0, 0.125, 0x1p-12}) {
       EXPECT_EQ(bytes_of(Trip(ones, nullptr).through(row.id, tolerance)), bytes_of(ones))
           << row.name << " " << tolerance;
@@ -90,7 +96,7 @@ TEST(EveryCodec, ReturnsHalfPrecisionOnesAsOnes) {
 TEST(EveryCodec, SpendsNothingOnAnUnchangedTile) {
   Random random(1);
   const Tensor tensor = tensor_of("", {300}, normal_floats(300, random));
-  for (const CodecRow& row : codec_table()) {
+  for (const CodecRow& row : tile_codecs()) {
     const Trip trip(tensor, &tensor);
     EXPECT_THAT(trip.encode(row.id, 0.01), testing::ElementsAre(testing::IsEmpty())) << row.name;
     EXPECT_EQ(bytes_of(trip.through(row.id, 0.01)), bytes_of(tensor)) << row.name;
@@ -102,7 +108,7 @@ TEST(EveryCodec, DecodesOrRefusesDamagedTiles) {
   Random random(2);
   const Tensor base = tensor_of("", {20'001}, normal_floats(20'001, random, 0.01F));
   const Tensor tensor = tensor_of("", {20'001}, update_floats(177, 113, random));
-  for (const CodecRow& row : codec_table()) {
+  for (const CodecRow& row : tile_codecs()) {
     int refused = 0;
     for (const double tolerance : {1e-7, 0.05, 1.0, 8.0}) {
       for (const bool hurried : {false, true}) {

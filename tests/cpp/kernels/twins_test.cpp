@@ -9,12 +9,14 @@
 #include <tuple>
 
 #include "base/dtype.h"
+#include "kernels/byte_codes.h"
 #include "kernels/convert.h"
 #include "kernels/difference.h"
 #include "kernels/product.h"
 #include "kernels/quantize.h"
 #include "kernels/rans.h"
 #include "kernels/select.h"
+#include "kernels/statistics.h"
 #include "samples.h"
 
 namespace shoestring {
@@ -237,6 +239,50 @@ TEST(Twins, FindAbove) {
       };
       on_every_target([&] { EXPECT_EQ(run(find_above), run(scalar::find_above)); });
     }
+  }
+}
+
+TEST(Twins, Statistics) {
+  Random random(9);
+  for (const size_t count : kCounts) {
+    const std::vector<float> whole = whole_floats(count, random);
+    const std::vector<float> values = awkward_floats(count, random);
+    const Moments expected = scalar::moments_of(whole.data(), count, 3);
+    on_every_target([&] {
+      const Moments found = moments_of(whole.data(), count, 3);
+      EXPECT_EQ(std::pair(found.sum, found.squares), std::pair(expected.sum, expected.squares));
+      for (const float floor : {-HUGE_VALF, 0.0F, FLT_MAX}) {
+        EXPECT_EQ(bounds_above(values.data(), count, -1, floor),
+                  scalar::bounds_above(values.data(), count, -1, floor));
+      }
+      std::vector<uint32_t> found_at(count);
+      std::vector<uint32_t> expected_at(count);
+      found_at.resize(find_at_least(values.data(), count, 0.5F, found_at.data()));
+      expected_at.resize(scalar::find_at_least(values.data(), count, 0.5F, expected_at.data()));
+      EXPECT_EQ(found_at, expected_at);
+    });
+  }
+}
+
+TEST(Twins, Climb) {
+  Random random(10);
+  const Ladders<float> ladders{{-3, 42, 0.5F, 0, 126}, {0.1F, 50, 128.5F, 128, 255}, 127};
+  Stretches rule{{}, -0.9F, 0.95F};
+  rule.stretches.fill({0.01F, 0.5F, 1000, 1});
+  rule.stretches.back() = {0.1F, 63.5F, 70, 57};
+  for (const size_t count : kCounts) {
+    const std::vector<float> values = awkward_floats(count, random);
+    Bytes even(count);
+    Bytes stretched(count);
+    scalar::climb(values.data(), count, ladders, even.data());
+    scalar::climb(values.data(), count, 2, rule, stretched.data());
+    on_every_target([&] {
+      Bytes found(count);
+      climb(values.data(), count, ladders, found.data());
+      EXPECT_EQ(found, even);
+      climb(values.data(), count, 2, rule, found.data());
+      EXPECT_EQ(found, stretched);
+    });
   }
 }
 

@@ -24,18 +24,19 @@ Bytes sealed(const Bytes& body, uint8_t version = kPacketEnvelope.version) {
 }
 
 // A list of one tensor with no values sent.
-Bytes empty_entry(DType dtype, const Shape& shape, uint8_t descriptor) {
+Bytes empty_entry(DType dtype, const Shape& shape, uint64_t descriptor) {
   ByteWriter out;
   out.raw(Bytes{Header::kIsList, 0, 1});
   write_layout(out, {"", dtype, shape});
-  out.raw(Bytes{descriptor, 0});
+  out.varint(descriptor);
+  out.varint(0);
   return sealed(out.bytes());
 }
 
 TEST(Packet, UnknownNumbersAskForANewerVersion) {
   for (const Bytes& packet :
-       {sealed({0, 0, 0}, 2), sealed({4, 0, 0}), sealed({0, 1, 0, 9, 0}),
-        empty_entry(DType::kFloat32, {1}, 0x70), empty_entry(DType::kFloat32, {1}, 0x17),
+       {sealed({0, 0, 0}, 2), sealed({64, 0, 0}), sealed({0, 1, 0, 9, 0}),
+        empty_entry(DType::kFloat32, {1}, 0x7F0), empty_entry(DType::kFloat32, {1}, 0x17),
         empty_entry(static_cast<DType>(99), {1}, 0x10)}) {
     EXPECT_THAT([&] { unpack(packet); }, ThrowsMessage<Unsupported>(HasSubstr("newer shoestring")));
   }

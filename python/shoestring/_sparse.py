@@ -1,0 +1,102 @@
+"""Sparse tensors as NumPy arrays of values and coordinates."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from shoestring._errors import Error
+from shoestring._views import to_numpy, to_torch
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    """A tensor that is zero but for `values`, each at a row of the int64 matrix `indices`.
+
+    It may stand for any array that is packed, and is never made dense on the way. Its indices may
+    come in any order, and come back in row-major order.
+    """
+
+    values: npt.NDArray[Any]
+    indices: npt.NDArray[np.int64]
+    shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        values, indices = to_numpy("values", self.values), to_numpy("indices", self.indices)
+        shape = tuple(int(length) for length in self.shape)
+        if values.ndim != 1 or indices.shape != (len(values), len(shape)):
+            raise Error(
+                f"a sparse tensor of shape {shape} needs a vector of values and a row of "
+                f"{len(shape)} indices for each, not shapes {values.shape} and {indices.shape}"
+            )
+        if min(shape, default=0) < 0 or math.prod(shape) >= 2**62:
+            raise Error(f"no tensor can have the shape {shape}")
+        if indices.size and (
+            indices.dtype.kind not in "iu" or ((indices < 0) | (indices >= shape)).any()
+        ):
+            raise Error(f"a sparse tensor's indices must be whole numbers within its shape {shape}")
+        vars(self).update(values=values, indices=indices.astype(np.int64, copy=False), shape=shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the values alone, which is what a `ratio` counts."""
+        return self.values.nbytes
+
+    @classmethod
+    def from_dense(cls, array: Any) -> "Sparse":
+        """Takes the elements that are not zero, NaN among them, from an array or a torch tensor."""
+        dense = to_numpy("array", array)
+        kept = np.asarray(dense != 0)
+        return cls(dense[kept], np.argwhere(kept), dense.shape)
+
+    @classmethod
+    def from_torch(cls, tensor: Any) -> "Sparse":
+        """Takes a sparse tensor of any layout. Values at one place are summed, as torch does."""
+        tensor = tensor.detach().cpu().to_sparse_coo().coalesce()
+        values, places = to_numpy("values", tensor.values()), tensor.indices().numpy().T
+        # Each place of a hybrid tensor holds a dense block.
+        block = np.argwhere(np.ones(values.shape[1:], bool))
+        indices = np.hstack([places.repeat(len(block), 0), np.tile(block, (len(places), 1))])
+        return cls(values.reshape(-1), indices, tuple(tensor.shape))
+
+    def to_dense(self) -> npt.NDArray[Any]:
+        """Gives a NumPy array."""
+        values, positions = flattened(self)
+        dense = np.zeros(self.shape, values.dtype)
+        dense.reshape(-1)[positions] = values
+        return dense
+
+    def to_torch(self) -> Any:
+        """Gives a coalesced `torch.sparse_coo_tensor`."""
+        ordered = unflattened(*flattened(self), self.shape)
+        values, indices = to_torch(ordered.values.copy()), to_torch(ordered.indices.T.copy())
+        import torch
+
+        return torch.sparse_coo_tensor(
+            indices, values, self.shape, is_coalesced=True, check_invariants=False
+        )
+
+
+def flattened(sparse: Sparse) -> tuple[npt.NDArray[Any], npt.NDArray[np.uint64]]:
+    """Gives the values in row-major order, and their flat positions."""
+    positions, values = sparse.indices @ _strides(sparse.shape), sparse.values
+    if (np.diff(positions) <= 0).any():
+        order = np.argsort(positions)
+        positions, values = positions[order], values[order]
+        if len(repeats := np.flatnonzero(np.diff(positions) == 0)):
+            raise Error(f"a sparse tensor has the index {sparse.indices[order[repeats[0]]]} twice")
+    return values, positions.astype(np.uint64)
+
+
+def unflattened(
+    values: npt.NDArray[Any], positions: npt.NDArray[np.uint64], shape: tuple[int, ...]
+) -> Sparse:
+    """Undoes `flattened`."""
+    lengths = np.array(shape, np.int64).clip(1)
+    return Sparse(values, positions.astype(np.int64)[:, None] // _strides(shape) % lengths, shape)
+
+
+def _strides(shape: tuple[int, ...]) -> npt.NDArray[np.int64]:
+    return np.array([max(math.prod(shape[axis + 1 :]), 1) for axis in range(len(shape))], np.int64)

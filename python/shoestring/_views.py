@@ -1,0 +1,97 @@
+"""One array of any framework, seen as memory that the core can read."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ml_dtypes  # noqa: F401 - teaches NumPy the names of bfloat16 and the float8 types
+import numpy as np
+import numpy.typing as npt
+
+from shoestring._errors import Error, Unsupported
+
+_DLPACK_CPU = 1
+
+
+def to_numpy(name: str, array: Any) -> npt.NDArray[Any]:
+    """Shares the memory of a NumPy array or a dense torch tensor, whatever its dtype."""
+    with naming(name):
+        carrier, dtype = host_view(np.asarray(array) if isinstance(array, list | tuple) else array)
+    return np.asarray(carrier).view(np.dtype(dtype))
+
+
+def to_torch(array: npt.NDArray[Any]) -> Any:
+    """Shares a writable array's memory with a torch tensor, whatever its dtype."""
+    try:
+        import torch
+    except ImportError:
+        raise Unsupported("torch tensors need torch, which is not installed") from None
+    if not is_extension(array.dtype):
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def is_extension(dtype: np.dtype[Any]) -> bool:
+    """Says whether a dtype, such as bfloat16, comes from ml_dtypes and not from NumPy itself."""
+    return dtype.type.__module__.startswith("ml_dtypes")
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Puts the tensor's name in front of any error."""
+    try:
+        yield
+    except Unsupported as error:
+        raise Unsupported(f"tensor {name!r} {error}") from None
+    except Error as error:
+        raise Error(f"tensor {name!r}: {error}") from None
+
+
+def is_torch(array: Any) -> bool:
+    """Says so without importing torch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def host_view(array: Any) -> tuple[Any, str | None]:
+    """Gives an array that the core can read, and its dtype's name unless DLPack tells it."""
+    if is_torch(array):
+        return _torch_view(array)
+    if isinstance(array, np.ma.MaskedArray):
+        raise Unsupported("is a masked array; pack its data and its mask as two tensors")
+    if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
+        if array.__dlpack_device__()[0] != _DLPACK_CPU:
+            return array.__dlpack__(max_version=(1, 0), dl_device=(_DLPACK_CPU, 0)), None
+        if not hasattr(array, "__array__"):
+            return array, None
+    if hasattr(array, "__array__") or isinstance(array, int | float):
+        return _numpy_view(np.asarray(array))
+    raise Unsupported(
+        f"is of type {type(array).__name__}, not an array; flatten nested containers, and put "
+        "plain numbers and text in extras"
+    )
+
+
+def _numpy_view(array: npt.NDArray[Any]) -> tuple[Any, str]:
+    dtype = array.dtype
+    if not is_extension(dtype) and (dtype.kind not in "biufc" or dtype.char in "gG"):
+        raise Unsupported(f"has the dtype {dtype}, which cannot be packed")
+    if not dtype.isnative or any(stride % dtype.itemsize for stride in array.strides):
+        array = array.astype(dtype.newbyteorder("="), order="C")
+    return (array.view(f"u{dtype.itemsize}") if is_extension(dtype) else array), dtype.name
+
+
+def _torch_view(tensor: Any) -> tuple[Any, str]:
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise Unsupported("is not a dense tensor; call to_dense() on it")
+    if tensor.is_quantized:
+        raise Unsupported("is quantized; pack its dequantize() or its int_repr()")
+    if tensor.is_meta or isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        raise Unsupported("has no values yet")
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    # NumPy takes few of torch's dtypes, so all but complex128 cross as integers of their size.
+    carrier = getattr(torch, f"int{8 * tensor.element_size()}", tensor.dtype)
+    return tensor.view(carrier).numpy(), dtype

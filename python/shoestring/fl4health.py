@@ -1,0 +1,200 @@
+"""FL4Health's five parameter packers, with its names and list layouts. FL4Health is not needed.
+
+Each appends something to a list of weight arrays, and splits it off again. Counts, dtypes and
+shapes are checked both ways: what does not fit raises `shoestring.Error`, and an argument of the
+wrong kind raises `TypeError`.
+"""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from shoestring._errors import Error
+from shoestring._sparse import Sparse
+
+__all__ = [
+    "ParameterPackerAdaptiveConstraint",
+    "ParameterPackerWithClippingBit",
+    "ParameterPackerWithControlVariates",
+    "ParameterPackerWithLayerNames",
+    "SparseCooParameterPacker",
+]
+
+_Array: TypeAlias = npt.NDArray[Any]
+_Coo: TypeAlias = tuple[list[_Array], list[_Array], list[str]]
+
+
+class ParameterPackerWithControlVariates:
+    """`size_of_model_params` weights, and then any number of SCAFFOLD's control variates."""
+
+    def __init__(self, size_of_model_params: int) -> None:
+        size = size_of_model_params
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 0:
+            raise Error(f"size_of_model_params must be a whole number from 0, not {size!r}")
+        self.size_of_model_params: int = int(size)
+
+    def pack_parameters(
+        self, model_weights: Sequence[_Array], additional_parameters: Sequence[_Array]
+    ) -> list[_Array]:
+        """Appends the variates."""
+        weights = _numeric("model_weights", model_weights)
+        if len(weights) != self.size_of_model_params:
+            raise Error(f"expected {self.size_of_model_params} weight arrays, not {len(weights)}")
+        return weights + _numeric("additional_parameters", additional_parameters)
+
+    def unpack_parameters(
+        self, packed_parameters: Sequence[_Array]
+    ) -> tuple[list[_Array], list[_Array]]:
+        """Gives the weights and the variates."""
+        packed, split = _numeric("packed_parameters", packed_parameters), self.size_of_model_params
+        if len(packed) < split:
+            raise Error(
+                f"expected {split} weight arrays and then variates, not {len(packed)} arrays"
+            )
+        return packed[:split], packed[split:]
+
+
+class _NumberPacker:
+    def pack_parameters(
+        self, model_weights: Sequence[_Array], additional_parameters: float
+    ) -> list[_Array]:
+        """Appends the number as a 0-d float64 array."""
+        number = np.asarray(additional_parameters)
+        if number.shape != () or number.dtype.kind not in "biuf":
+            raise TypeError(f"expected one number to append, not {additional_parameters!r}")
+        return [*_numeric("model_weights", model_weights), number.astype(np.float64)]
+
+    def unpack_parameters(self, packed_parameters: Sequence[_Array]) -> tuple[list[_Array], float]:
+        """Gives the weights and the number."""
+        weights, last = _split_last(packed_parameters)
+        if last.shape != () or last.dtype != np.float64:
+            raise Error(f"the last array should be a 0-d float64, but is {last.dtype} {last.shape}")
+        return weights, float(last)
+
+
+class ParameterPackerWithClippingBit(_NumberPacker):
+    """The weights, and then a clipping bit or bound."""
+
+
+class ParameterPackerAdaptiveConstraint(_NumberPacker):
+    """The weights, and then FedProx's constraint or a loss."""
+
+
+class ParameterPackerWithLayerNames:
+    """Some layers, and then an array of their names."""
+
+    def pack_parameters(
+        self, model_weights: Sequence[_Array], weights_names: Sequence[str]
+    ) -> list[_Array]:
+        """Appends the names."""
+        weights = _numeric("model_weights", model_weights)
+        return [*weights, _names_array(weights_names, len(weights))]
+
+    def unpack_parameters(
+        self, packed_parameters: Sequence[_Array]
+    ) -> tuple[list[_Array], list[str]]:
+        """Gives the layers and their names."""
+        weights, last = _split_last(packed_parameters)
+        return weights, _names_in(last, len(weights))
+
+
+class SparseCooParameterPacker:
+    """Every tensor's values, then all their coordinates, all their shapes, and their names."""
+
+    def pack_parameters(
+        self, model_parameters: Sequence[_Array], additional_parameters: _Coo
+    ) -> list[_Array]:
+        """Takes the values, and a tuple of coordinates, shapes and names."""
+        if not isinstance(additional_parameters, tuple | list) or len(additional_parameters) != 3:
+            raise TypeError("additional_parameters must be a tuple of indices, shapes and names")
+        values = _numeric("model_parameters", model_parameters)
+        indices = _numeric("the indices", additional_parameters[0])
+        shapes = _numeric("the shapes", additional_parameters[1])
+        names = _names_array(additional_parameters[2], len(values))
+        _check_coo(values, indices, shapes, names.tolist())
+        return [*values, *indices, *shapes, names]
+
+    def unpack_parameters(self, packed_parameters: Sequence[_Array]) -> tuple[list[_Array], _Coo]:
+        """Gives the values, and a tuple of coordinates, shapes and names."""
+        arrays, last = _split_last(packed_parameters)
+        count, left_over = divmod(len(arrays), 3)
+        if left_over:
+            raise Error(
+                f"expected three arrays for each tensor before the names, not {len(arrays)}"
+            )
+        names = _names_in(last, count)
+        values, indices, shapes = (arrays[part * count : (part + 1) * count] for part in range(3))
+        _check_coo(values, indices, shapes, names)
+        return values, (indices, shapes, names)
+
+    @staticmethod
+    def extract_coo_info_from_dense(x: Any) -> tuple[_Array, _Array, _Array]:
+        """Gives a tensor's values that are not zero, their coordinates, and its shape."""
+        sparse = Sparse.from_dense(x)
+        return sparse.values, sparse.indices, np.array(sparse.shape, np.int64)
+
+
+def _listed(what: str, arrays: Sequence[_Array]) -> list[_Array]:
+    if not isinstance(arrays, list | tuple):
+        raise TypeError(f"{what} must be a list of arrays, not {type(arrays).__name__}")
+    for position, array in enumerate(arrays):
+        if not isinstance(array, np.ndarray | np.generic):
+            raise TypeError(f"item {position} of {what} is {type(array).__name__}, not an array")
+    return list(arrays)
+
+
+def _numeric(what: str, arrays: Sequence[_Array]) -> list[_Array]:
+    for position, array in enumerate(listed := _listed(what, arrays)):
+        if array.dtype.kind in "OSU":
+            raise Error(f"item {position} of {what} holds {array.dtype}, not numbers")
+    return listed
+
+
+def _split_last(packed: Sequence[_Array]) -> tuple[list[_Array], _Array]:
+    arrays = _listed("packed_parameters", packed)
+    if not arrays:
+        raise Error("packed_parameters is empty, and so lacks what was appended")
+    return _numeric("packed_parameters", arrays[:-1]), arrays[-1]
+
+
+def _names_array(names: Sequence[str], count: int) -> _Array:
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError("the names must be a list of strings")
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise Error(f"the name {name!r} comes twice")
+        if name.endswith("\0"):
+            raise Error(f"the name {name!r} ends in NUL, which an array of strings would lose")
+        seen.add(name)
+    if len(names) != count:
+        raise Error(f"there are {len(names)} names for {count} tensors")
+    return np.array(names, np.str_)
+
+
+def _names_in(last: _Array, count: int) -> list[str]:
+    # FL4Health itself writes no names as an empty array of floats.
+    if last.ndim != 1 or (last.dtype.kind != "U" and last.size):
+        raise Error(f"the last array should be a vector of names, but is {last.dtype} {last.shape}")
+    names: list[str] = _names_array(last.tolist(), count).tolist()
+    return names
+
+
+def _check_coo(
+    values: list[_Array], indices: list[_Array], shapes: list[_Array], names: list[str]
+) -> None:
+    if not len(values) == len(indices) == len(shapes):
+        raise Error(
+            f"there are {len(values)} arrays of values, {len(indices)} of indices "
+            f"and {len(shapes)} of shapes"
+        )
+    for name, own_values, own_indices, shape in zip(names, values, indices, shapes, strict=True):
+        if shape.ndim != 1 or (shape.dtype.kind not in "iu" and shape.size):
+            raise Error(f"tensor {name!r}: its shape must be a vector of whole numbers")
+        try:
+            Sparse(own_values, own_indices, tuple(shape))
+        except Error as error:
+            raise Error(f"tensor {name!r}: {error}") from None

@@ -1,0 +1,50 @@
+// The inside of a Policy, and following it down to a recipe.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/tensor.h"
+#include "exchange/policy/recipe.h"
+#include "packet/packet.h"
+#include "shoestring/policy.h"
+
+namespace shoestring {
+
+inline constexpr size_t kMaxPolicyDepth = 64;
+
+struct SizeRule {
+  uint64_t threshold;
+  Policy less;
+  Policy greater_equal;
+};
+
+struct RoleRule {
+  std::map<Role, Policy> roles;
+  Policy otherwise;
+};
+
+struct NameRule {
+  std::vector<std::pair<std::string, Policy>> entries;
+  std::optional<Policy> otherwise;
+  bool is_by_position = false;
+  NameIndex exact{};
+  std::vector<size_t> globs{};
+};
+
+struct Policy::Rule {
+  std::variant<Recipe, SizeRule, RoleRule, NameRule> choice{};
+  size_t depth = 0;
+};
+
+// The recipe by which an entry is coded if its values are finite: the one that the policy gives, or
+// "lossless" for what must be exact. Throws Error if the policy has none for it.
+Recipe recipe_for(const Policy& policy, const Entry& entry, size_t position);
+
+// The recipe's value codec for these values, or "raw" if that would be no smaller.
+const CodecRow& codec_for(const Recipe& recipe, const Layout& layout);
+
+}  // namespace shoestring
