@@ -33,20 +33,23 @@ def report(update: Update, repeats: int) -> None:
 
 
 def _rows(values: Weights, repeats: int) -> Iterator[list[str]]:
-    def row(recipe: str, peers: list[Job]) -> list[str]:
+    def race(run: Callable[[], object], peer: Job | None) -> tuple[str, str]:
+        theirs = [peer.run] if peer and callable(peer.run) else []
+        our, *their = speeds([run, *theirs], size_of(values), repeats)
+        return f"{our:,.0f}", f"{our / their[0]:.1f}×" if their else ""
+
+    def row(recipe: str, encoder: Job | None = None, decoder: Job | None = None) -> list[str]:
         encode = partial(shoestring.pack, values, policy=recipe, threads=1)
-        runs: list[Callable[[], object]] = [encode, partial(ours.unpack, encode())]
-        runs += [peer.run for peer in peers if callable(peer.run)]
-        found = speeds(runs, size_of(values), repeats)
-        ratios = [f"{our / their:.1f}×" for our, their in zip(found, found[2:], strict=False)]
-        peer = peers[0].name if peers else ""
-        return [f"`{recipe}`", f"{found[0]:,.0f}", f"{found[1]:,.0f}", peer, *[*ratios, "", ""][:2]]
+        rates, ratios = zip(
+            race(encode, encoder), race(partial(ours.unpack, encode()), decoder), strict=True
+        )
+        return [f"`{recipe}`", *rates, encoder.name if encoder else "", *ratios]
 
     for recipe, codec in _HIVEMIND.items():
-        yield row(recipe, _hivemind(values, codec))
+        yield row(recipe, *_hivemind(values, codec))
     for recipe in _ALONE:
-        yield row(recipe, [])
-    yield row("topk(0.01)+signsplit8", [baselines.top_k(values)])
+        yield row(recipe)
+    yield row("topk(0.01)+signsplit8", baselines.top_k(values))
 
 
 def _hivemind(values: Weights, codec: str) -> list[Job]:
