@@ -92,15 +92,20 @@ HWY_NOINLINE void integer_patch(Rows<const int16_t> left, const int16_t* right, 
   std::array<hn::Vec<decltype(wide)>, kRows * kVectors> spills;
   HWY_UNROLL(16)
   for (size_t j = 0; j < sums.size(); ++j) sums[j] = spills[j] = hn::Zero(wide);
-  for (size_t i = 0; i < inner; i += 2, right += 2 * kPanel) {
-    HWY_UNROLL(16)
-    for (size_t j = 0; j < sums.size(); ++j) {
-      const auto pair = hn::BitCast(pairs, hn::Set(wide, load<int32_t>(left[j / kVectors] + i)));
-      const auto columns =
-          hn::LoadU(pairs, right + place_in_panels(0, j % kVectors * kLanes, inner));
-      sums[j] = hn::ReorderWidenMulAccumulate(wide, pair, columns, sums[j], spills[j]);
+  // gcc copies every sum at the end of each turn of this loop, so a turn takes several pairs.
+  cover<2>(inner, 2, [&](size_t first, auto steps) HWY_ATTR {
+    HWY_UNROLL(4)
+    for (size_t step = 0; step < steps; ++step) {
+      const size_t i = first + (2 * step);
+      HWY_UNROLL(16)
+      for (size_t j = 0; j < sums.size(); ++j) {
+        const auto pair = hn::BitCast(pairs, hn::Set(wide, load<int32_t>(left[j / kVectors] + i)));
+        const auto columns = hn::LoadU(
+            pairs, right + (i * kPanel) + place_in_panels(0, j % kVectors * kLanes, inner));
+        sums[j] = hn::ReorderWidenMulAccumulate(wide, pair, columns, sums[j], spills[j]);
+      }
     }
-  }
+  });
   HWY_UNROLL(16)
   for (size_t j = 0; j < sums.size(); ++j) {
     hn::StoreU(hn::ConvertTo(kF32, hn::RearrangeToOddPlusEven(sums[j], spills[j])), kF32,
