@@ -15,14 +15,14 @@ Arrays: TypeAlias = Mapping[str, Any] | Sequence[Any]
 Framework: TypeAlias = Literal["numpy", "torch"]
 
 
-def to_core(arrays: Arrays, argument: str = "tensors") -> _core.Tensors:
+def to_core(arrays: Arrays, argument: str = "tensors", *, dense: bool = False) -> _core.Tensors:
     """Views the arrays. Only those on another device or in an odd layout are copied."""
     tensors = _core.Tensors()
     tensors.is_list = not isinstance(arrays, Mapping)
     for name, array in _items(arrays, argument):
         with naming(name):
             sparse = _as_sparse(array)
-            if sparse is None or argument == "base":
+            if sparse is None or dense:
                 tensors.append(name, *host_view(array if sparse is None else sparse.to_dense()))
             else:
                 values, positions = flattened(sparse)
@@ -33,7 +33,7 @@ def to_core(arrays: Arrays, argument: str = "tensors") -> _core.Tensors:
 
 def base_to_core(base: Arrays | None) -> _core.Tensors | None:
     """As `to_core`, for an optional base, in which sparse tensors are made dense."""
-    return None if base is None else to_core(base, "base")
+    return None if base is None else to_core(base, "base", dense=True)
 
 
 class Destination:

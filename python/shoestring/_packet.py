@@ -143,4 +143,4 @@ def fingerprint(tensors: Arrays, *, threads: int | None = None) -> str:
 
     Framework, device, strides and the order of names do not count.
     """
-    return f"{_core.fingerprint(to_core(tensors), thread_count(threads)):016x}"
+    return f"{_core.fingerprint(to_core(tensors, dense=True), thread_count(threads)):016x}"

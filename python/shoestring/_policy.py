@@ -41,7 +41,10 @@ class Policy:
         dtype: Any = "float32",
         role: str | None = None,
     ) -> Choice:
-        """Says what a tensor of this name or position would get.
+        """Says which branch a tensor of this name or position takes.
+
+        With no role, `ByRole` takes its default. Packing may still send a tensor exactly: a scalar,
+        a running statistic, or one that the codec would not shrink.
 
         Raises:
             Error: The policy has no entry for it, and no default.
@@ -58,7 +61,7 @@ class Policy:
 
         It is exact for value codecs without a selection, unless a tensor is unchanged, tied or not
         finite. It errs a little high for top-k, and counts tensors that are left to "auto",
-        "lossless" or "nonzero" at their own size.
+        "lossless" or "nonzero" at their own size. It is no bound.
         """
         return self._policy.estimate(to_core(tensors), base_to_core(base), role_names(roles))
 
@@ -111,6 +114,9 @@ class ByName(Policy):
     ) -> None:
         otherwise = None if default is None else _branch("default", default)
         if isinstance(names, Mapping):
+            for name in names:
+                if not isinstance(name, str | numbers.Integral):
+                    raise Error(f"ByName takes names, globs or positions as keys, not {name!r}")
             pairs = [(text_of(name), _branch(name, policy)) for name, policy in names.items()]
             self._define(_core.Policy.by_name(pairs, otherwise), dict(names.items()), default)
         elif isinstance(names, Sequence) and not isinstance(names, str | bytes):

@@ -31,8 +31,8 @@ class Sparse:
                 f"a sparse tensor of shape {shape} needs a vector of values and a row of "
                 f"{len(shape)} indices for each, not shapes {values.shape} and {indices.shape}"
             )
-        if min(shape, default=0) < 0 or math.prod(shape) >= 2**62:
-            raise Error(f"no tensor can have the shape {shape}")
+        if shape != tuple(self.shape) or min(shape, default=0) < 0 or math.prod(shape) >= 2**62:
+            raise Error(f"no tensor can have the shape {self.shape}")
         if indices.size and (
             indices.dtype.kind not in "iu" or ((indices < 0) | (indices >= shape)).any()
         ):

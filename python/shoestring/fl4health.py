@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from shoestring._errors import Error
-from shoestring._sparse import Sparse
+from shoestring._sparse import Sparse, flattened
 
 __all__ = [
     "ParameterPackerAdaptiveConstraint",
@@ -58,15 +58,6 @@ class ParameterPackerWithControlVariates:
 
 
 class _NumberPacker:
-    def pack_parameters(
-        self, model_weights: Sequence[_Array], additional_parameters: float
-    ) -> list[_Array]:
-        """Appends the number as a 0-d float64 array."""
-        number = np.asarray(additional_parameters)
-        if number.shape != () or number.dtype.kind not in "biuf":
-            raise TypeError(f"expected one number to append, not {additional_parameters!r}")
-        return [*_numeric("model_weights", model_weights), number.astype(np.float64)]
-
     def unpack_parameters(self, packed_parameters: Sequence[_Array]) -> tuple[list[_Array], float]:
         """Gives the weights and the number."""
         weights, last = _split_last(packed_parameters)
@@ -78,9 +69,21 @@ class _NumberPacker:
 class ParameterPackerWithClippingBit(_NumberPacker):
     """The weights, and then a clipping bit or bound."""
 
+    def pack_parameters(
+        self, model_weights: Sequence[_Array], additional_parameters: float
+    ) -> list[_Array]:
+        """Appends the number as a 0-d float64 array."""
+        return _append_number(model_weights, additional_parameters)
+
 
 class ParameterPackerAdaptiveConstraint(_NumberPacker):
     """The weights, and then FedProx's constraint or a loss."""
+
+    def pack_parameters(
+        self, model_weights: Sequence[_Array], extra_adaptive_variable: float
+    ) -> list[_Array]:
+        """Appends the number as a 0-d float64 array."""
+        return _append_number(model_weights, extra_adaptive_variable)
 
 
 class ParameterPackerWithLayerNames:
@@ -135,6 +138,13 @@ class SparseCooParameterPacker:
         """Gives a tensor's values that are not zero, their coordinates, and its shape."""
         sparse = Sparse.from_dense(x)
         return sparse.values, sparse.indices, np.array(sparse.shape, np.int64)
+
+
+def _append_number(weights: Sequence[_Array], value: float) -> list[_Array]:
+    number = np.asarray(value)
+    if number.shape != () or number.dtype.kind not in "biuf":
+        raise TypeError(f"expected one number to append, not {value!r}")
+    return [*_numeric("model_weights", weights), number.astype(np.float64)]
 
 
 def _listed(what: str, arrays: Sequence[_Array]) -> list[_Array]:
@@ -195,6 +205,6 @@ def _check_coo(
         if shape.ndim != 1 or (shape.dtype.kind not in "iu" and shape.size):
             raise Error(f"tensor {name!r}: its shape must be a vector of whole numbers")
         try:
-            Sparse(own_values, own_indices, tuple(shape))
+            flattened(Sparse(own_values, own_indices, tuple(shape)))
         except Error as error:
             raise Error(f"tensor {name!r}: {error}") from None

@@ -3,6 +3,7 @@
 #include <cfloat>
 #include <map>
 #include <numeric>
+#include <tuple>
 
 #include "base/dtype.h"
 #include "base/text.h"
@@ -55,7 +56,9 @@ NamedDrafts::NamedDrafts(Drafts drafts, std::vector<size_t> owners, int threads)
   for (size_t& owner : owners_) owner = drafts[owner]->entry.tied_to.value_or(owner);
   for (size_t i = 0; i < drafts.size(); ++i) {
     const Draft& draft = *drafts[i];
-    if (draft.recipe.is_named() && find_codec(draft.recipe.codec).lossy && draft.peak > FLT_MAX) {
+    const bool is_in_floats =
+        find_codec(draft.recipe.codec).lossy || draft.recipe.selection == Selection::kTopK;
+    if (draft.recipe.is_named() && is_in_floats && draft.peak > FLT_MAX) {
       throw Error("tensor " + quote(draft.entry.tensor.name) + " has a difference of " +
                   describe(draft.peak) + ", but " + quote(draft.recipe.text) +
                   " works in float32; use auto or raw");
@@ -66,6 +69,13 @@ NamedDrafts::NamedDrafts(Drafts drafts, std::vector<size_t> owners, int threads)
     }
   }
   select_largest();
+  for (size_t i = 0; i < drafts.size(); ++i) {
+    if (positions_[i] || !drafts[i]->recipe.top_k.is_upstream) continue;
+    Positions every(drafts[i]->tiling.values());
+    std::iota(every.begin(), every.end(), 0);
+    positions_[i] = std::make_shared<const Positions>(std::move(every));
+    drafts[i]->recipe.selection = Selection::kTopK;
+  }
   for (size_t i = 0; i < drafts.size(); ++i) positions_[i] = positions_[owners_[i]];
   for_each_draft(drafts, threads, [&](size_t i, int /*threads*/) {
     if (is_coded(*drafts[i])) reserve(i);
@@ -102,11 +112,11 @@ void NamedDrafts::select_largest() {
            (selection == Selection::kTopK || selection == Selection::kNonzero);
   };
 
-  std::map<std::pair<std::string, Role>, std::vector<size_t>> groups;
+  std::map<std::tuple<double, CodecId, Role>, std::vector<size_t>> groups;
   for (size_t i = 0; i < drafts_.size(); ++i) {
     const Draft& draft = *drafts_[i];
-    if (searches(draft) && draft.recipe.top_k.is_global)
-      groups[{draft.recipe.text, draft.entry.role}].push_back(i);
+    if (!searches(draft) || !draft.recipe.top_k.is_global) continue;
+    groups[{draft.recipe.top_k.dropped(), draft.recipe.codec, draft.entry.role}].push_back(i);
   }
   for (const auto& [key, group] : groups) select(group, threads_);
   for_each_draft(drafts_, threads_, [&](size_t i, int threads) {
@@ -119,14 +129,7 @@ void NamedDrafts::reserve(size_t index) {
   const Recipe& recipe = draft.recipe;
   const Positions* indices =
       draft.entry.tensor.positions ? draft.entry.tensor.positions.get() : positions_[index].get();
-  Positions every;
   Head head{indices != nullptr ? recipe.selection : Selection::kAll};
-  if (indices == nullptr && recipe.top_k.is_upstream) {
-    every.resize(draft.tiling.values());
-    std::iota(every.begin(), every.end(), 0);
-    indices = &every;
-    head.selection = Selection::kTopK;
-  }
   if (head.selection == Selection::kLike) {
     head.owner = owners_[index];
     // An owner that is as its base sends no indices.

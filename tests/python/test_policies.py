@@ -211,3 +211,33 @@ def test_a_reclaimed_packet_is_sent_again():
 def test_no_policy_is_still_lossless():
     new, old = model_pair()
     assert_same_bits(shoestring.unpack(shoestring.pack(new, old, policy=ByRole()), old), new)
+
+
+@pytest.mark.parametrize("codec", VARIANTS)
+@pytest.mark.parametrize(
+    "selection", ["topk(1)", "topk(drop=0, upstream)", "topk(0.5, matrices, upstream)", "nonzero"]
+)
+def test_a_selection_of_everything_goes_with_every_codec(selection, codec):
+    tensors = {"w": normal(0, 40, 50), "b": normal(1, 3000), "m": normal(2, 3000)}
+    policy = ByName({"m": f"like( b )+{codec}"}, f"{selection}+{codec}")
+    received = shoestring.unpack(shoestring.Sender(policy=policy).pack(tensors))
+    for name, array in tensors.items():
+        assert snr(array, received[name]) > 8
+
+
+def test_global_top_k_goes_by_the_recipe_and_not_by_its_spelling():
+    tensors = {"a": normal(0, 100, 10, scale=100), "b": normal(1, 100, 10)}
+    policy = ByName({"a": "topk(0.1,global)", "b": "topk(0.10, global)+raw"})
+    received = shoestring.unpack(shoestring.pack(tensors, policy=policy))
+    assert [np.count_nonzero(array) for array in received.values()] == [200, 0]
+
+
+def test_a_glob_leaves_running_statistics_exact():
+    tensors = {"bn.running_var": np.abs(normal(0, 64)), "w": normal(1, 64, 64)}
+    data = shoestring.pack(tensors, policy=ByName({"*": "topk(0.01)+signsplit8"}))
+    assert np.array_equal(shoestring.unpack(data)["bn.running_var"], tensors["bn.running_var"])
+
+
+def test_top_k_refuses_magnitudes_that_it_cannot_tell_apart():
+    with pytest.raises(shoestring.Error, match="works in float32"):
+        shoestring.pack({"w": np.array([1e100, 1e300, 1e200])}, policy="topk(0.25)")

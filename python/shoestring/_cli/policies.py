@@ -47,7 +47,7 @@ def _policy(value: Any, place: str) -> Policy:
     with _at(place):
         if isinstance(value, str):
             return Policy(value)
-        kind = _kind_of(value)
+        kind = _kind_of(value, is_inner=bool(place))
 
     def inner(key: str) -> Policy:
         return _policy(value[key], _join(place, key))
@@ -61,18 +61,20 @@ def _policy(value: Any, place: str) -> Policy:
     entries = _entries(value[f"{kind}s"], place_of_entries, may_be_list=kind == "name")
     default = inner("default") if "default" in value else None
     with _at(place_of_entries):
+        if isinstance(entries, dict) and "default" in entries and default is None:
+            raise Error(f"'default' belongs beside 'by', above the table of {kind}s")
         if kind == "role" and isinstance(entries, dict):
             return ByRole(entries, default or Policy())
         return ByName(entries, default)
 
 
-def _kind_of(table: Any) -> str:
+def _kind_of(table: Any, *, is_inner: bool) -> str:
     if not isinstance(table, dict):
         raise Error(f"expected a recipe in quotes or a table, not {table!r}")
     kind = table.get("by")
     if not isinstance(kind, str) or kind not in _KEYS:
         found = "'by' is missing" if kind is None else f"'by' is {kind!r}"
-        hint = "" if kind else " (a name with dots needs quotes)"
+        hint = " (a name with dots needs quotes)" if is_inner and not kind else ""
         raise Error(f"{found}{hint}; choose from {', '.join(_KEYS)}")
     needed, optional = _KEYS[kind]
     for key in table.keys() - {"by", *needed, *optional}:

@@ -27,6 +27,7 @@ std::optional<size_t> kept_by(const Draft& draft) {
   const Recipe& recipe = draft.recipe;
   if (recipe.indices) return count_values(draft.entry.tensor.dtype, {recipe.indices->size()});
   if (recipe.selection == Selection::kTopK) return recipe.top_k.kept_of(draft.tiling.values());
+  if (recipe.top_k.is_upstream) return draft.tiling.values();
   return std::nullopt;
 }
 
@@ -44,7 +45,7 @@ void reserve(Draft& draft, const Draft& owner) {
   draft.reserved = 1 + codec.value_codec().size(layout);
   if (&owner != &draft) {
     draft.reserved += kept ? varint_size(UINT32_MAX) : 0;
-  } else if (kept || recipe.top_k.is_upstream) {
+  } else if (kept) {
     const uint64_t indices =
         most_index_bytes(recipe, layout.count, count_values(tensor.dtype, tensor.shape));
     draft.reserved += varint_size(layout.count) + 1 + varint_size(indices) + indices;

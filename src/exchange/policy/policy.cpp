@@ -64,7 +64,7 @@ class Descent {
 
   Recipe from(const Policy& policy) { return std::visit(*this, policy.rule().choice); }
 
-  // Whether the tensor was picked by its name or its role.
+  // Whether the tensor was picked by its role or its own name, rather than by a glob.
   bool is_singled_out() const { return is_singled_out_; }
 
   Recipe operator()(Recipe recipe) const {
@@ -86,7 +86,7 @@ class Descent {
 
   Recipe operator()(const NameRule& rule) {
     if (const std::optional<size_t> found = find(rule)) {
-      is_singled_out_ = true;
+      is_singled_out_ |= rule.is_by_position || rule.entries[*found].first == tensor_.name;
       return from(rule.entries[*found].second);
     }
     if (rule.otherwise) return from(*rule.otherwise);

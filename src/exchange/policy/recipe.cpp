@@ -102,6 +102,7 @@ class Parser {
       if (depth == 0) break;
     }
     std::string name(text_.substr(first, next_ - first));
+    name.erase(name.find_last_not_of(' ') + 1).erase(0, name.find_first_not_of(' '));
     expect(')', "after the name");
     return name;
   }
