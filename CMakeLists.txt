@@ -24,6 +24,9 @@ target_compile_options(shoestring_flags INTERFACE
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(shoestring STATIC ${sources})
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_source_files_properties(src/base/hash_avx2.cpp PROPERTIES COMPILE_OPTIONS -mavx2)
+endif()
 add_library(shoestring::shoestring ALIAS shoestring)
 target_compile_features(shoestring PUBLIC cxx_std_20)
 target_include_directories(shoestring PUBLIC include PRIVATE src)

@@ -33,8 +33,8 @@ struct PackOptions {
 };
 
 struct UnpackOptions {
-  // A packet with no base states its own shapes. It is refused, before anything is allocated, if
-  // its tensors would take more than this. With a base, the base bounds them.
+  // A packet states the shapes of its tensors that have no twin in a base. It is refused, before
+  // anything is allocated, if those would take more than this.
   uint64_t max_decoded_bytes = uint64_t{8} << 30;
   int threads = 1;  // the result does not depend on it
 };

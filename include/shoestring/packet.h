@@ -39,6 +39,13 @@ void pack_into(const PacketAllocator& allocate, const Tensors& tensors,
 // Throws CorruptPacket, WrongBase and Unsupported.
 Tensors unpack(ByteSpan packet, const Tensors* base = nullptr, const UnpackOptions& options = {});
 
+// Patches `tensors` in place, and so needs them writable. They are the packet's base, or if it has
+// none, hold a twin of each of its tensors. If this throws, they are as they were. Tensors may
+// share memory, so long as the packet gives it one value.
+//
+// Throws as `unpack` does. Call it as `shoestring::apply`, or the compiler may find std::apply.
+void apply(ByteSpan packet, const Tensors& tensors, int threads = 1);
+
 struct EntryInfo {
   // A packet leaves these to its base, so they are unknown if it has one and none was given.
   std::optional<std::string> name;  // in a list, the position

@@ -22,19 +22,28 @@ void bind_options(nb::module_& module);
 void bind_packet(nb::module_& module);
 void bind_sender(nb::module_& module);
 void bind_aggregator(nb::module_& module);
+void bind_publisher(nb::module_& module);
+void bind_checkpoint(nb::module_& module);
 
 using RoleNames = std::variant<std::string, std::map<std::string, std::string>>;
 Roles parse_roles(const RoleNames& names);
 
 using IndexArray = nb::ndarray<const uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
+// Bytes, or a file that is mapped as a NumPy array.
+using ByteArray = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
 // Throw Unsupported for a value that extras cannot hold.
 Extras to_extras(const nb::dict& extras);
 nb::dict from_extras(const Extras& extras);
 
+inline ByteSpan view(const ByteArray& bytes) { return {bytes.data(), bytes.size()}; }
+
 inline ByteSpan view(const nb::bytes& bytes) {
   return {static_cast<const uint8_t*>(bytes.data()), bytes.size()};
 }
+
+inline nb::bytes to_bytes(ByteSpan bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
 // Runs `work` while other Python threads run.
 template <class Work>

@@ -20,7 +20,11 @@ Tensors unpack_bytes(const nb::bytes& packet, const Tensors* base, const UnpackO
   return without_gil([&, bytes = view(packet)] { return unpack(bytes, base, options); });
 }
 
-nb::tuple inspect_bytes(const nb::bytes& packet, const Tensors* base, int threads) {
+void apply_bytes(const nb::bytes& packet, const Tensors& tensors, int threads) {
+  without_gil([&, bytes = view(packet)] { apply(bytes, tensors, threads); });
+}
+
+nb::tuple inspect_bytes(const ByteArray& packet, const Tensors* base, int threads) {
   const PacketInfo info =
       without_gil([&, bytes = view(packet)] { return inspect(bytes, base, threads); });
   nb::list entries;
@@ -51,6 +55,7 @@ void bind_packet(nb::module_& module) {
   using namespace nb::literals;
   module.def("pack", pack_tensors, "tensors"_a, "base"_a.none(), "options"_a, "extras"_a);
   module.def("unpack", unpack_bytes, "packet"_a, "base"_a.none(), "options"_a);
+  module.def("apply", apply_bytes, "packet"_a, "tensors"_a, "threads"_a);
   module.def("inspect", inspect_bytes, "packet"_a, "base"_a.none(), "threads"_a);
   module.def("fingerprint", fingerprint, "tensors"_a, "threads"_a,
              nb::call_guard<nb::gil_scoped_release>());

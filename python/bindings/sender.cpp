@@ -16,8 +16,7 @@ void reclaim(Sender& sender, const nb::bytes& packet) {
 }
 
 nb::bytes save(const Sender& sender) {
-  const Bytes saved = without_gil([&] { return sender.save(); });
-  return nb::bytes(saved.data(), saved.size());
+  return to_bytes(without_gil([&] { return sender.save(); }));
 }
 
 Sender load(const nb::bytes& saved, int threads) {

@@ -1,10 +1,41 @@
 #include "base/hash.h"
 
+#include "base/hash_avx2.h"
+
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
 namespace shoestring {
 
-uint64_t hash(ByteSpan data) { return XXH3_64bits(data.data(), data.size()); }
+namespace {
+
+bool has_avx2() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx2");
+#else
+  return false;
+#endif
+}
+
+}  // namespace
+
+uint64_t hash(ByteSpan data) {
+  return has_avx2() ? avx2::hash(data.data(), data.size()) : XXH3_64bits(data.data(), data.size());
+}
+
+struct Hasher::State : XXH3_state_t {};
+
+Hasher::Hasher() : state_(std::make_unique<State>()) { XXH3_64bits_reset(state_.get()); }
+Hasher::~Hasher() = default;
+
+void Hasher::add(const void* data, size_t nbytes) {
+  if (has_avx2()) {
+    avx2::add_to_hash(state_.get(), data, nbytes);
+  } else {
+    XXH3_64bits_update(state_.get(), data, nbytes);
+  }
+}
+
+uint64_t Hasher::digest() const { return XXH3_64bits_digest(state_.get()); }
 
 }  // namespace shoestring

@@ -1,12 +1,30 @@
 // XXH3-64, the hash behind checksums and fingerprints.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <memory>
 
 #include "shoestring/tensor.h"
 
 namespace shoestring {
 
 uint64_t hash(ByteSpan data);
+
+// The same hash, of bytes that come in pieces.
+class Hasher {
+ public:
+  Hasher();
+  Hasher(const Hasher&) = delete;
+  Hasher& operator=(const Hasher&) = delete;
+  ~Hasher();
+
+  void add(const void* data, size_t nbytes);
+  uint64_t digest() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
 
 }  // namespace shoestring

@@ -6,6 +6,7 @@
 #include "base/dtype.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "base/values.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
@@ -96,6 +97,16 @@ Tensors allocate_tensors(Tensors like) {
   }
   close_slab();
   return like;
+}
+
+Tensors copy_of(const Tensors& tensors) {
+  Tensors copy = allocate_tensors(tensors);
+  for (size_t i = 0; i < copy.items.size(); ++i) {
+    const Tensor& tensor = tensors.items[i];
+    if (tensor.size() == 0) continue;
+    Values(tensor).copy(0, count_values(tensor.dtype, tensor.shape), writable(copy.items[i]));
+  }
+  return copy;
 }
 
 uint8_t* writable(const Tensor& tensor, size_t position) {

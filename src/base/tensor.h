@@ -31,6 +31,9 @@ NameIndex index_names(const Tensors& tensors);
 // their memory, with no names if they are a list. Sparse ones keep their positions.
 Tensors allocate_tensors(Tensors like);
 
+// A row-major copy of dense tensors, from `allocate_tensors`.
+Tensors copy_of(const Tensors& tensors);
+
 // Where value `position` lies in a tensor from `allocate_tensors`.
 uint8_t* writable(const Tensor& tensor, size_t position = 0);
 

@@ -63,21 +63,28 @@ const void* Values::read(size_t first, size_t count, Block& scratch) const {
   return scratch.data();
 }
 
+template <class Visit>
+void Values::walk(size_t first, size_t count, const Visit& visit) const {
+  with_word(size_, [&]<class Word>(Word word) {
+    const auto [length, stride] = axes_.front();
+    for (size_t done = 0; done < count;) {
+      const uint8_t* start = locate(first + done);
+      const size_t run = std::min(count - done, length - ((first + done) % length));
+      for (size_t i = 0; i < run; ++i) {
+        visit(word, start + (static_cast<ptrdiff_t>(i) * stride), done + i);
+      }
+      done += run;
+    }
+  });
+}
+
 void Values::copy(size_t first, size_t count, void* out) const {
   if (axes_.empty()) {
     std::memcpy(out, locate(first), count * size_);
     return;
   }
-  with_word(size_, [&]<class Word>(Word) {
-    const auto [length, stride] = axes_.front();
-    for (size_t done = 0; done < count;) {
-      const uint8_t* from = locate(first + done);
-      const size_t run = std::min(count - done, length - ((first + done) % length));
-      for (size_t i = 0; i < run; ++i) {
-        store(load<Word>(from + (static_cast<ptrdiff_t>(i) * stride)), out, done + i);
-      }
-      done += run;
-    }
+  walk(first, count, [out]<class Word>(Word, const uint8_t* place, size_t i) {
+    store(load<Word>(place), out, i);
   });
 }
 
@@ -91,6 +98,45 @@ const void* Values::gather(const size_t* positions, size_t count, Block& scratch
     }
   });
   return scratch.data();
+}
+
+void Values::prefetch(size_t first, size_t count) const {
+  constexpr size_t kLine = 64;
+  if (contiguous() == nullptr) return;
+  for (size_t i = 0; i < count * size_; i += kLine) __builtin_prefetch(locate(first) + i, 0, 2);
+}
+
+bool are_equal(const Values& one, const Values& other, size_t count) {
+  if (!one.present() && !other.present()) return true;
+  if (one.contiguous() != nullptr && one.contiguous() == other.contiguous()) return true;
+  Block one_scratch;
+  Block other_scratch;
+  for (size_t first = 0; first < count; first += kBlock) {
+    const size_t run = std::min(kBlock, count - first);
+    if (std::memcmp(one.read(first, run, one_scratch), other.read(first, run, other_scratch),
+                    run * std::max(one.size_, other.size_)) != 0) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void WritableValues::write(size_t first, size_t count, const void* values) const {
+  if (axes_.empty()) {
+    std::memcpy(const_cast<uint8_t*>(locate(first)), values, count * size_);
+    return;
+  }
+  walk(first, count, [values]<class Word>(Word, const uint8_t* place, size_t i) {
+    store(load<Word>(values, i), const_cast<uint8_t*>(place));
+  });
+}
+
+void WritableValues::scatter(const size_t* positions, size_t count, const void* values) const {
+  with_word(size_, [&]<class Word>(Word) {
+    for (size_t i = 0; i < count; ++i) {
+      store(load<Word>(values, i), const_cast<uint8_t*>(locate(positions[i])));
+    }
+  });
 }
 
 }  // namespace shoestring

@@ -47,10 +47,20 @@ class Values {
   // The values at `count` positions, at most kBlock of them.
   const void* gather(const size_t* positions, size_t count, Block& scratch) const;
 
+  // Asks for values that will soon be read.
+  void prefetch(size_t first, size_t count) const;
+
   // All values, or nullptr unless they lie in order and aligned.
   const uint8_t* contiguous() const { return axes_.empty() ? data_ : nullptr; }
 
- private:
+  // Whether the first `count` values have the same bits.
+  friend bool are_equal(const Values& one, const Values& other, size_t count);
+
+ protected:
+  // Calls `visit(word, place, i)` for each of these values, with a zero of its size.
+  template <class Visit>
+  void walk(size_t first, size_t count, const Visit& visit) const;
+
   struct Axis {
     size_t length;
     ptrdiff_t stride;  // in bytes
@@ -61,6 +71,16 @@ class Values {
   const uint8_t* data_ = nullptr;
   size_t size_ = 0;
   std::vector<Axis> axes_;  // innermost first; none if contiguous
+};
+
+// For the few tensors that a caller gives to be written to.
+class WritableValues : public Values {
+ public:
+  using Values::Values;
+
+  // The inverses of `copy` and `gather`, for any count.
+  void write(size_t first, size_t count, const void* values) const;
+  void scatter(const size_t* positions, size_t count, const void* values) const;
 };
 
 }  // namespace shoestring

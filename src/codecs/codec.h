@@ -23,7 +23,7 @@ struct Changes {
 };
 
 // Where a decoder delivers one tile, in the tensor's dtype. The tile comes either as runs that
-// cover it, or as one call to `keep_base` followed by any changes.
+// cover it, or as one call to `keep_base` followed by any changes. Only floats have those.
 class Sink {
  public:
   virtual ~Sink() = default;

@@ -4,7 +4,7 @@
 #include "base/bytes.h"
 #include "codecs/auto/auto.h"
 #include "codecs/codec.h"
-#include "codecs/lossless.h"
+#include "codecs/lossless/lossless.h"
 #include "codecs/named/value_codec.h"
 #include "codecs/relative.h"
 

@@ -36,6 +36,12 @@ struct Tile {
   // The same values, were they a tensor of their own.
   Tile detached() const { return {0, width, width, count}; }
 
+  // Rows that lie apart are too short for the CPU to see what comes next.
+  void prefetch_after(const Run& run, const Values& values) const {
+    if (run.offset + (2 * run.count) > count) return;
+    values.prefetch(run.position + (stride == width ? run.count : stride), run.count);
+  }
+
   template <class Visit>
   void for_each_run(const Visit& visit) const {
     const size_t rows_at_once = stride == width ? kBlock / width : 1;

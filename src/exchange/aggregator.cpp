@@ -58,6 +58,11 @@ struct Aggregator::State {
   void admit(Packet& packet) const {
     if (packet.header.base) {
       bind_base(packet, base);
+      for (const Entry& entry : packet.entries) {
+        if (entry.slot) continue;
+        throw WrongBase("tensor " + quote(entry.tensor.name) +
+                        " was packed with no twin in the base, and so cannot be averaged");
+      }
     } else if (base) {
       base->check_form(packet.header.is_list);
       for (const Entry& entry : packet.entries) base->match(entry.tensor);

@@ -45,7 +45,7 @@ void Draft::drop_factors() {
 }
 
 std::vector<Draft> draft_all(const Tensors& tensors, const std::optional<Base>& base,
-                             const Roles& roles, const Policy& policy) {
+                             const Roles& roles, const Policy& policy, Strangers strangers) {
   if (base) base->check_form(tensors.is_list);
   const std::vector<Role> assigned = assign_roles(roles, tensors, base);
   std::vector<Draft> drafts;
@@ -54,8 +54,10 @@ std::vector<Draft> draft_all(const Tensors& tensors, const std::optional<Base>& 
     const size_t position = drafts.size();
     Entry entry{.tensor = tensor, .role = assigned[position]};
     Update update{{value_type(tensor.dtype)}, Values(stored_part(tensor))};
-    if (base) entry.slot = base->match(tensor);
-    if (base && !tensor.positions) update.reference.base = Values((*base)[entry.slot]);
+    if (base && (strangers == Strangers::kRefused || base->has_twin(tensor))) {
+      entry.slot = base->match(tensor);
+      if (!tensor.positions) update.reference.base = Values((*base)[*entry.slot]);
+    }
     Draft& draft = drafts.emplace_back(std::move(entry), std::move(update));
     draft.recipe = recipe_for(policy, draft.entry, position);
   }
@@ -145,6 +147,27 @@ bool try_exact(Drafts drafts, uint64_t limit, int threads) {
   for (const Draft* draft : drafts) floor += draft->lossless_floor;
   return floor <= kMargin * static_cast<double>(limit) &&
          try_codec(drafts, CodecId::kLossless, 1, limit, threads);
+}
+
+void code_exactly(Drafts drafts, int threads) {
+  try_codec(drafts, CodecId::kLossless, 1, UINT64_MAX, threads);
+  for (Draft* draft : drafts) {
+    Bytes head = write_head({});
+    const size_t size = size_of(draft->update.reference.dtype);
+    const size_t raw_size = head.size() + (draft->tiling.values() * size);
+    if (cost_of(*draft) < raw_size + varint_size(raw_size)) continue;
+    for (Bytes& tile : draft->tiles) release(tile);
+    head.reserve(raw_size);
+    UpdateReader reader(draft->update);
+    for (size_t first = 0; first < draft->tiling.values(); first += kBlock) {
+      const size_t count = std::min(kBlock, draft->tiling.values() - first);
+      reader.read({first, first, count});
+      const auto* values = static_cast<const uint8_t*>(reader.goal);
+      head.insert(head.end(), values, values + (count * size));
+    }
+    draft->entry.codec = CodecId::kRaw;
+    draft->head = std::move(head);
+  }
 }
 
 void clear(Drafts drafts) {

@@ -43,9 +43,13 @@ struct Draft : CodedEntry {
   std::vector<Forecast> remainders;  // the same for what its factors leave, once that is surveyed
 };
 
+// What becomes of a tensor that has no twin in the base.
+enum class Strangers : uint8_t { kRefused, kPackedWhole };
+
 // One for each of `tensors`, which comes from `checked`. Throws WrongBase and Error.
 std::vector<Draft> draft_all(const Tensors& tensors, const std::optional<Base>& base,
-                             const Roles& roles, const Policy& policy);
+                             const Roles& roles, const Policy& policy,
+                             Strangers strangers = Strangers::kRefused);
 
 using Drafts = std::span<Draft* const>;
 
@@ -82,6 +86,9 @@ bool try_codec(Drafts drafts, CodecId codec, double tolerance, uint64_t limit, i
 
 // The same with the lossless codec, which it does not even start where that is hopeless.
 bool try_exact(Drafts drafts, uint64_t limit, int threads);
+
+// Codes the drafts losslessly, each in no more than its own bytes and one.
+void code_exactly(Drafts drafts, int threads);
 
 // Drops whatever the drafts hold, so that they cost nothing.
 void clear(Drafts drafts);

@@ -127,7 +127,7 @@ Bytes to_hivemind(const Tensor& tensor, std::string_view codec, const HivemindOp
   const CodecId id = kCodecs[type];
 
   Draft draft({.tensor = tensor}, {{value_type(tensor.dtype)}, Values(tensor)});
-  if (id != CodecId::kRaw) survey(std::array{&draft}, /*for_budget=*/false, options.threads);
+  if (id != CodecId::kRaw) survey(std::array{&draft}, Purpose::kFeedback, options.threads);
   if (!draft.update.finite)
     throw NonFinite("tensor " + quote(tensor.name) + " holds a NaN or an infinity; send it raw");
   if (draft.peak > FLT_MAX)

@@ -154,11 +154,14 @@ void NamedDrafts::reserve(size_t index) {
 
 void NamedDrafts::write(std::span<uint8_t* const> rooms) const {
   for_each_draft(drafts_, threads_, [&](size_t i, int threads) {
-    if (!is_coded(*drafts_[i])) return;
-    const ValueCodec& codec = find_codec(drafts_[i]->entry.codec).value_codec();
-    const Source source = source_of(i, threads);
-    codec.encode(source, rooms[i], rooms[i] + codec.side_size(source.layout));
+    if (is_coded(*drafts_[i])) write(i, rooms[i], threads);
   });
+}
+
+void NamedDrafts::write(size_t index, uint8_t* room, int threads) const {
+  const ValueCodec& codec = find_codec(drafts_[index]->entry.codec).value_codec();
+  const Source source = source_of(index, threads);
+  codec.encode(source, room, room + codec.side_size(source.layout));
 }
 
 }  // namespace shoestring

@@ -22,6 +22,7 @@ class NamedDrafts {
 
   // `rooms` has each draft's reserved bytes.
   void write(std::span<uint8_t* const> rooms) const;
+  void write(size_t index, uint8_t* room, int threads) const;
 
  private:
   Source source_of(size_t index, int threads) const;

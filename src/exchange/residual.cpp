@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "codecs/arithmetic.h"
-#include "codecs/lossless.h"
+#include "codecs/lossless/lossless.h"
 #include "kernels/difference.h"
 
 namespace shoestring {
@@ -51,6 +51,11 @@ Values Residual::values() const {
 std::span<uint8_t> Residual::bytes() const {
   const size_t count = is_open() ? count_values(tensor_.dtype, tensor_.shape) : 0;
   return {reals_.get(), count * size_of(real_type())};
+}
+
+void Residual::expect(const ReadEntry& entry, bool is_finite) {
+  if (is_finite) is_signed = !entry.nonnegative;
+  if (find_codec(entry.codec).lossy || entry.head.selection != Selection::kAll) open();
 }
 
 void Residual::keep_shortfall(const Values& values, const DecodedTile& decoded, const Tile& tile) {

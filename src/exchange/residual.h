@@ -1,4 +1,4 @@
-// What a Sender still owes of one tensor.
+// What error feedback still owes of one tensor.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 #include "base/values.h"
 #include "codecs/decode.h"
 #include "codecs/update.h"
-#include "packet/packet.h"
+#include "packet/read.h"
 
 namespace shoestring {
 
@@ -32,6 +32,9 @@ class Residual {
   bool is_open() const { return reals_ != nullptr; }
   Values values() const;
   std::span<uint8_t> bytes() const;
+
+  // Comes before the shortfall of an entry's tiles. Opens the residual if there can be any.
+  void expect(const ReadEntry& entry, bool is_finite);
 
   // Adds what `decoded` falls short of `values`.
   void keep_shortfall(const Values& values, const DecodedTile& decoded, const Tile& tile);

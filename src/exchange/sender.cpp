@@ -8,7 +8,6 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "codecs/auto/auto.h"
-#include "exchange/finite.h"
 #include "exchange/packer.h"
 #include "exchange/sender_state.h"
 #include "packet/read.h"
@@ -31,18 +30,6 @@ std::vector<const Residual*> find_residuals(const SenderState& state, const Tens
     residuals.back() = &residual;
   }
   return residuals;
-}
-
-void refuse_nonfinite(const Draft& draft) {
-  if (draft.update.finite) return;
-  UpdateReader reader(draft.update);
-  for (size_t index = 0; index < draft.tiling.size(); ++index) {
-    draft.tiling[index].for_each_run([&](const Run& run) {
-      reader.read(run);
-      check_finite(draft.entry.tensor.name, draft.update.reference.dtype, reader.values,
-                   reader.base, run.count, /*strict=*/false);
-    });
-  }
 }
 
 // Whether an entry's change can be decoded without its base. A sum of the base and a difference
@@ -72,9 +59,7 @@ Receipt settle(SenderState& state, Packet& packet, std::span<const Draft> drafts
                               entry.codec == CodecId::kSparse ? 0 : drafts[i].tiling.size());
     next_tile += std::ssize(own_tiles);
     if (!has_residual(entry)) continue;
-    Residual& residual = state.residuals[item.residual];
-    if (drafts[i].update.finite) residual.is_signed = !entry.nonnegative;
-    if (find_codec(entry.codec).lossy || entry.head.selection != Selection::kAll) residual.open();
+    state.residuals[item.residual].expect(entry, drafts[i].update.finite);
     if (!speaks_for_itself(entry, own_tiles)) item.changes.resize(own_tiles.size());
   }
 
@@ -171,7 +156,6 @@ void Sender::pack_into(const PacketAllocator& allocate, const Tensors& tensors, 
   const Tensors named = checked(tensors);
   const std::optional<Base> opened = open_base(base, state_->options.threads);
   Packer packer(named, opened, state_->options, find_residuals(*state_, named));
-  for (const Draft& draft : packer.drafts()) refuse_nonfinite(draft);
   const ByteSpan bytes = packer.write(extras, allocate);
 
   Packet packet = read_packet(bytes);

@@ -151,10 +151,7 @@ Bytes save_state(const SenderState& state) {
     out.byte(residual.is_signed ? 1 : 0);
     out.sized(residual.bytes());
   }
-  out.fixed(uint64_t{0});
-  Bytes saved = out.take();
-  seal(saved);
-  return saved;
+  return sealed(std::move(out));
 }
 
 SenderState load_state(ByteSpan saved) {

@@ -5,7 +5,7 @@
 
 #include "base/dtype.h"
 #include "codecs/arithmetic.h"
-#include "codecs/lossless.h"
+#include "codecs/lossless/lossless.h"
 #include "codecs/lowrank/product.h"
 #include "kernels/difference.h"
 
@@ -53,11 +53,14 @@ class Sampler {
 };
 
 template <class Real>
-Findings survey_part(const Part& part, bool for_budget) {
+Findings survey_part(const Part& part, Purpose purpose) {
   const Update& update = part.draft->update;
   const DType dtype = update.reference.dtype;
   const Tile tile = part.tile();
-  for_budget = for_budget && is_float(dtype) && part.draft->recipe.codec == CodecId::kAuto;
+  const Recipe& recipe = part.draft->recipe;
+  const bool for_budget =
+      purpose == Purpose::kBudget && is_float(dtype) && recipe.codec == CodecId::kAuto;
+  const bool is_cursory = purpose == Purpose::kPlain && !recipe.is_named();
 
   Findings found;
   Sampler<Real> sampler(dtype, tile, for_budget);
@@ -66,7 +69,7 @@ Findings survey_part(const Part& part, bool for_budget) {
     return std::memcmp(values, reader.base, run.count * size_of(dtype)) != 0;
   };
   tile.for_each_run([&](const Run& run) {
-    if (found.changed && !is_float(dtype)) return;
+    if (found.changed && (!is_float(dtype) || (is_cursory && found.scan.negative))) return;
     reader.read(run);
     if (is_float(dtype)) found.scan.merge(sampler.look(reader, run));
     found.changed = found.changed || differs(reader.goal, run) || differs(reader.values, run);
@@ -114,14 +117,14 @@ Forecast forecast_remainder(const Part& part) {
 
 }  // namespace
 
-void survey(Drafts drafts, bool for_budget, int threads) {
+void survey(Drafts drafts, Purpose purpose, int threads) {
+  const bool for_budget = purpose == Purpose::kBudget;
   for (Draft* draft : drafts) draft->forecasts.resize(for_budget ? draft->tiling.size() : 0);
   const std::vector<Part> parts = parts_of(drafts);
   std::vector<Findings> findings(parts.size());
   for_each_part(parts, threads, [&](size_t i) {
-    findings[i] = with_real(parts[i].draft->update.reference.dtype, [&]<class Real>(Real) {
-      return survey_part<Real>(parts[i], for_budget);
-    });
+    findings[i] = with_real(parts[i].draft->update.reference.dtype,
+                            [&]<class Real>(Real) { return survey_part<Real>(parts[i], purpose); });
   });
 
   auto found = findings.begin();

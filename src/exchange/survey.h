@@ -5,9 +5,14 @@
 
 namespace shoestring {
 
-// Finds which drafts are changed, finite and nonnegative. With `for_budget` it also samples them,
-// for their forecasts and lossless floors.
-void survey(Drafts drafts, bool for_budget, int threads);
+enum class Purpose : uint8_t {
+  kPlain,     // a draft that will be lossless anyway may pass as finite when it is not
+  kFeedback,  // none may
+  kBudget,    // and drafts are sampled, for their forecasts and lossless floors
+};
+
+// Finds which drafts are changed, finite and nonnegative.
+void survey(Drafts drafts, Purpose purpose, int threads);
 
 // Samples what its product leaves of each draft that has one.
 void survey_remainders(Drafts drafts, int threads);

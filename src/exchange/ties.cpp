@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 #include <map>
 #include <tuple>
 
@@ -12,31 +11,15 @@
 namespace shoestring {
 namespace {
 
-bool equal(const Values& one, const Values& other, size_t count, size_t size) {
-  if (!one.present() && !other.present()) return true;
-  if (one.contiguous() != nullptr && one.contiguous() == other.contiguous()) return true;
-  Block one_scratch;
-  Block other_scratch;
-  for (size_t first = 0; first < count; first += kBlock) {
-    const size_t run = std::min(kBlock, count - first);
-    if (std::memcmp(one.read(first, run, one_scratch), other.read(first, run, other_scratch),
-                    run * size) != 0) {
-      return false;
-    }
-  }
-  return true;
-}
-
 bool equal(const Draft& one, const Draft& other) {
   const size_t count = one.tiling.values();
-  const DType dtype = one.update.reference.dtype;
-  const size_t real_size = with_real(dtype, [](auto real) { return sizeof(real); });
   return one.recipe.text == other.recipe.text && one.recipe.owner == other.recipe.owner &&
          one.recipe.indices == other.recipe.indices &&
          one.entry.nonnegative == other.entry.nonnegative &&
-         equal(one.update.values, other.update.values, count, size_of(dtype)) &&
-         equal(one.update.reference.base, other.update.reference.base, count, size_of(dtype)) &&
-         equal(one.update.residual, other.update.residual, count, real_size);
+         one.entry.slot.has_value() == other.entry.slot.has_value() &&
+         are_equal(one.update.values, other.update.values, count) &&
+         are_equal(one.update.reference.base, other.update.reference.base, count) &&
+         are_equal(one.update.residual, other.update.residual, count);
 }
 
 // Equal drafts have equal signatures, and unequal ones seldom do.

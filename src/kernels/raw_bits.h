@@ -25,6 +25,16 @@ class BitWriter {
     pending_bits_ %= 8;
   }
 
+  // The same for up to 64 bits.
+  void put_wide(uint64_t value, int count) {
+    if (count > 32) {
+      put(static_cast<uint32_t>(value), 32);
+      value >>= 32;
+      count -= 32;
+    }
+    put(static_cast<uint32_t>(value), count);
+  }
+
   Bytes finish() {
     bytes_.resize(size_ + divide_up(pending_bits_, 8));
     return std::move(bytes_);
@@ -61,6 +71,12 @@ class BitReader {
     const auto value = static_cast<uint32_t>(peek() & ((uint64_t{1} << count) - 1));
     skip(count);
     return value;
+  }
+
+  uint64_t get_wide(int count) {
+    if (count <= 32) return get(count);
+    const uint64_t low = get(32);
+    return low | (uint64_t{get(count - 32)} << 32);
   }
 
   void finish() const {

@@ -31,6 +31,11 @@ uint64_t hash_piece(const Tensor& tensor, size_t first_byte) {
 
 }  // namespace
 
+void check_dense(const Tensor& tensor) {
+  if (tensor.positions)
+    throw WrongBase("tensor " + quote(tensor.name) + " is sparse, but a base must be dense");
+}
+
 Base::Base(const Tensors& tensors, int threads)
     : tensors_(checked(tensors)), by_slot_(tensors_.items.size()) {
   std::iota(by_slot_.begin(), by_slot_.end(), 0);
@@ -41,8 +46,7 @@ Base::Base(const Tensors& tensors, int threads)
   }
   for (size_t slot = 0; slot < size(); ++slot) {
     const Tensor& tensor = (*this)[slot];
-    if (tensor.positions)
-      throw WrongBase("tensor " + quote(tensor.name) + " is sparse, but a base must be dense");
+    check_dense(tensor);
     slots_.emplace(tensor.name, slot);
   }
   id_ = identify(threads);
@@ -65,6 +69,12 @@ size_t Base::match(const Tensor& tensor) const {
     throw WrongBase(describe_mismatch(tensor, twin, "in the base"));
   }
   return found->second;
+}
+
+bool Base::has_twin(const Tensor& tensor) const {
+  const auto found = slots_.find(tensor.name);
+  return found != slots_.end() && (*this)[found->second].dtype == tensor.dtype &&
+         (*this)[found->second].shape == tensor.shape;
 }
 
 BaseId Base::identify(int threads) const {

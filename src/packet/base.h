@@ -18,6 +18,9 @@ struct BaseId {
   bool operator==(const BaseId&) const = default;
 };
 
+// Throws WrongBase for a sparse tensor.
+void check_dense(const Tensor& tensor);
+
 // Packets refer to a base's tensors by slot: their place in order of name, or in a list as given.
 class Base {
  public:
@@ -35,6 +38,9 @@ class Base {
 
   // The slot of the tensor with this name, dtype and shape. Throws WrongBase, saying which differs.
   size_t match(const Tensor& tensor) const;
+
+  // Whether `match` would find one.
+  bool has_twin(const Tensor& tensor) const;
 
   // Reads the values again.
   BaseId identify(int threads) const;

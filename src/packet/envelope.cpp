@@ -37,6 +37,11 @@ void seal(std::span<uint8_t> bytes) {
   store(hash(bytes.first(bytes.size() - kChecksumSize)), bytes.last(kChecksumSize).data());
 }
 
+Bytes sealed(ByteWriter out) {
+  out.fixed(hash(out.bytes()));
+  return out.take();
+}
+
 uint64_t checksum_of(ByteSpan sealed) { return load<uint64_t>(sealed.last(kChecksumSize).data()); }
 
 }  // namespace shoestring

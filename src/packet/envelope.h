@@ -26,6 +26,9 @@ inline constexpr size_t kChecksumSize = sizeof(uint64_t);
 // Fills the last kChecksumSize bytes with the checksum of the rest.
 void seal(std::span<uint8_t> bytes);
 
+// What was written, and its checksum.
+Bytes sealed(ByteWriter out);
+
 uint64_t checksum_of(ByteSpan sealed);
 
 }  // namespace shoestring

@@ -19,10 +19,12 @@ inline constexpr Envelope kPacketEnvelope{"SHOE", 1, "packet"};
 struct Header {
   static constexpr uint8_t kHasBase = 1;
   static constexpr uint8_t kIsList = 2;
+  static constexpr uint8_t kHasManifest = 4;
 
   bool is_list = false;
   std::optional<BaseId> base{};
   Extras extras{};
+  ByteSpan manifest{};
 };
 
 // One tensor, but for its coded values.
@@ -31,8 +33,8 @@ struct Entry {
   static constexpr int kCodecShift = 4;
   static constexpr uint64_t kNonnegative = 8;
 
-  Tensor tensor{};  // its name, dtype and shape
-  size_t slot = 0;  // in the base, if the packet has one
+  Tensor tensor{};               // its name, dtype and shape
+  std::optional<size_t> slot{};  // of its twin in the base
   Role role = Role::kParameter;
   bool nonnegative = false;
   CodecId codec = CodecId::kLossless;

@@ -15,19 +15,20 @@ namespace {
 
 Header read_header(ByteReader& in) {
   const uint8_t flags = in.byte();
-  if (flags > (Header::kHasBase | Header::kIsList))
+  if (flags > (Header::kHasBase | Header::kIsList | Header::kHasManifest))
     throw_newer("packet flags " + std::to_string(flags));
   Header header{.is_list = (flags & Header::kIsList) != 0};
   if ((flags & Header::kHasBase) != 0) header.base = {in.fixed<uint64_t>(), in.fixed<uint16_t>()};
   header.extras = read_extras(in);
+  if ((flags & Header::kHasManifest) != 0) header.manifest = in.sized();
   return header;
 }
 
 ReadEntry read_entry(ByteReader& in, const Packet& packet, NameCode& names) {
   const size_t remaining = in.remaining();
   ReadEntry entry;
-  if (packet.header.base) {
-    entry.slot = in.varint();
+  if (const uint64_t twin = packet.header.base ? in.varint() : 0; twin != 0) {
+    entry.slot = twin - 1;
   } else {
     entry.tensor.name =
         packet.header.is_list ? std::to_string(packet.entries.size()) : names.read(in);
@@ -186,11 +187,13 @@ void bind_base(Packet& packet, const std::optional<Base>& base) {
   if (packet.header.is_list != base->tensors().is_list) throw_malformed("a list has a named base");
 
   for (ReadEntry& entry : packet.entries) {
-    if (entry.slot >= base->size()) throw_malformed("an entry refers to no tensor of the base");
-    entry.reference.base = Values((*base)[entry.slot]);
+    if (!entry.slot) continue;
+    if (*entry.slot >= base->size()) throw_malformed("an entry refers to no tensor of the base");
+    const Tensor& twin = (*base)[*entry.slot];
+    entry.tensor = {twin.name, twin.dtype, twin.shape};
+    entry.reference.base = Values(twin);
   }
-  describe_entries(packet,
-                   [&](size_t i) -> const Tensor& { return (*base)[packet.entries[i].slot]; });
+  complete(packet);
 }
 
 void check_decoded_size(double nbytes, uint64_t limit) {

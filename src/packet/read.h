@@ -29,7 +29,7 @@ struct Packet {
   std::vector<ReadEntry> entries;
 };
 
-// A packet with a base has no names, dtypes or shapes until it is bound.
+// Entries with a twin in the base have no name, dtype or shape until the packet is bound.
 // Throws CorruptPacket and Unsupported.
 Packet read_packet(ByteSpan bytes);
 
@@ -39,7 +39,7 @@ void bind_base(Packet& packet, const std::optional<Base>& base);
 // Gives a packet with a base the names, dtypes and shapes of its entries, and nothing else.
 void describe_entries(Packet& packet, const std::function<const Tensor&(size_t entry)>& tensor_of);
 
-// Throws Unsupported if tensors of `nbytes` are more than a packet with no base may ask for.
+// Throws Unsupported if `nbytes` is more than tensors with no twin in a base may take.
 void check_decoded_size(double nbytes, uint64_t limit);
 
 struct CodedTile {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/hash.h"
 #include "base/memory.h"
 #include "packet/fields.h"
 #include "shoestring/error.h"
@@ -30,18 +31,19 @@ uint64_t cost_of_payload(uint64_t size) { return size + varint_size(size) - vari
 
 void write_header(ByteWriter& out, const Header& header) {
   kPacketEnvelope.begin(out);
-  out.byte((header.base ? Header::kHasBase : 0) | (header.is_list ? Header::kIsList : 0));
+  out.byte((header.base ? Header::kHasBase : 0) | (header.is_list ? Header::kIsList : 0) |
+           (header.manifest.empty() ? 0 : Header::kHasManifest));
   if (header.base) {
     out.fixed(header.base->fingerprint);
     out.fixed(header.base->layout);
   }
   write_extras(out, header.extras);
+  if (!header.manifest.empty()) out.sized(header.manifest);
 }
 
 void write_entry(ByteWriter& out, const Header& header, const Entry& entry, NameCode& names) {
-  if (header.base) {
-    out.varint(entry.slot);
-  } else {
+  if (header.base) out.varint(entry.slot ? *entry.slot + 1 : 0);
+  if (!entry.slot) {
     if (!header.is_list) names.write(out, entry.tensor.name);
     write_layout(out, entry.tensor);
   }
@@ -50,11 +52,11 @@ void write_entry(ByteWriter& out, const Header& header, const Entry& entry, Name
              static_cast<uint64_t>(entry.role));
 }
 
-// Hands `emit` each piece of the packet in order, up to the checksum, and `reserve` each entry's
-// index where its reserved bytes come.
+// Hands `emit` each piece of the packet in order, up to the checksum. `reserve` gets each entry's
+// index where its reserved bytes come, and `prepare` before the entry is first looked at.
 template <class Emit, class Reserve>
 void walk(const Header& header, std::span<CodedEntry* const> entries, const Emit& emit,
-          const Reserve& reserve) {
+          const Reserve& reserve, const std::function<void(size_t)>& prepare = nullptr) {
   ByteWriter framing;
   const auto flush = [&] {
     Bytes bytes = framing.take();
@@ -64,6 +66,7 @@ void walk(const Header& header, std::span<CodedEntry* const> entries, const Emit
   framing.varint(entries.size());
   NameCode names;
   for (size_t index = 0; index < entries.size(); ++index) {
+    if (prepare) prepare(index);
     CodedEntry* coded = entries[index];
     write_entry(framing, header, coded->entry, names);
     if (coded->entry.tied_to) {
@@ -127,6 +130,27 @@ ByteSpan write_packet(const Header& header, std::span<CodedEntry* const> entries
   fill(rooms);
   seal(packet);
   return packet;
+}
+
+void stream_packet(const Header& header, std::span<CodedEntry* const> entries,
+                   const PacketWriter& write, const std::function<void(size_t)>& prepare,
+                   const std::function<void(size_t, uint8_t*)>& fill) {
+  Hasher checksum;
+  size_t reached = 0;
+  const auto emit = [&](Bytes& piece) {
+    checksum.add(piece.data(), piece.size());
+    if (!piece.empty()) write(piece, reached);
+    release(piece);
+  };
+  const auto reserve = [&](size_t index) {
+    Bytes room(entries[index]->reserved);
+    if (!room.empty()) fill(index, room.data());
+    emit(room);
+  };
+  walk(header, entries, emit, reserve, [&](size_t index) { prepare(reached = index); });
+  ByteWriter end;
+  end.fixed(checksum.digest());
+  write(end.bytes(), entries.size());
 }
 
 }  // namespace shoestring

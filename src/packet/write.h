@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "packet/packet.h"
+#include "shoestring/checkpoint.h"
 #include "shoestring/packet.h"
 
 namespace shoestring {
@@ -33,5 +34,10 @@ uint64_t packet_size(const Header& header, std::span<CodedEntry* const> entries)
 ByteSpan write_packet(const Header& header, std::span<CodedEntry* const> entries,
                       const PacketAllocator& allocate,
                       const std::function<void(std::span<uint8_t* const>)>& fill);
+
+// The same, piece by piece. An entry need not be coded until `prepare` is called with its index.
+void stream_packet(const Header& header, std::span<CodedEntry* const> entries,
+                   const PacketWriter& write, const std::function<void(size_t)>& prepare,
+                   const std::function<void(size_t, uint8_t*)>& fill);
 
 }  // namespace shoestring

@@ -5,52 +5,12 @@
 #include <bit>
 #include <cstdlib>
 
+#include "kernels/running_code.h"
+
 namespace shoestring {
 namespace {
 
-// A code for numbers below kTopLevel whose scale drifts. Their low bits, as many as the running
-// mean suggests, go raw.
-class RunningCode {
- public:
-  void write(RangeEncoder& out, uint32_t value) {
-    const int shift = raw_bits();
-    out.number(model(), value >> shift);
-    out.raw(value, shift);
-    update(value);
-  }
-
-  uint32_t read(RangeDecoder& in) {
-    const int shift = raw_bits();
-    const uint64_t high = in.number(model(), (kTopLevel - 1) >> shift);
-    const auto value = static_cast<uint32_t>((high << shift) | in.raw(shift));
-    update(value);
-    return value;
-  }
-
- private:
-  static constexpr int kFractionBits = 8;
-  static constexpr uint32_t kWindow = 16;
-
-  int mean_bits() const { return static_cast<int>(std::bit_width(static_cast<uint64_t>(mean_))); }
-  int raw_bits() const { return std::max(mean_bits() - kFractionBits - 1, 0); }
-
-  NumberModel& model() {
-    const int bits = mean_bits();
-    if (bits <= kFractionBits) return models_[static_cast<size_t>(std::max(bits - 5, 0))];
-    return models_[4 + static_cast<size_t>((mean_ >> (bits - 2)) & 1)];
-  }
-
-  void update(uint32_t value) {
-    int64_t goal = int64_t{value} << kFractionBits;
-    if (seen_ > 0) goal = std::min(goal, 8 * (mean_ + (1 << kFractionBits)));  // Resist outliers.
-    seen_ = std::min(seen_ + 1, kWindow);
-    mean_ += (goal - mean_) >> (std::bit_width(seen_) - 1);
-  }
-
-  int64_t mean_ = 0;
-  uint32_t seen_ = 0;
-  std::array<NumberModel, 6> models_;
-};
+constexpr int kNumberBits = std::bit_width(uint32_t{kTopLevel} - 1);
 
 // Updates are close to an outer product, so a sign is often its row's sign times its column's.
 // Both are guessed from the signs so far, and the code says whether their product was right.
@@ -119,9 +79,9 @@ Nonzeros read_adaptive(RangeDecoder& in, const Tile& tile, const Contexts& conte
   RunningCode levels;
   SignCode signs(tile);
   for (size_t i = 0; i < nonzeros.count; ++i) {
-    const uint32_t gap = gaps.read(in);
+    const auto gap = static_cast<uint32_t>(gaps.read(in, kNumberBits));
     walk.advance(&gap, 1, &nonzeros.cells[i]);
-    const auto level = static_cast<int32_t>(only_ones ? 1 : levels.read(in) + 1);
+    const auto level = static_cast<int32_t>(only_ones ? 1 : levels.read(in, kNumberBits) + 1);
     const bool negative = signs.is_negative(
         nonzeros.cells[i], [&](BitModel& model, bool /*guess*/) { return in.bit(model); });
     nonzeros.steps[i] = steps_of(level, negative, centroids);

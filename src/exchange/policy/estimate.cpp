@@ -35,7 +35,7 @@ void reserve(Draft& draft, const Draft& owner) {
   const Recipe& recipe = draft.recipe;
   const Tensor& tensor = draft.entry.tensor;
   if (!recipe.is_named() || recipe.selection == Selection::kNonzero) {
-    draft.reserved = tensor.nbytes();
+    draft.reserved = 1 + tensor.nbytes();
     return;
   }
   const std::optional<size_t> kept = kept_by(owner);

@@ -12,6 +12,7 @@
 #include "kernels/byte_codes.h"
 #include "kernels/convert.h"
 #include "kernels/difference.h"
+#include "kernels/members.h"
 #include "kernels/product.h"
 #include "kernels/quantize.h"
 #include "kernels/rans.h"
@@ -52,6 +53,49 @@ Bytes every_code(DType dtype) {
   for (size_t code = 0; code < codes.size() / size; ++code)
     store_word(code, codes.data(), size, code);
   return codes;
+}
+
+TEST(Twins, TakeBandsOfEveryCode) {
+  for (const DType dtype : kNarrowTypes) {
+    const Bytes codes = every_code(dtype);
+    const size_t size = size_of(dtype);
+    Bytes expected(codes.size() / size);
+    for (size_t code = 0; code < expected.size(); ++code) {
+      const size_t field = code % (expected.size() / 2) >> traits(dtype).format.mantissa_bits;
+      expected[code] = static_cast<uint8_t>(std::clamp<size_t>(field, 3, 12) - 3);
+    }
+    on_every_target([&] {
+      Bytes bands(expected.size());
+      take_bands(dtype, codes.data(), bands.size(), 3, 9, bands.data());
+      EXPECT_EQ(bands, expected);
+    });
+  }
+}
+
+TEST(Twins, RankAndPlaceMembers) {
+  Random random(1);
+  for (const size_t count : {size_t{1}, size_t{64}, size_t{1000}, Swath::kMost}) {
+    Bytes bands(round_up(count, Swath::kGroup), UINT8_MAX);
+    std::vector<uint32_t> places;
+    for (uint32_t i = 0; i < count; ++i) {
+      bands[i] = i / 200 % 3 == 0 ? 1 : static_cast<uint8_t>(random() % (i / 200 % 3 * 40));
+      if (bands[i] == 1 && random() % 2 == 0) places.push_back(500 + i);
+    }
+    places.push_back(UINT32_MAX);  // beyond the swath, as a place and as a rank
+    const auto converted = [&](auto convert, std::vector<uint32_t> numbers) {
+      Members members{1, numbers, 70};
+      convert({bands, 500, static_cast<uint32_t>(500 + count)}, members);
+      EXPECT_EQ(members.pending.size(), 1);
+      EXPECT_EQ(members.seen, 70 + std::ranges::count(bands, 1));
+      return numbers;
+    };
+    const std::vector<uint32_t> ranks = converted(scalar::rank_members, places);
+    EXPECT_EQ(converted(scalar::place_members, ranks), places);
+    on_every_target([&] {
+      EXPECT_EQ(converted(rank_members, places), ranks);
+      EXPECT_EQ(converted(place_members, ranks), places);
+    });
+  }
 }
 
 TEST(Twins, WidenEveryCode) {

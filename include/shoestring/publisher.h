@@ -1,0 +1,61 @@
+// Keeping many replicas of one model in step.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "shoestring/extras.h"
+#include "shoestring/options.h"
+#include "shoestring/packet.h"
+#include "shoestring/tensor.h"
+
+namespace shoestring {
+
+struct PublishOptions {
+  PackOptions pack{};
+  // Set this if each model is computed from the replica, as in federated rounds: what a patch
+  // missed is then added to the next. If it is computed from the exact model before it, the
+  // difference from the replica holds that already, and feedback would count it twice.
+  bool error_feedback = false;
+  // The most patches that are kept for `catch_up`. Old ones also go once they outweigh the model.
+  size_t history = 64;
+};
+
+// Makes patches for receivers that all hold its replica, bit for bit. They take each with `apply`
+// or `unpack`. Calls from several threads take turns.
+class Publisher {
+ public:
+  // Copies `initial`. Throws Error.
+  explicit Publisher(const Tensors& initial, const PublishOptions& options = {});
+  Publisher(Publisher&&) noexcept;
+  Publisher& operator=(Publisher&&) noexcept;
+  ~Publisher();
+
+  // A patch that moves the replica towards `model`, or with no budget onto it. Tensors that `model`
+  // leaves out stay. Throws as `pack` does, and with error feedback as `Sender::pack` does.
+  Bytes publish(const Tensors& model, const Extras& extras = {});
+
+  // A copy of what every receiver holds now, and its fingerprint.
+  Tensors replica() const;
+  uint64_t fingerprint() const;
+
+  // The packets that bring a receiver with this fingerprint up to date, in order: the patches that
+  // it missed, or else one full copy, whichever is smaller. A new receiver has no fingerprint.
+  std::vector<Bytes> catch_up(std::optional<uint64_t> fingerprint) const;
+
+  // The options (but for `threads`) and all state. A loaded Publisher goes on to write the same
+  // patches. `load` throws CorruptPacket and Unsupported.
+  Bytes save() const;
+  static Publisher load(ByteSpan saved, int threads = 1);
+
+ private:
+  struct State;
+  explicit Publisher(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace shoestring

@@ -1,0 +1,49 @@
+#include <nanobind/stl/optional.h>
+
+#include "bindings.h"
+
+namespace shoestring::python {
+namespace {
+
+void construct(Publisher* publisher, const Tensors& initial, const PackOptions& options,
+               bool error_feedback, size_t history) {
+  without_gil([&] { new (publisher) Publisher(initial, {options, error_feedback, history}); });
+}
+
+nb::bytes publish(Publisher& publisher, const Tensors& model, const nb::dict& extras) {
+  const Extras converted = to_extras(extras);
+  return to_bytes(without_gil([&] { return publisher.publish(model, converted); }));
+}
+
+nb::list catch_up(const Publisher& publisher, std::optional<uint64_t> fingerprint) {
+  nb::list packets;
+  for (const Bytes& packet : without_gil([&] { return publisher.catch_up(fingerprint); })) {
+    packets.append(to_bytes(packet));
+  }
+  return packets;
+}
+
+nb::bytes save(const Publisher& publisher) {
+  return to_bytes(without_gil([&] { return publisher.save(); }));
+}
+
+Publisher load(const nb::bytes& saved, int threads) {
+  return without_gil([&, bytes = view(saved)] { return Publisher::load(bytes, threads); });
+}
+
+}  // namespace
+
+void bind_publisher(nb::module_& module) {
+  using namespace nb::literals;
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  nb::class_<Publisher>(module, "Publisher")
+      .def("__init__", construct, "initial"_a, "options"_a, "error_feedback"_a, "history"_a)
+      .def("publish", publish, "model"_a, "extras"_a)
+      .def("replica", &Publisher::replica, unlocked)
+      .def("fingerprint", &Publisher::fingerprint, unlocked)
+      .def("catch_up", catch_up, "fingerprint"_a.none())
+      .def("save", save)
+      .def_static("load", load, "saved"_a, "threads"_a);
+}
+
+}  // namespace shoestring::python

@@ -1,0 +1,167 @@
+#include "codecs/lossless/differences.h"
+
+#include <cstring>
+
+#include "base/dtype.h"
+#include "codecs/lossless/bands.h"
+#include "codecs/lossless/distance.h"
+#include "kernels/raw_bits.h"
+#include "kernels/running_code.h"
+#include "kernels/symbols.h"
+
+namespace shoestring {
+namespace {
+
+using Distances = std::array<int64_t, kBlock>;
+
+// What both forms start with: the ruler, and each place's band.
+struct Preamble {
+  Ruler ruler;
+  size_t band_count;
+  Bytes bands;
+};
+
+Preamble write_preamble(RangeEncoder& out, const Reference& reference, const Places& places,
+                        int shift, size_t most_bands) {
+  out.number(static_cast<uint64_t>(shift));
+  Bytes keys = places.exponents(reference);
+  const Bands bands = Bands::fit(keys, most_bands);
+  bands.write(out);
+  bands.sort(keys);
+  return {{reference.dtype, shift}, bands.count, std::move(keys)};
+}
+
+Preamble read_preamble(RangeDecoder& in, const Reference& reference, const Places& places) {
+  const auto shift = static_cast<int>(in.number((8 * size_of(reference.dtype)) - 1));
+  const Bands bands = Bands::read(in);
+  Bytes keys = places.exponents(reference);
+  bands.sort(keys);
+  return {{reference.dtype, shift}, bands.count, std::move(keys)};
+}
+
+template <class Visit>
+void for_each_distance(const Update& update, const Places& places, const Ruler& ruler,
+                       const Visit& visit) {
+  UpdateReader reader(update);
+  Distances distances;
+  places.for_each_batch([&](const Batch& batch) {
+    batch.load(reader);
+    ruler.measure(reader.goal, reader.base, batch.count, distances.data());
+    for (size_t i = 0; i < batch.count; ++i) visit(batch.first + i, distances[i]);
+  });
+}
+
+// Rows without a change, as most of an embedding's are, take a table of their own.
+// `is_idle(model, first, count)` codes whether a row is one. Returns the number of tables.
+template <class IsIdle>
+size_t mark_idle_rows(const Places& places, Preamble& preamble, const IsIdle& is_idle) {
+  size_t tables = preamble.band_count;
+  if (places.are_listed()) return tables;
+  const Tile& tile = places.tile;
+  std::array<BitModel, 2> models;
+  bool idle = false;
+  for (size_t first = 0; first < tile.count; first += tile.width) {
+    const size_t count = std::min(tile.width, tile.count - first);
+    idle = is_idle(models[idle ? 1 : 0], first, count);
+    if (!idle) continue;
+    std::fill_n(&preamble.bands[first], count, preamble.band_count);
+    tables = preamble.band_count + 1;
+  }
+  return tables;
+}
+
+// What a token's symbol stands for.
+struct Bucket {
+  uint64_t least;
+  int low_bits;
+};
+
+std::array<Bucket, 256> buckets_of(int precision) {
+  std::array<Bucket, 256> buckets{};
+  for (int symbol = 0; Bucket& bucket : buckets) {
+    const int number = ++symbol / 2;
+    bucket.low_bits = std::clamp((number >> precision) - 1, 0, 62);
+    bucket.least = static_cast<uint64_t>(number - (bucket.low_bits << precision))
+                   << bucket.low_bits;
+  }
+  return buckets;
+}
+
+}  // namespace
+
+void write_running(RangeEncoder& out, const Update& update, const Places& places, int shift) {
+  const Preamble preamble =
+      write_preamble(out, update.reference, places, shift, (places.count() + 3) / 4);
+  RunningCode magnitudes;
+  BitModel signs;
+  for_each_distance(update, places, preamble.ruler, [&](size_t i, int64_t distance) {
+    magnitudes.follow(preamble.bands[i]);
+    magnitudes.write(out, magnitude_of(distance) - 1);
+    out.bit(signs, distance < 0);
+  });
+}
+
+Producer read_running(RangeDecoder& in, const Reference& reference, const Places& places) {
+  return [&in, preamble = read_preamble(in, reference, places), magnitudes = RunningCode(),
+          signs = BitModel()](const Batch& batch, const void* base, void* values) mutable {
+    Distances distances;
+    for (size_t i = 0; i < batch.count; ++i) {
+      magnitudes.follow(preamble.bands[batch.first + i]);
+      const uint64_t magnitude = magnitudes.read(in, 63) + 1;
+      distances[i] = with_sign(magnitude, in.bit(signs));
+    }
+    preamble.ruler.move(base, distances.data(), batch.count, values);
+  };
+}
+
+void write_tokens(RangeEncoder& out, const Update& update, const Places& places, int shift,
+                  const uint8_t* changed) {
+  constexpr size_t kValuesToATable = 512;
+  const size_t count = places.count();
+  const size_t size = size_of(update.reference.dtype);
+  Preamble preamble = write_preamble(out, update.reference, places, shift, count / kValuesToATable);
+  const size_t tables =
+      mark_idle_rows(places, preamble, [&](BitModel& model, size_t first, size_t length) {
+        const bool idle = std::memchr(changed + first, 1, length) == nullptr;
+        out.bit(model, idle);
+        return idle;
+      });
+
+  const auto symbols = allocate<uint8_t>(count);
+  BitWriter bits(8 * size * count);
+  for_each_distance(update, places, preamble.ruler,
+                    [&, precision = Token::precision(size)](size_t i, int64_t distance) {
+                      const Token token = Token::of(distance, precision);
+                      symbols[i] = token.symbol;
+                      bits.put_wide(token.rest, token.low_bits);
+                    });
+  const uint8_t* contexts = preamble.bands.data();
+  write_symbols(out, count_symbols(symbols.get(), contexts, count, tables), symbols.get(), contexts,
+                count);
+  out.section(bits.finish());
+}
+
+Producer read_tokens(RangeDecoder& in, const Reference& reference, const Places& places) {
+  Preamble preamble = read_preamble(in, reference, places);
+  const size_t tables = mark_idle_rows(
+      places, preamble, [&](BitModel& model, size_t, size_t) { return in.bit(model); });
+  Bytes symbols(places.count());
+  read_symbols(in, 256, tables, preamble.bands.data(), symbols.size(), symbols.data());
+
+  return [ruler = preamble.ruler, symbols = std::move(symbols), rest = BitReader(in.section()),
+          buckets = buckets_of(Token::precision(size_of(reference.dtype)))](
+             const Batch& batch, const void* base, void* values) mutable {
+    Distances distances;
+    BitReader bits = rest;
+    for (size_t i = 0; i < batch.count; ++i) {
+      const uint8_t symbol = symbols[batch.first + i];
+      const auto [least, low_bits] = buckets[symbol];
+      distances[i] = with_sign(least + bits.get_wide(low_bits), symbol % 2 != 0);
+    }
+    rest = bits;
+    if (batch.first + batch.count == symbols.size()) rest.finish();
+    ruler.move(base, distances.data(), batch.count, values);
+  };
+}
+
+}  // namespace shoestring

@@ -1,0 +1,164 @@
+#include "exchange/apply.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "base/dtype.h"
+#include "base/text.h"
+#include "codecs/decode.h"
+#include "exchange/overlap.h"
+#include "shoestring/error.h"
+#include "shoestring/packet.h"
+
+namespace shoestring {
+namespace {
+
+// Decodes a tile and writes nothing. It remembers scattered changes while there is room, which
+// spares a sparse patch the second decoding.
+class Rehearsal final : public Sink {
+ public:
+  void run(const ReadEntry& entry, const CodedTile& coded, std::atomic<int64_t>& room) {
+    size_ = size_of(entry.reference.dtype);
+    decode_tile(entry.codec, coded.bytes, entry.reference, coded.tile, *this);
+    is_kept_ = is_kept_ && entry.reference.base.present();
+    const auto held = static_cast<int64_t>(values_.size() + (positions_.size() * sizeof(size_t)));
+    if (is_kept_ && (held == 0 || room.fetch_sub(held) >= held)) {
+      positions_.shrink_to_fit();
+      values_.shrink_to_fit();
+    } else {
+      *this = {};
+    }
+  }
+
+  void perform(const ReadEntry& entry, const CodedTile& coded, const WritableValues& target) const {
+    if (is_kept_) {
+      target.scatter(positions_.data(), positions_.size(), values_.data());
+      return;
+    }
+    const DecodedTile decoded(entry.codec, coded.bytes, entry.reference, coded.tile);
+    coded.tile.for_each_run(
+        [&](const Run& run) { target.write(run.position, run.count, decoded[run]); });
+  }
+
+  void put(const Run& /*run*/, const void* /*values*/) override {}
+  void keep_base() override { is_kept_ = true; }
+  void change(const Changes& changes) override {
+    const auto* values = static_cast<const uint8_t*>(changes.values);
+    positions_.insert(positions_.end(), changes.positions, changes.positions + changes.count);
+    values_.insert(values_.end(), values, values + (changes.count * size_));
+  }
+
+ private:
+  size_t size_ = 0;
+  bool is_kept_ = false;
+  std::vector<size_t> positions_;
+  Bytes values_;
+};
+
+bool is_unchanged(const ReadEntry& entry) {
+  return entry.slot && entry.codec == CodecId::kLossless && entry.tiles.empty();
+}
+
+// Whether two entries decode alike from equal bases.
+bool are_alike(const Packet& packet, size_t one, size_t other) {
+  const ReadEntry& first = packet.entries[one];
+  const ReadEntry& second = packet.entries[other];
+  return (is_unchanged(first) && is_unchanged(second)) ||
+         (first.tied_to.value_or(one) == second.tied_to.value_or(other) &&
+          first.nonnegative == second.nonnegative &&
+          first.slot.has_value() == second.slot.has_value());
+}
+
+void overwrite(const Tensors& targets, const Tensors& sources) {
+  for (size_t i = 0; i < targets.items.size(); ++i) {
+    const Tensor& target = targets.items[i];
+    WritableValues(target).write(0, count_values(target.dtype, target.shape),
+                                 sources.items[i].data);
+  }
+}
+
+// Tensors that overlap in some other way than as plain ties are decoded apart, written, and read
+// back. That shows whether the packet gives their memory one value.
+void write_tangled(const Packet& packet, std::span<const CodedTile> tiles,
+                   std::span<const Tensor> targets, int threads) {
+  Tensors tangled;
+  std::vector<size_t> places(targets.size());
+  for (const CodedTile& coded : tiles) {
+    if (coded.index != 0) continue;
+    places[coded.entry] = tangled.items.size();
+    tangled.items.push_back(targets[coded.entry]);
+  }
+  const Tensors wanted = allocate_tensors(tangled);
+  for_each_tile(packet, tiles, threads, [&](size_t i) {
+    const ReadEntry& entry = packet.entries[tiles[i].entry];
+    decode_into(entry.codec, tiles[i].bytes, entry.reference, tiles[i].tile,
+                writable(wanted.items[places[tiles[i].entry]]));
+  });
+  const Tensors before = copy_of(tangled);
+  overwrite(tangled, wanted);
+  for (size_t i = 0; i < tangled.items.size(); ++i) {
+    if (are_equal(Values(tangled.items[i]), Values(wanted.items[i]),
+                  count_values(wanted.items[i].dtype, wanted.items[i].shape))) {
+      continue;
+    }
+    overwrite(tangled, before);
+    throw Error("tensor " + quote(tangled.items[i].name) +
+                " shares memory to which the packet gives two different values; tie the same "
+                "tensors on both ends, or use unpack");
+  }
+}
+
+}  // namespace
+
+void apply_packet(Packet& packet, const Base& target, int threads) {
+  target.check_form(packet.header.is_list);
+  std::vector<Tensor> targets;
+  int64_t nbytes = 0;
+  for (const Entry& entry : packet.entries) {
+    nbytes +=
+        static_cast<int64_t>(targets.emplace_back(target[target.match(entry.tensor)]).nbytes());
+  }
+
+  enum class Way : uint8_t { kSkipped, kInPlace, kTangled };
+  std::vector<Way> ways(targets.size(), Way::kSkipped);
+  for (const std::vector<size_t>& group : group_by_memory(targets)) {
+    if (std::ranges::all_of(group, [&](size_t i) { return is_unchanged(packet.entries[i]); }))
+      continue;
+    const size_t first = group[0];
+    const bool is_plain = std::ranges::all_of(group, [&](size_t i) {
+      return is_same_view(targets[first], targets[i]) && are_alike(packet, first, i);
+    });
+    if (is_plain && !may_overlap_itself(targets[first])) {
+      ways[first] = Way::kInPlace;
+    } else {
+      for (const size_t i : group) ways[i] = Way::kTangled;
+    }
+  }
+  std::vector<CodedTile> tiles;
+  std::vector<CodedTile> tangled;
+  for (const CodedTile& coded : open_tiles(packet, SparseTiles::kDense, threads)) {
+    if (ways[coded.entry] == Way::kInPlace) tiles.push_back(coded);
+    if (ways[coded.entry] == Way::kTangled) tangled.push_back(coded);
+  }
+
+  std::vector<Rehearsal> rehearsals(tiles.size());
+  std::atomic<int64_t> room = (nbytes / 12) + (4 << 20);
+  for_each_tile(packet, tiles, threads, [&](size_t i) {
+    rehearsals[i].run(packet.entries[tiles[i].entry], tiles[i], room);
+  });
+  write_tangled(packet, tangled, targets, threads);
+  for_each_tile(packet, tiles, threads, [&](size_t i) {
+    const size_t entry = tiles[i].entry;
+    rehearsals[i].perform(packet.entries[entry], tiles[i], WritableValues(targets[entry]));
+  });
+}
+
+void apply(ByteSpan packet, const Tensors& tensors, int threads) {
+  Packet read = read_packet(packet);
+  const std::optional<Base> target = open_base(&tensors, threads);
+  bind_base(read, target);
+  apply_packet(read, *target, threads);
+}
+
+}  // namespace shoestring

@@ -1,0 +1,182 @@
+#include "shoestring/publisher.h"
+
+#include <algorithm>
+#include <mutex>
+#include <set>
+
+#include "base/dtype.h"
+#include "base/parallel.h"
+#include "codecs/lossless/lossless.h"
+#include "exchange/apply.h"
+#include "exchange/packer.h"
+#include "exchange/publisher_state.h"
+
+namespace shoestring {
+namespace {
+
+PublisherState start(const Tensors& initial, const PublishOptions& options) {
+  check_options(options.pack);
+  PublisherState state{{options.pack}, options.error_feedback, options.history};
+  const Tensors named = checked(initial);
+  for (const Tensor& tensor : named.items) {
+    check_dense(tensor);
+    state.sender.residuals.emplace_back(tensor);
+  }
+  state.replica = copy_of(named);
+  return state;
+}
+
+// A size that a full copy is far from going under.
+double least_full_copy(const Tensors& replica) {
+  std::set<double> floors;  // so that tied tensors count once
+  for (const Tensor& tensor : replica.items) {
+    const Tiling tiling(tensor.dtype, tensor.shape);
+    const Update update{{value_type(tensor.dtype)}, Values(tensor)};
+    double floor = 0;
+    for (size_t i = 0; i < tiling.size(); ++i) floor += lossless_floor(update, tiling[i]);
+    floors.insert(floor);
+  }
+  double sum = 0;
+  for (const double floor : floors) sum += floor;
+  return sum / 2;
+}
+
+}  // namespace
+
+struct Publisher::State : PublisherState {
+  explicit State(PublisherState state)
+      : PublisherState(std::move(state)), base(open_base(&replica, threads())) {
+    check_options(sender.options);
+  }
+
+  int threads() const { return sender.options.threads; }
+
+  // The replica, with the tensors of `model` in their places.
+  Tensors merged(const Tensors& model) const {
+    base->check_form(model.is_list);
+    Tensors all = base->tensors();
+    const NameIndex places = index_names(all);
+    for (const Tensor& tensor : model.items) {
+      check_dense(tensor);
+      base->match(tensor);
+      all.items[places.at(tensor.name)] = tensor;
+    }
+    return all;
+  }
+
+  void keep_shortfall(Packet packet, std::span<const Draft> drafts) {
+    const std::vector<CodedTile> tiles = open_tiles(packet, SparseTiles::kNone, threads());
+    for (size_t i = 0; i < drafts.size(); ++i) {
+      const ReadEntry& entry = packet.entries[i];
+      if (has_residual(entry)) sender.residuals[i].expect(entry, drafts[i].update.finite);
+    }
+    for_each_tile(packet, tiles, threads(), [&](size_t i) {
+      const CodedTile& coded = tiles[i];
+      const ReadEntry& entry = packet.entries[coded.entry];
+      Residual& residual = sender.residuals[coded.entry];
+      if (!has_residual(entry) || !residual.is_open()) return;
+      residual.keep_shortfall(drafts[coded.entry].update.values,
+                              {entry.codec, coded.bytes, entry.reference, coded.tile}, coded.tile);
+    });
+  }
+
+  // Patches that outweigh the model would never be chosen over a full copy.
+  void remember(Patch patch) {
+    history.push_back(std::move(patch));
+    uint64_t room = 64 << 10;  // for a tiny model's headers
+    for (const Tensor& tensor : replica.items) room += tensor.nbytes();
+    uint64_t held = 0;
+    for (const Patch& kept : history) held += kept.packet.size();
+    for (; history.size() > most_patches || held > room; history.pop_front()) {
+      held -= history.front().packet.size();
+    }
+  }
+
+  const Bytes& full_copy() {
+    if (copy.empty()) copy = pack(replica, nullptr, {.threads = threads()}, extras);
+    return copy;
+  }
+
+  std::optional<Base> base;  // the replica
+  Bytes copy;                // of the replica, once a receiver has needed it
+  std::mutex mutex;
+};
+
+Publisher::Publisher(const Tensors& initial, const PublishOptions& options)
+    : Publisher(std::make_unique<State>(start(initial, options))) {}
+Publisher::Publisher(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Publisher::Publisher(Publisher&&) noexcept = default;
+Publisher& Publisher::operator=(Publisher&&) noexcept = default;
+Publisher::~Publisher() = default;
+
+Bytes Publisher::publish(const Tensors& model, const Extras& extras) {
+  State& state = *state_;
+  const std::scoped_lock lock(state.mutex);
+  const DefaultFloatMode mode;
+  const Tensors given = checked(model);
+  const Tensors all = state.merged(given);
+  PackOptions options = state.sender.options;
+  options.max_bytes = cap_of(options, given);
+  options.ratio = options.bits = std::nullopt;
+  std::vector<const Residual*> residuals;
+  if (state.error_feedback) {
+    for (const Residual& residual : state.sender.residuals) residuals.push_back(&residual);
+  }
+  Packer packer(all, state.base, options, residuals);
+  Bytes bytes;
+  packer.write(extras, resizing(bytes));
+
+  // The replica takes the packet as any receiver does, and so cannot differ from theirs.
+  Packet packet = read_packet(bytes);
+  bind_base(packet, state.base);
+  if (state.error_feedback) state.keep_shortfall(packet, packer.drafts());
+  apply_packet(packet, *state.base, options.threads);
+  const uint64_t before = state.base->id().fingerprint;
+  state.base = Base(state.replica, options.threads);
+  state.extras = extras;
+  release(state.copy);
+  state.remember({before, bytes});
+  return bytes;
+}
+
+Tensors Publisher::replica() const {
+  const std::scoped_lock lock(state_->mutex);
+  return copy_of(state_->replica);
+}
+
+uint64_t Publisher::fingerprint() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->base->id().fingerprint;
+}
+
+std::vector<Bytes> Publisher::catch_up(std::optional<uint64_t> fingerprint) const {
+  State& state = *state_;
+  const std::scoped_lock lock(state.mutex);
+  if (fingerprint == state.base->id().fingerprint) return {};
+  uint64_t nbytes = 0;
+  for (auto first = state.history.end(); first != state.history.begin();) {
+    nbytes += (--first)->packet.size();
+    if (first->base != fingerprint) continue;
+    if (static_cast<double>(nbytes) > least_full_copy(state.replica) &&
+        nbytes > state.full_copy().size()) {
+      break;
+    }
+    std::vector<Bytes> packets;
+    for (; first != state.history.end(); ++first) packets.push_back(first->packet);
+    return packets;
+  }
+  return {state.full_copy()};
+}
+
+Bytes Publisher::save() const {
+  const std::scoped_lock lock(state_->mutex);
+  return save_state(*state_);
+}
+
+Publisher Publisher::load(ByteSpan saved, int threads) {
+  PublisherState state = load_publisher_state(saved);
+  state.sender.options.threads = threads;
+  return Publisher(std::make_unique<State>(std::move(state)));
+}
+
+}  // namespace shoestring
