@@ -1,6 +1,7 @@
 """shoestring: train on a byte budget."""
 
 from shoestring._aggregator import Aggregator
+from shoestring._apply import apply
 from shoestring._errors import (
     BudgetTooSmall,
     CorruptPacket,
@@ -11,6 +12,7 @@ from shoestring._errors import (
 )
 from shoestring._packet import EntryInfo, PacketInfo, fingerprint, inspect, pack, unpack
 from shoestring._policy import ByName, ByRole, BySize, Choice, Indices, Policy
+from shoestring._publisher import Publisher
 from shoestring._sender import Sender
 from shoestring._sparse import Sparse
 
@@ -30,10 +32,12 @@ __all__ = [
     "NonFinite",
     "PacketInfo",
     "Policy",
+    "Publisher",
     "Sender",
     "Sparse",
     "Unsupported",
     "WrongBase",
+    "apply",
     "fingerprint",
     "inspect",
     "pack",

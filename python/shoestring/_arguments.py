@@ -72,6 +72,13 @@ def thread_count(threads: int | None) -> int:
     return min(cpus, int(limit)) if limit.isdecimal() and int(limit) > 0 else cpus
 
 
+def count(name: str, value: Any) -> int:
+    """Takes a whole number that is not negative."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 0:
+        raise Error(f"{name} must be a whole number, at least 0, not {value!r}")
+    return min(operator.index(value), 2**63)
+
+
 def real(name: str, value: Any) -> float:
     """Takes any one number, a 0-d array or tensor included."""
     number = _plain(value)

@@ -1,5 +1,6 @@
 """Frameworks' arrays to the core's tensors and back, without a copy where the layout allows."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -19,7 +20,7 @@ def to_core(arrays: Arrays, argument: str = "tensors", *, dense: bool = False) -
     """Views the arrays. Only those on another device or in an odd layout are copied."""
     tensors = _core.Tensors()
     tensors.is_list = not isinstance(arrays, Mapping)
-    for name, array in _items(arrays, argument):
+    for name, array in named_items(arrays, argument):
         with naming(name):
             sparse = _as_sparse(array)
             if sparse is None or dense:
@@ -36,6 +37,14 @@ def base_to_core(base: Arrays | None) -> _core.Tensors | None:
     return None if base is None else to_core(base, "base", dense=True)
 
 
+def stand_ins(arrays: Arrays) -> dict[str, Any]:
+    """Gives a base that tells `Destination` the same of NumPy and torch, but holds no values."""
+    return {
+        name: sys.modules["torch"].empty(0, device=array.device) if is_torch(array) else None
+        for name, array in named_items(arrays, "base")
+    }
+
+
 class Destination:
     """Which framework and device each result goes to: those of its base, unless told."""
 
@@ -43,7 +52,7 @@ class Destination:
         if framework not in (None, "numpy", "torch"):
             raise Error(f"unknown framework {framework!r}; choose from numpy, torch")
         self._framework = framework
-        self._base = {} if base is None else dict(_items(base, "base"))
+        self._base = {} if base is None else dict(named_items(base, "base"))
 
     def __call__(self, tensors: _core.Tensors) -> Any:
         """Gives a dict of arrays, or a list if a list was packed."""
@@ -83,7 +92,7 @@ def _as_sparse(array: Any) -> Sparse | None:
     return array if isinstance(array, Sparse) else None
 
 
-def _items(arrays: Arrays, argument: str) -> Iterable[tuple[str, Any]]:
+def named_items(arrays: Arrays, argument: str) -> Iterable[tuple[str, Any]]:
     if isinstance(arrays, Mapping):
         for name in arrays:
             if not isinstance(name, str) or name.encode(errors="replace").decode() != name:

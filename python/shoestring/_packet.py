@@ -124,8 +124,13 @@ class PacketInfo:
 
 def inspect(data: Data, base: Arrays | None = None, *, threads: int | None = None) -> PacketInfo:
     """Lists a packet's extras and entries without decoding its values. Raises as `unpack` does."""
+    return describe(to_bytes(data), base, threads)
+
+
+def describe(data: Any, base: Arrays | None, threads: int | None) -> PacketInfo:
+    """As `inspect`, for bytes or a mapped file, which it does not copy."""
     nbytes, base_fingerprint, extras, entries = _core.inspect(
-        to_bytes(data), base_to_core(base), thread_count(threads)
+        data, base_to_core(base), thread_count(threads)
     )
     return PacketInfo(
         nbytes,

@@ -19,7 +19,10 @@ settings.load_profile("seeded")
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    """Runs a command beside two models. Gives its output, or its one line of error."""
+    """Runs a command beside two models. Gives its output, or its one line of error.
+
+    What a success wrote to standard error is left in `run.notes`.
+    """
     monkeypatch.chdir(tmp_path)
     for name, model in zip(("new", "old"), model_pair(), strict=True):
         safetensors.numpy.save_file(model, f"{name}.safetensors")
@@ -28,7 +31,8 @@ def run(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["shoestring", *command.split(), *more])
         if not fails:
             main()
-            return capsys.readouterr().out
+            out, run.notes = capsys.readouterr()
+            return out
         before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
         with pytest.raises(SystemExit) as stop:
             main()

@@ -69,3 +69,27 @@ def assert_same_bits(found, wanted):
     for name, array in wanted.items():
         assert (found[name].dtype, found[name].shape) == (array.dtype, array.shape), name
         assert found[name].tobytes() == array.tobytes(), name
+
+
+def words(array):
+    """Views the bits as a vector of unsigned integers."""
+    return array.reshape(-1).view(f"u{min(array.itemsize, 8)}")
+
+
+def noise(seed, dtype, shape):
+    """Random bits."""
+    array = np.empty(shape, dtype)
+    top = 2 if dtype is np.bool_ else 256
+    array.reshape(-1).view(np.uint8)[:] = np.random.default_rng(seed).integers(0, top, array.nbytes)
+    return array
+
+
+def bfloat16_step(seed, *shape, rate=3e-7):
+    """Weights after and before a step of their float32 master copy."""
+    master = normal(seed, *shape, scale=0.02)
+    stepped = master + normal(seed + 1, *shape, scale=rate)
+    return stepped.astype(ml_dtypes.bfloat16), master.astype(ml_dtypes.bfloat16)
+
+
+def copied(model):
+    return {name: array.copy() for name, array in model.items()}

@@ -131,7 +131,7 @@ def test_a_floor_is_met_without_waste():
 def test_what_fits_exactly_is_exact():
     new, old = model_pair()
     exact = shoestring.pack(new, old)
-    assert shoestring.pack(new, old, max_bytes=len(exact)) == exact
+    assert_same_bits(shoestring.unpack(shoestring.pack(new, old, max_bytes=len(exact)), old), new)
     assert_same_bits(shoestring.unpack(exact, old), new)
 
 

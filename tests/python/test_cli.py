@@ -54,15 +54,6 @@ def test_narrow_floats_survive_safetensors_and_are_refused_by_npz(run):
     assert "bfloat16 tensor 'b'" in run("unpack u.shoe -o out.npz", fails=True)
 
 
-def test_the_bases_metadata_stays(run):
-    safetensors.numpy.save_file(model_pair()[1], "old.safetensors", {"format": "pt"})
-    run("pack new.safetensors --base old.safetensors -o u.shoe")
-    run("unpack u.shoe --base old.safetensors -o old.safetensors")
-    found = read_model(Path("old.safetensors"))
-    assert found.metadata == {"format": "pt"}
-    assert shoestring.fingerprint(found.tensors) == shoestring.fingerprint(model_pair()[0])
-
-
 @pytest.mark.parametrize(
     ("flags", "cap"),
     [
@@ -124,12 +115,13 @@ def test_aggregate_takes_weights(run):
     ("command", "cause"),
     [
         ("pack gone.npz -o x", "gone.npz: No such file"),
-        ("pack . -o x", "Is a directory"),
+        ("pack . -o x", "cut.safetensors: not a whole"),
+        ("pack new.safetensors --base nested.pt -o x", "no tensor name in common"),
         ("pack u.shoe -o x", "must end in"),
         ("pack cut.safetensors -o x", "cut.safetensors: not a whole"),
         ("pack cut.npz -o x", "cut.npz: not a whole"),
         ("pack cut.pt -o x", "cut.pt: not a whole"),
-        ("pack nested.pt -o x", "'model' is a dict"),
+        ("pack module.pt -o x", "'model' is a pickled object"),
         ("pack new.safetensors -o new.safetensors", "one of the inputs"),
         ("pack new.safetensors -o old.safetensors", "named like a model"),
         ("pack new.safetensors -o -", "standard output"),
@@ -165,6 +157,7 @@ def test_a_failure_is_one_line_and_touches_no_file(run, command, cause):
         save(new, f"cut{suffix}")
         os.truncate(f"cut{suffix}", 9999)
     torch.save({"model": {"w": torch.ones(1)}, "epoch": 3}, "nested.pt")
+    torch.save({"model": torch.nn.ReLU(), "step": torch.ones(1)}, "module.pt")
     torch.save({"w": torch.ones(1).to_sparse()}, "sparse.pt")
     assert cause in run(command, fails=True)
 
@@ -209,5 +202,5 @@ def test_a_terminal_gets_a_progress_bar():
     shown = os.read(ours, 100_000).decode()
     os.close(ours)
     os.close(theirs)
-    assert "writing u" in shown
-    assert "67%" in shown
+    assert "packing 2" in shown
+    assert "100%" in shown

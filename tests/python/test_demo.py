@@ -33,6 +33,14 @@ def test_300_times_fewer_bytes_lose_at_most_a_point(tmp_path):
 
 
 @needs_data
+def test_the_demo_caps_the_downlink_too(run):
+    shown = run("demo --rounds 3 --ratio 100 --downlink-ratio 100")
+    up, down, lost = re.findall(r"(\d+)x fewer bytes up and (\d+)x fewer down, ([\d.]+)", shown)[0]
+    assert min(int(up), int(down)) >= 100
+    assert float(lost) < 2
+
+
+@needs_data
 def test_the_checksums_are_those_of_debians_copy():
     for name, checksum in fashion_mnist.SHA256.items():
         content = gzip.decompress((fashion_mnist.DEBIAN_FOLDER / f"{name}.gz").read_bytes())

@@ -6,7 +6,8 @@ from typing import Literal
 import click
 
 import shoestring
-from shoestring._cli.models import Model, check_model_output, read_base, write_model
+from shoestring._cli import models
+from shoestring._cli.models.model import Source
 from shoestring._cli.options import (
     PATH,
     about,
@@ -15,7 +16,7 @@ from shoestring._cli.options import (
     model_output_option,
     threads_option,
 )
-from shoestring._cli.terminal import say, steps
+from shoestring._cli.terminal import note, say, steps
 
 
 def _parse_weights(text: str) -> list[float]:
@@ -62,11 +63,15 @@ def aggregate(
         raise click.UsageError(
             f"give one weight for each packet: {len(packets)}, not {len(weights)}"
         )
-    check_model_output(output, keep=packets)
+    old = models.read_base(base)
+    models.check_model_output(
+        output,
+        may_be_folder=old is not None and old.storage.is_folder,
+        keep=[*packets, *models.files_of(base, old)],
+    )
 
     with steps(len(packets) + 2) as progress:
         progress.start("reading the base")
-        old = read_base(base)
         total = shoestring.Aggregator(
             old.tensors if old else None,
             divisor=divisor,
@@ -79,5 +84,7 @@ def aggregate(
             with about(packet):
                 total.add(packet.read_bytes(), weight)
         progress.start(f"writing {output}")
-        write_model(output, Model(total.finish(), old.metadata if old else {}))
+        mean = Source.of(total.finish())
+        lost = models.write_model(output, models.storage_like(old, mean), mean)
+    note(f"{output} cannot hold", lost + (old.lost if old else []))
     say(f"{output}: the mean of {len(packets):,} packet{'s' * (len(packets) != 1)}")

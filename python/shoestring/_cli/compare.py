@@ -10,7 +10,7 @@ import shoestring
 from shoestring._cli import quantities
 from shoestring._cli.comparison import Comparison
 from shoestring._cli.models import read_base, read_model
-from shoestring._cli.options import PATH, about, base_option, threads_option
+from shoestring._cli.options import PATH, base_option, threads_option
 from shoestring._cli.plots import check_plot_output, plot_option, save_plot
 from shoestring._cli.policies import read_policy
 from shoestring._cli.quantities import Ratio, format_size
@@ -85,11 +85,8 @@ def compare(
     new, old = read_model(model), read_base(base)
     if old and new.is_list != old.is_list:
         raise shoestring.Error("the model and the base must both be lists, or both have names")
-    with about(model):
-        arrays = new.as_numpy()
-    with about(base or model):
-        base_arrays = old.as_numpy() if old else None
-    comparison = Comparison(sum(array.nbytes for array in arrays.values()))
+    arrays, base_arrays = new.arrays, old.arrays if old else None
+    comparison = Comparison(new.nbytes)
     if comparison.nbytes == 0:
         raise shoestring.Error(f"{model}: there are no values to compare")
 

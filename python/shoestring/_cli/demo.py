@@ -34,6 +34,12 @@ if TYPE_CHECKING:
     metavar="RATIO",
     help="The cap on each update.",
 )
+@click.option(
+    "--downlink-ratio",
+    type=parse_ratio,
+    metavar="RATIO",
+    help="A cap on each new model that the server sends. By default it goes whole.",
+)
 @click.option("--rounds", type=click.IntRange(min=1), default=30, show_default=True, metavar="N")
 @click.option(
     "--seed",
@@ -44,7 +50,14 @@ if TYPE_CHECKING:
     help="Picks the split, the first weights and the batches.",
 )
 @plot_option("shoestring-demo.png")
-def demo(data: Path | None, ratio: float, rounds: int, seed: int, output: Path) -> None:
+def demo(
+    data: Path | None,
+    ratio: float,
+    downlink_ratio: float | None,
+    rounds: int,
+    seed: int,
+    output: Path,
+) -> None:
     """Train a federated model with and without packets, and compare."""
     check_plot_output(output)
     folder = data or fashion_mnist.find(announce=lambda message: say(message, stderr=True))
@@ -53,7 +66,7 @@ def demo(data: Path | None, ratio: float, rounds: int, seed: int, output: Path) 
     runs = {
         "uncompressed": federated.train(train, test, rounds=rounds, seed=seed, ratio=None),
         f"shoestring {ratio:g}x": federated.train(
-            train, test, rounds=rounds, seed=seed, ratio=ratio
+            train, test, rounds=rounds, seed=seed, ratio=ratio, downlink_ratio=downlink_ratio
         ),
     }
     say(f"Fashion-MNIST on {federated.CLIENTS} clients with unequal data, to round {rounds}")
@@ -96,11 +109,14 @@ def _compare(histories: dict[str, list[Round]]) -> None:
     table.add_row(
         "each update", *(format_size(run[-1].uploaded / updates) for run in (plain, packed))
     )
+    table.add_row("downloaded", *(format_size(run[-1].downloaded) for run in (plain, packed)))
     console().print(table)
 
+    up = format_ratio(plain[-1].uploaded, packed[-1].uploaded)
+    down = f" up and {format_ratio(plain[-1].downloaded, packed[-1].downloaded)} fewer down"
     lost = 100 * (federated.score(plain) - federated.score(packed))
     say(
-        f"{format_ratio(plain[-1].uploaded, packed[-1].uploaded)} fewer bytes, "
+        f"{up} fewer bytes{'' if plain[-1].downloaded == packed[-1].downloaded else down}, "
         f"{abs(lost):.2f} points {'lost' if lost >= 0 else 'gained'} "
         f"(accuracy is the mean of the last {min(len(plain), federated.SCORED_ROUNDS)} rounds)"
     )

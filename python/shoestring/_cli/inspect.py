@@ -12,9 +12,11 @@ from rich.table import Table
 
 import shoestring
 from shoestring._cli.models import read_base
+from shoestring._cli.models.mapping import map_file
 from shoestring._cli.options import PATH, about, base_option, threads_option
 from shoestring._cli.quantities import format_ratio, format_shape, format_size
 from shoestring._cli.terminal import console, plain_table, printable, say
+from shoestring._packet import describe
 
 
 @click.command()
@@ -27,9 +29,9 @@ def inspect(packet: Path, base: Path | None, as_json: bool, threads: int | None)
 
     A packet that has a base leaves names, dtypes and shapes to it: give --base to see them.
     """
-    data, old = packet.read_bytes(), read_base(base)
+    data, old = map_file(packet), read_base(base)
     with about(packet):
-        info = shoestring.inspect(data, old.tensors if old else None, threads=threads)
+        info = describe(data, old.tensors if old else None, threads)
     if as_json:
         extras = {name: _for_json(value) for name, value in info.extras.items()}
         click.echo(json.dumps(dataclasses.asdict(info) | {"extras": extras}, indent=2))
@@ -75,5 +77,5 @@ def _table(entries: list[shoestring.EntryInfo], is_described: bool) -> Table:
             ratio = format_ratio(_decoded_size(entry), entry.nbytes)
             table.add_row(printable(entry.name or ""), entry.dtype, shape, *cells, ratio)
         else:
-            table.add_row(f"#{position}", *cells)
+            table.add_row(printable(entry.name or f"#{position}"), *cells)
     return table

@@ -21,7 +21,8 @@ limit_option = click.option(
     "--max-decoded-bytes",
     type=parse_size,
     metavar="SIZE",
-    help="The most that a packet with no base may unpack to; 8GiB by default.",
+    help="The most that tensors with no base may unpack to. By default 8GiB, or for `unpack` eight "
+    "times the packet if that is more.",
 )
 model_output_option = click.option(
     "-o", "--output", type=PATH, metavar="MODEL", required=True, help="The model to write."

@@ -2,20 +2,26 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 import click
 
 import shoestring
-from shoestring._arguments import Effort, Roles
+from shoestring import _core
+from shoestring._arguments import Effort, Roles, pack_options, to_extras
+from shoestring._arrays import base_to_core, to_core
 from shoestring._cli import quantities
-from shoestring._cli.models import check_packet_output, read_base, read_model
+from shoestring._cli.models import check_packet_output, files_of, read_base, read_model
+from shoestring._cli.models.manifest import write_manifest
+from shoestring._cli.models.model import Model, Source
 from shoestring._cli.options import PATH, base_option, threads_option
 from shoestring._cli.policies import read_policy
 from shoestring._cli.quantities import Ratio, format_ratio, format_size
-from shoestring._cli.terminal import say, steps
+from shoestring._cli.terminal import note, say, steps
 from shoestring._output import replacing
+from shoestring._policy import policy_to_core
 
 
 def _finite_float(text: str) -> float:
@@ -35,12 +41,17 @@ def _parse_extra(text: str) -> tuple[str, Any]:
         return name, value
 
 
-def _gather_roles(texts: tuple[str, ...]) -> Roles:
+def _optimizer_state(model: Model) -> list[str]:
+    return [name for name in model.arrays if re.match(r"[^/]*optim[^/]*/", name, re.IGNORECASE)]
+
+
+def _gather_roles(texts: tuple[str, ...], model: Model) -> Roles:
     if len(texts) == 1 and "=" not in texts[0]:
         return texts[0]
     if not all("=" in text for text in texts):
         raise click.UsageError("give --roles one role for all tensors, or NAME=ROLE each time")
-    return {name: role for name, _, role in (text.rpartition("=") for text in texts)}
+    given = {name: role for name, _, role in (text.rpartition("=") for text in texts)}
+    return dict.fromkeys(_optimizer_state(model), "optimizer") | given
 
 
 @click.command()
@@ -111,7 +122,8 @@ def pack(
 ) -> None:
     """Pack a model, or its difference from a base.
 
-    Give at most one budget. With none and no policy, the packet is bit-exact.
+    MODEL is a file or a Hugging Face folder. Give at most one budget. With none and no policy, the
+    packet is bit-exact.
     """
     if sum(budget is not None for budget in (max_bytes, ratio, bits, snr)) > 1:
         raise click.UsageError("give at most one of --max-bytes, --ratio, --bits and --snr")
@@ -122,29 +134,52 @@ def pack(
     check_packet_output(output, keep=(model, base, Path(policy) if policy else None))
     rule = None if policy is None else read_policy(policy)
 
-    with steps(3) as progress:
-        progress.start(f"reading {model}")
-        new, old = read_model(model), read_base(base)
-        nbytes = sum(array.nbytes for array in new.arrays)
-        progress.start(f"packing {format_size(nbytes)}")
-        data = shoestring.pack(
-            new.tensors,
-            old.tensors if old else None,
-            max_bytes=max_bytes,
-            ratio=ratio,
-            bits=bits,
-            snr=snr,
-            effort=effort,
-            policy=rule,
-            roles=_gather_roles(roles),
-            extras=dict(extras),
-            threads=threads,
+    new, old = read_model(model), read_base(base)
+    check_packet_output(output, keep=files_of(model, new) + files_of(base, old))
+    if old and new.arrays and not new.arrays.keys() & old.arrays.keys():
+        raise shoestring.WrongBase(
+            f"wrong base: {base} has no tensor name in common with {model}, "
+            f"such as {next(iter(new.arrays))!r}"
         )
-        progress.start(f"writing {output}")
-        with replacing(output) as temporary:
-            temporary.write_bytes(data)
+    options = pack_options(
+        max_bytes=max_bytes,
+        ratio=ratio,
+        bits=bits,
+        snr=snr,
+        effort=effort,
+        roles=_gather_roles(roles, new),
+        policy=policy_to_core(rule),
+        threads=threads,
+    )
+    with steps(1) as progress, replacing(output) as file:
+        progress.start(f"packing {format_size(new.nbytes)}")
 
-    if new.metadata and new.metadata != (old.metadata if old else {}):
-        say(f"note: the metadata of {model} is not packed: {', '.join(new.metadata)}", stderr=True)
-    gain = format_ratio(nbytes, len(data))
-    say(f"{output}: {format_size(nbytes)} in {len(data):,} bytes ({gain})")
+        def write(piece: bytes, done: int) -> None:
+            file.write(piece)
+            progress.reach(done / max(len(new.arrays), 1))
+
+        _core.pack_checkpoint(
+            write,
+            write_manifest(new.storage, old.storage if old else None),
+            to_core(new.tensors),
+            base_to_core(old.tensors if old else None),
+            options,
+            to_extras(dict(extras)),
+        )
+        size = file.tell()
+
+    note("not packed", new.lost)
+    if old:
+        _note_changes(new, old)
+    if _optimizer_state(new) and any(each is not None for each in (max_bytes, ratio, bits, snr)):
+        say("note: the budget costs the optimizer's state precision too", stderr=True)
+    say(f"{output}: {format_size(new.nbytes)} in {size:,} bytes ({format_ratio(new.nbytes, size)})")
+
+
+def _note_changes(new: Model, old: Model) -> None:
+    layouts, known = (Source.of(model.arrays).layouts for model in (new, old))
+    added = [repr(name) for name in layouts if name not in known]
+    changed = [repr(name) for name, own in layouts.items() if known.get(name, own) != own]
+    note("new since the base, and packed whole", added, most=5)
+    note("of another shape or dtype than in the base, and packed whole", changed, most=5)
+    note("only in the base", [repr(name) for name in known if name not in layouts], most=5)

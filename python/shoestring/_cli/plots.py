@@ -42,7 +42,7 @@ def save_plot(path: Path, subject: str, draw: Callable[[], "Figure"]) -> None:
     if importlib.util.find_spec("matplotlib") is None:
         say("Install matplotlib to get a plot as well.", stderr=True)
         return
-    with replacing(path) as temporary, warnings.catch_warnings():
+    with replacing(path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        draw().savefig(temporary, format=path.suffix[1:].lower(), dpi=150)
+        draw().savefig(file, format=path.suffix[1:].lower(), dpi=150)
     say(f"Saved a plot of {subject} to {path}", stderr=True)

@@ -1,6 +1,6 @@
 """Text and progress for a person at a terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import box
@@ -27,6 +27,14 @@ def say(message: str, *, stderr: bool = False) -> None:
     console(stderr=stderr).print(printable(message), soft_wrap=True)
 
 
+def note(what: str, items: Sequence[str], *, most: int | None = None) -> None:
+    """Lists items on standard error, if there are any."""
+    if items:
+        shown = items[:most]
+        more = f" and {len(items) - len(shown):,} more" if len(shown) < len(items) else ""
+        say(f"note: {what}: {', '.join(shown)}{more}", stderr=True)
+
+
 def plain_table() -> Table:
     """Gives a table with a rule under its headings, and no other lines."""
     return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
@@ -46,6 +54,10 @@ class Steps:
             self._task, description=printable(description), completed=self._started
         )
         self._started += 1
+
+    def reach(self, share: float) -> None:
+        """Shows how far the step under way has come."""
+        self._progress.update(self._task, completed=self._started - 1 + share)
 
 
 @contextmanager

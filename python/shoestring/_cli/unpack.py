@@ -1,14 +1,18 @@
 """`shoestring unpack`."""
 
-import math
 from pathlib import Path
-from typing import Any
 
 import click
+import numpy as np
 
 import shoestring
+from shoestring import _core
 from shoestring._arguments import unpack_options
-from shoestring._cli.models import Model, check_model_output, read_base, write_model
+from shoestring._arrays import base_to_core
+from shoestring._cli import models
+from shoestring._cli.models.manifest import read_manifest
+from shoestring._cli.models.mapping import array_at, map_file
+from shoestring._cli.models.model import Array, Layout, Model, Source
 from shoestring._cli.options import (
     PATH,
     about,
@@ -17,7 +21,10 @@ from shoestring._cli.options import (
     model_output_option,
     threads_option,
 )
-from shoestring._cli.terminal import say, steps
+from shoestring._cli.terminal import Steps, note, say, steps
+
+# No lossless packet of real weights unpacks to more than this many times its size.
+_PLAUSIBLE_RATIO = 8
 
 
 @click.command()
@@ -33,42 +40,58 @@ def unpack(
     threads: int | None,
     output: Path,
 ) -> None:
-    """Write a packet's tensors to a model file."""
-    check_model_output(output, keep=(packet,))
-    with steps(3) as progress:
-        progress.start(f"reading {packet}")
-        data, old = packet.read_bytes(), read_base(base)
-        progress.start("unpacking")
+    """Write a packet's tensors to a model file, or to a folder if one was packed."""
+    data, old = map_file(packet), models.read_base(base)
+    options = unpack_options(max_decoded_bytes, threads)
+    if max_decoded_bytes is None:
+        options.max_decoded_bytes = max(options.max_decoded_bytes, _PLAUSIBLE_RATIO * len(data))
+
+    with steps(2) as progress:
+        progress.start(f"checking {packet}")
         with about(packet):
-            tensors = shoestring.unpack(
-                data,
-                old.tensors if old else None,
-                framework="numpy",
-                max_decoded_bytes=max_decoded_bytes,
-                threads=threads,
+            reader = _core.CheckpointReader(
+                data, base_to_core(old.tensors if old else None), options
             )
-        if isinstance(tensors, dict):
-            tensors = {name: _dense(array, max_decoded_bytes) for name, array in tensors.items()}
-        else:
-            tensors = [_dense(array, max_decoded_bytes) for array in tensors]
-        left_out = len(old.tensors) - len(tensors) if old else 0
-        if left_out > 0 and base and output.exists() and output.samefile(base):
+            source = _source_of(reader, packet, progress)
+            storage, missing = models.storage_like(old, source), list[str]()
+            if manifest := reader.manifest():
+                names = list(source.layouts)
+                storage, missing = read_manifest(manifest, names, old.storage if old else None)
+        keep = [packet, *models.files_of(base, old)]
+        models.check_model_output(output, may_be_folder=storage.is_folder, keep=keep)
+        if missing and models.is_folder_output(output):
+            raise shoestring.WrongBase(
+                f"wrong base: it lacks the file {missing[0]!r} as it was when {packet} was made; "
+                "give that folder, or write the tensors alone to a .safetensors file"
+            )
+        left_out = _count_left_out(old, source)
+        if left_out and base and output.exists() and output.samefile(base):
             raise shoestring.Error(
                 f"cannot write {output}: it is the base, and the packet lacks {left_out} of its "
                 "tensors; `aggregate` writes a whole model"
             )
         progress.start(f"writing {output}")
-        write_model(output, Model(tensors, old.metadata if old else {}))
-    note = f"; the packet lacks {left_out} of the base's" if left_out > 0 else ""
-    say(f"{output}: {len(tensors):,} tensor{'s' * (len(tensors) != 1)}{note}")
+        lost = models.write_model(output, storage, source)
+
+    note(f"{output} cannot hold", lost + [f"the file {name!r}" for name in missing])
+    count = len(source.layouts)
+    lack = f"; the packet lacks {left_out} of the base's" if left_out else ""
+    say(f"{output}: {count:,} tensor{'s' * (count != 1)}{lack}")
 
 
-def _dense(array: Any, limit: int | None) -> Any:
-    if not isinstance(array, shoestring.Sparse):
-        return array
-    if math.prod(array.shape) * array.values.itemsize > unpack_options(limit, 1).max_decoded_bytes:
-        raise shoestring.Error(
-            f"a sparse tensor of shape {array.shape} is too large to write densely; "
-            "raise --max-decoded-bytes, or unpack it in Python"
-        )
-    return array.to_dense()
+def _count_left_out(base: Model | None, source: Source) -> int:
+    return len(base.arrays.keys() - source.layouts.keys()) if base else 0
+
+
+def _source_of(reader: _core.CheckpointReader, packet: Path, progress: Steps) -> Source:
+    is_list, items = reader.layouts()
+    layouts = {name: Layout(np.dtype(dtype), tuple(shape)) for name, dtype, shape in items}
+    unread = {name: index for index, name in enumerate(layouts)}
+
+    def read(name: str) -> Array:
+        progress.reach(1 - len(unread) / len(layouts))
+        with about(packet):
+            ((*_, data, _),) = reader.read(unread.pop(name)).export()
+        return array_at(data, 0, layouts[name])
+
+    return Source(layouts, read, is_list)

@@ -48,8 +48,8 @@ def find(announce: Callable[[str], None]) -> Path:
             announce(f"Downloading {name} to {folder}")
             content = _download(name)
             folder.mkdir(parents=True, exist_ok=True)
-            with replacing(folder / name) as temporary:
-                temporary.write_bytes(content)
+            with replacing(folder / name) as file:
+                file.write(content)
     return folder
 
 

@@ -22,21 +22,32 @@ SCORED_ROUNDS = 5
 
 @dataclass(frozen=True)
 class Round:
-    """The test accuracy after a round, and the bytes that all clients have uploaded so far."""
+    """The test accuracy after a round, and the bytes that all clients have moved so far."""
 
     accuracy: float
     uploaded: int
+    downloaded: int
 
 
 def train(
-    examples: Examples, test: Examples, *, rounds: int, seed: int, ratio: float | None
+    examples: Examples,
+    test: Examples,
+    *,
+    rounds: int,
+    seed: int,
+    ratio: float | None,
+    downlink_ratio: float | None = None,
 ) -> Iterator[Round]:
-    """Trains with updates capped at `ratio`, or whole. Runs of one seed see the same batches."""
+    """Trains with each direction capped at its ratio, or whole.
+
+    Runs of one seed see the same batches, and all clients know the first model.
+    """
     random = np.random.default_rng(seed)
     shares = split(examples.labels, random)
     senders = [shoestring.Sender(ratio=ratio) for _ in shares]
     model = network.initialise(WIDTHS, random)
-    uploaded = 0
+    publisher = shoestring.Publisher(model, ratio=downlink_ratio, error_feedback=True)
+    uploaded = downloaded = 0
 
     for _ in range(rounds):
         trained = [train_locally(model, examples, share, random) for share in shares]
@@ -50,7 +61,13 @@ def train(
                 uploaded += len(packet)
                 total.add(packet, weight=len(share))
             model = total.finish()
-        yield Round(float(np.mean(network.predict(model, test.images) == test.labels)), uploaded)
+        if downlink_ratio is None:
+            downloaded += len(shares) * sum(array.nbytes for array in model.values())
+        else:
+            downloaded += len(shares) * len(publisher.publish(model))
+            model = publisher.replica
+        accuracy = float(np.mean(network.predict(model, test.images) == test.labels))
+        yield Round(accuracy, uploaded, downloaded)
 
 
 def train_locally(
