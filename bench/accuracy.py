@@ -1,5 +1,7 @@
 """What a budget costs in a trained model's accuracy."""
 
+from functools import partial
+
 import numpy as np
 
 from shoestring._demo import fashion_mnist, federated
@@ -12,16 +14,17 @@ def report() -> None:
     """Prints the demo's score for several splits of the data."""
     train, test = fashion_mnist.load(fashion_mnist.find(announce=print))
 
-    def scores(ratio: float | None) -> list[float]:
-        runs = (federated.train(train, test, rounds=30, seed=seed, ratio=ratio) for seed in SEEDS)
-        return [100 * federated.score(list(run)) for run in runs]
+    def scores(up: float | None, down: float | None) -> list[float]:
+        run = partial(federated.train, train, test, rounds=30, ratio=up, downlink_ratio=down)
+        return [100 * federated.score(list(run(seed=seed))) for seed in SEEDS]
 
-    plain = scores(None)
+    plain = scores(None, None)
 
-    def row(ratio: float | None) -> list[str]:
-        found = scores(ratio) if ratio else plain
-        lost = f"{np.mean(plain) - np.mean(found):.2f}"
-        return [f"{ratio:g}×" if ratio else "uncompressed", *(f"{s:.2f}%" for s in found), lost]
+    def row(up: float | None, down: float | None) -> list[str]:
+        found = scores(up, down) if up else plain
+        ratios = (f"{ratio:g}×" if ratio else "whole" for ratio in (up, down))
+        return [*ratios, *(f"{s:.2f}%" for s in found), f"{np.mean(plain) - np.mean(found):.2f}"]
 
-    headings = ["Uplink", *(f"Seed {seed}" for seed in SEEDS), "Mean points lost"]
-    print_table(headings, map(row, (None, 100, 300, 1000)))
+    headings = ["Uplink", "Downlink", *(f"Seed {seed}" for seed in SEEDS), "Mean points lost"]
+    settings = [(None, None), (100, None), (300, None), (1000, None), (100, 100), (300, 300)]
+    print_table(headings, (row(*setting) for setting in settings))

@@ -10,14 +10,27 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import accuracy
+import checkpoint
 import corpus
 import memory
 import named
+import patches
 import speed
 import sweeps
 from corpus.update import Update, read
 
-PARTS = ("bytes", "peers", "speed", "named", "scaling", "memory", "training")
+PARTS = (
+    "bytes",
+    "peers",
+    "speed",
+    "named",
+    "scaling",
+    "memory",
+    "patches",
+    "checkpoint",
+    "training",
+)
+STEPS = ("distilgpt2_small_step", "distilgpt2_step")
 BUILD = Path(__file__).parents[1] / "build"
 
 
@@ -39,7 +52,7 @@ def main() -> None:
 
     BUILD.mkdir(exist_ok=True)
     if "bytes" in flags.only:
-        sweeps.report(updates(*corpus.RECIPES), flags.plot)
+        sweeps.report(updates(*(name for name in corpus.RECIPES if name not in STEPS)), flags.plot)
     for update in updates("resnet50", "distilgpt2") if "peers" in flags.only else ():
         sweeps.report_near_100x(update, flags.repeats)
     for update in updates("wide_mlp") if {"speed", "named", "memory"} & set(flags.only) else ():
@@ -52,6 +65,10 @@ def main() -> None:
             memory.report(update)
     if "scaling" in flags.only:
         speed.report_scaling(flags.repeats)
+    if "patches" in flags.only and (steps := list(updates(*STEPS))):
+        patches.report(steps, flags.repeats)
+    if "checkpoint" in flags.only:
+        checkpoint.report(BUILD)
     if "training" in flags.only:
         accuracy.report()
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 
 from corpus.update import Update
 from shoestring._output import replacing
@@ -19,6 +19,8 @@ RECIPES = {
     "wide_mlp": "perceptrons",
     "resnet50": "hub_models",
     "distilgpt2": "hub_models",
+    "distilgpt2_small_step": "hub_models",
+    "distilgpt2_step": "hub_models",
 }
 
 
@@ -35,6 +37,6 @@ def load(names: Sequence[str], cache: Path) -> Iterator[Update]:
                 print(f"{name} is missing: {str(error).splitlines()[0]}\n")
                 continue
             for model, path in zip(models, paths, strict=True):
-                with replacing(path) as temporary:
-                    save_file(model, temporary)
+                with replacing(path) as file:
+                    file.write(save(model))
         yield Update(name, *map(load_file, paths))

@@ -16,7 +16,7 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
-def distilgpt2() -> tuple[Weights, Weights]:
+def distilgpt2(rate: float = 5e-5, steps: int = STEPS) -> tuple[Weights, Weights]:
     """Gives AdamW steps on batches of 4 times 128 tokens."""
     training.begin()
     name = "distilbert/distilgpt2"
@@ -27,7 +27,17 @@ def distilgpt2() -> tuple[Weights, Weights]:
         batch = training.windows(text, 4, 128)
         return model(batch, labels=batch).loss
 
-    return _fine_tune(model, torch.optim.AdamW(model.parameters(), 5e-5), loss)
+    return _fine_tune(model, torch.optim.AdamW(model.parameters(), rate), loss, steps)
+
+
+def distilgpt2_step() -> tuple[Weights, Weights]:
+    """Gives one such step."""
+    return distilgpt2(steps=1)
+
+
+def distilgpt2_small_step() -> tuple[Weights, Weights]:
+    """Gives one step at a rate that is usual in reinforcement learning."""
+    return distilgpt2(3e-6, steps=1)
 
 
 def resnet50() -> tuple[Weights, Weights]:
@@ -43,14 +53,17 @@ def resnet50() -> tuple[Weights, Weights]:
         pixels = interpolate(images[batch], 112, mode="bilinear").expand(-1, 3, -1, -1)
         return model(pixels, labels=labels[batch]).loss
 
-    return _fine_tune(model, torch.optim.AdamW(model.parameters(), 1e-4), loss)
+    return _fine_tune(model, torch.optim.AdamW(model.parameters(), 1e-4), loss, STEPS)
 
 
 def _fine_tune(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer, loss: Callable[[], torch.Tensor]
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    loss: Callable[[], torch.Tensor],
+    steps: int,
 ) -> tuple[Weights, Weights]:
     model.train()
     training.descend(optimizer, loss, WARM_UP_STEPS)
     old = training.snapshot(model)
-    training.descend(optimizer, loss, STEPS)
+    training.descend(optimizer, loss, steps)
     return training.snapshot(model), old

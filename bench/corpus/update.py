@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-import shoestring
 from shoestring._cli.models import read_model
 from shoestring._demo.network import Weights
 
@@ -40,8 +39,8 @@ def read(model: Path, base: Path | None) -> Update:
     """Gives the float32 tensors of two files, or of one that holds a difference."""
 
     def load(path: Path) -> Weights:
-        arrays = shoestring.unpack(shoestring.pack(read_model(path).tensors))
-        return {name: array for name, array in arrays.items() if array.dtype == np.float32}
+        arrays = read_model(path).arrays
+        return {name: array.copy() for name, array in arrays.items() if array.dtype == np.float32}
 
     new = load(model)
     old = load(base) if base else {name: np.zeros_like(array) for name, array in new.items()}
