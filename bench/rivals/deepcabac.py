@@ -49,9 +49,11 @@ def encode(update: Weights, qp: int, rate_weight: float = 0) -> Coded:
 
 
 def sweep(update: Weights, rate_weight: float = 0) -> Iterator[Encode]:
-    """Halves the step, from where one value in 5,000 would be left."""
+    """Starts where one value in 5,000 would be left. Bytes rise steeply from there, so the step
+    falls by half octaves at first, and then by whole ones."""
     coarsest = _qp_keeping(update, 2e-4)
-    return (partial(encode, update, qp, rate_weight) for qp in range(coarsest, coarsest - 80, -4))
+    falls = [*range(0, 12, 2), *range(12, 80, 4)]
+    return (partial(encode, update, coarsest - fall, rate_weight) for fall in falls)
 
 
 def nearest(update: Weights, nbytes: int) -> Encode:

@@ -25,7 +25,7 @@ Bytes to_hivemind(const Tensor& tensor, std::string_view codec,
                   const HivemindOptions& options = {});
 
 // Takes untrusted bytes. Throws CorruptPacket, NonFinite and Unsupported.
-Tensor from_hivemind(ByteSpan message);
+Tensor from_hivemind(ByteSpan bytes);
 
 // CE-FedAvg's Golomb-Rice code of strictly ascending indices, given the share that was dropped.
 struct GolombStream {

@@ -62,7 +62,7 @@ struct BySize : Policy {
 };
 
 struct ByRole : Policy {
-  explicit ByRole(std::map<Role, Policy> roles, Policy otherwise = {});
+  explicit ByRole(const std::map<Role, Policy>& roles, Policy otherwise = {});
 };
 
 // A tensor that matches nothing, with no `otherwise`, is an error when it is packed.

@@ -34,8 +34,9 @@ class Publisher {
   Publisher& operator=(Publisher&&) noexcept;
   ~Publisher();
 
-  // A patch that moves the replica towards `model`, or with no budget onto it. Tensors that `model`
-  // leaves out stay. Throws as `pack` does, and with error feedback as `Sender::pack` does.
+  // A patch that moves the replica towards `model`, or with no budget onto it. A tensor that
+  // `model` leaves out stays, or follows one that it was tied to in `initial`. Throws as `pack`
+  // does, and with error feedback as `Sender::pack` does.
   Bytes publish(const Tensors& model, const Extras& extras = {});
 
   // A copy of what every receiver holds now, and its fingerprint.

@@ -37,6 +37,12 @@ def base_to_core(base: Arrays | None) -> _core.Tensors | None:
     return None if base is None else to_core(base, "base", dense=True)
 
 
+def check_framework(framework: Framework | None) -> None:
+    """Raises unless results can be given in it."""
+    if framework not in (None, "numpy", "torch"):
+        raise Error(f"unknown framework {framework!r}; choose from numpy, torch")
+
+
 def stand_ins(arrays: Arrays) -> dict[str, Any]:
     """Gives a base that tells `Destination` the same of NumPy and torch, but holds no values."""
     return {
@@ -49,8 +55,7 @@ class Destination:
     """Which framework and device each result goes to: those of its base, unless told."""
 
     def __init__(self, base: Arrays | None, framework: Framework | None) -> None:
-        if framework not in (None, "numpy", "torch"):
-            raise Error(f"unknown framework {framework!r}; choose from numpy, torch")
+        check_framework(framework)
         self._framework = framework
         self._base = {} if base is None else dict(named_items(base, "base"))
 

@@ -65,10 +65,13 @@ class _Staging:
         self._path = path
         self._target = path.resolve()
         self._files: dict[Path, BinaryIO] = {}
-        self.temporary = self._target.with_name(f".shoestring-{secrets.token_hex(8)}.tmp")
+        # A folder that exists may be a mount point or the working directory, so it is filled.
+        self._is_filled = self._target.is_dir()
+        self._folder = self._target if self._is_filled else self._target.parent
+        self.temporary = self._folder.joinpath(f".shoestring-{secrets.token_hex(8)}.tmp")
 
     def create(self, place: Path) -> BinaryIO:
-        self._files[place] = _open_nameless(self._target.parent) or _with_parent(place).open("xb")
+        self._files[place] = _open_nameless(self._folder) or _with_parent(place).open("xb")
         return self._files[place]
 
     def finish(self) -> None:
@@ -80,6 +83,10 @@ class _Staging:
                 # With a descriptor, which an absolute path ignores, Python calls linkat.
                 source = _DESCRIPTORS / str(file.name)
                 os.link(source, _with_parent(place), src_dir_fd=file.name, follow_symlinks=True)
+        if self._is_filled:
+            for child in self.temporary.iterdir():
+                child.replace(self._target / child.name)
+            return
         if self._target.exists():
             self.temporary.chmod(stat.S_IMODE(self._target.stat().st_mode))
         self.temporary.replace(self._target)

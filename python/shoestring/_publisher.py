@@ -15,7 +15,7 @@ from shoestring._arguments import (
     to_bytes,
     to_extras,
 )
-from shoestring._arrays import Arrays, Destination, Framework, stand_ins, to_core
+from shoestring._arrays import Arrays, Destination, Framework, check_framework, stand_ins, to_core
 from shoestring._errors import Error
 from shoestring._policy import Policy, policy_to_core
 
@@ -72,7 +72,9 @@ class Publisher:
         self._framework: Framework | None = None
 
     def publish(self, model: Arrays, *, extras: Mapping[str, Any] | None = None) -> bytes:
-        """Gives a patch that moves the replica towards `model`. Tensors that it leaves out stay.
+        """Gives a patch that moves the replica towards `model`.
+
+        A tensor that it leaves out stays, or follows one that it was tied to in `initial`.
 
         Raises:
             WrongBase: A tensor has no twin of its name, dtype and shape in the replica.
@@ -123,6 +125,7 @@ class Publisher:
         Raises:
             CorruptPacket: The bytes are cut, damaged or foreign.
         """
+        check_framework(framework)
         publisher = cls.__new__(cls)
         publisher.__setstate__((to_bytes(data), {}, framework, threads))
         return publisher

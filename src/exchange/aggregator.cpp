@@ -57,7 +57,7 @@ struct Aggregator::State {
   // Throws unless the packet belongs with the base and the packets so far.
   void admit(Packet& packet) const {
     if (packet.header.base) {
-      bind_base(packet, base);
+      bind_base(packet, base.get());
       for (const Entry& entry : packet.entries) {
         if (entry.slot) continue;
         throw WrongBase("tensor " + quote(entry.tensor.name) +
@@ -109,7 +109,7 @@ struct Aggregator::State {
     });
   }
 
-  const std::optional<Base> base;
+  const std::unique_ptr<const Base> base;
   const Divisor divisor;
   const UnpackOptions options;
 

@@ -21,18 +21,19 @@ class Rehearsal final : public Sink {
   void run(const ReadEntry& entry, const CodedTile& coded, std::atomic<int64_t>& room) {
     size_ = size_of(entry.reference.dtype);
     decode_tile(entry.codec, coded.bytes, entry.reference, coded.tile, *this);
-    is_kept_ = is_kept_ && entry.reference.base.present();
     const auto held = static_cast<int64_t>(values_.size() + (positions_.size() * sizeof(size_t)));
-    if (is_kept_ && (held == 0 || room.fetch_sub(held) >= held)) {
-      positions_.shrink_to_fit();
-      values_.shrink_to_fit();
-    } else {
-      *this = {};
+    is_remembered_ = is_scattered_ && entry.reference.base.present() &&
+                     (held == 0 || room.fetch_sub(held) >= held);
+    if (!is_remembered_) {
+      positions_.clear();
+      values_.clear();
     }
+    positions_.shrink_to_fit();
+    values_.shrink_to_fit();
   }
 
   void perform(const ReadEntry& entry, const CodedTile& coded, const WritableValues& target) const {
-    if (is_kept_) {
+    if (is_remembered_) {
       target.scatter(positions_.data(), positions_.size(), values_.data());
       return;
     }
@@ -42,7 +43,7 @@ class Rehearsal final : public Sink {
   }
 
   void put(const Run& /*run*/, const void* /*values*/) override {}
-  void keep_base() override { is_kept_ = true; }
+  void keep_base() override { is_scattered_ = true; }
   void change(const Changes& changes) override {
     const auto* values = static_cast<const uint8_t*>(changes.values);
     positions_.insert(positions_.end(), changes.positions, changes.positions + changes.count);
@@ -51,7 +52,8 @@ class Rehearsal final : public Sink {
 
  private:
   size_t size_ = 0;
-  bool is_kept_ = false;
+  bool is_scattered_ = false;  // rather than in runs
+  bool is_remembered_ = false;
   std::vector<size_t> positions_;
   Bytes values_;
 };
@@ -156,8 +158,8 @@ void apply_packet(Packet& packet, const Base& target, int threads) {
 
 void apply(ByteSpan packet, const Tensors& tensors, int threads) {
   Packet read = read_packet(packet);
-  const std::optional<Base> target = open_base(&tensors, threads);
-  bind_base(read, target);
+  const auto target = open_base(&tensors, threads);
+  bind_base(read, target.get());
   apply_packet(read, *target, threads);
 }
 

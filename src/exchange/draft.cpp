@@ -44,8 +44,8 @@ void Draft::drop_factors() {
   remainders.clear();
 }
 
-std::vector<Draft> draft_all(const Tensors& tensors, const std::optional<Base>& base,
-                             const Roles& roles, const Policy& policy, Strangers strangers) {
+std::vector<Draft> draft_all(const Tensors& tensors, const Base* base, const Roles& roles,
+                             const Policy& policy, Strangers strangers) {
   if (base) base->check_form(tensors.is_list);
   const std::vector<Role> assigned = assign_roles(roles, tensors, base);
   std::vector<Draft> drafts;

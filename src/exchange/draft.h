@@ -47,9 +47,8 @@ struct Draft : CodedEntry {
 enum class Strangers : uint8_t { kRefused, kPackedWhole };
 
 // One for each of `tensors`, which comes from `checked`. Throws WrongBase and Error.
-std::vector<Draft> draft_all(const Tensors& tensors, const std::optional<Base>& base,
-                             const Roles& roles, const Policy& policy,
-                             Strangers strangers = Strangers::kRefused);
+std::vector<Draft> draft_all(const Tensors& tensors, const Base* base, const Roles& roles,
+                             const Policy& policy, Strangers strangers = Strangers::kRefused);
 
 using Drafts = std::span<Draft* const>;
 

@@ -10,7 +10,7 @@ void pack_into(const PacketAllocator& allocate, const Tensors& tensors, const Te
                const PackOptions& options, const Extras& extras) {
   const DefaultFloatMode mode;
   check_options(options);
-  Packer(checked(tensors), open_base(base, options.threads), options).write(extras, allocate);
+  Packer(checked(tensors), open_base(base, options.threads).get(), options).write(extras, allocate);
 }
 
 Bytes pack(const Tensors& tensors, const Tensors* base, const PackOptions& options,
@@ -24,7 +24,8 @@ void pack_checkpoint(const PacketWriter& write, ByteSpan manifest, const Tensors
                      const Tensors* base, const PackOptions& options, const Extras& extras) {
   const DefaultFloatMode mode;
   check_options(options);
-  Packer(checked(tensors), open_base(base, options.threads), options, {}, Strangers::kPackedWhole)
+  Packer(checked(tensors), open_base(base, options.threads).get(), options, {},
+         Strangers::kPackedWhole)
       .stream(extras, manifest, write);
 }
 

@@ -91,7 +91,7 @@ std::optional<uint64_t> cap_of(const PackOptions& options, const Tensors& tensor
   return static_cast<uint64_t>(std::min(cap, 0x1p62));
 }
 
-Packer::Packer(const Tensors& tensors, const std::optional<Base>& base, const PackOptions& options,
+Packer::Packer(const Tensors& tensors, const Base* base, const PackOptions& options,
                std::span<const Residual* const> residuals, Strangers strangers)
     : options_(options),
       cap_(cap_of(options, tensors)),

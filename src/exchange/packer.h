@@ -22,7 +22,7 @@ class Packer {
  public:
   // `tensors` comes from `checked`. `residuals` is empty, or has one or nullptr for each tensor.
   // All arguments must outlive this. Throws WrongBase and Error, and with residuals NonFinite.
-  Packer(const Tensors& tensors, const std::optional<Base>& base, const PackOptions& options,
+  Packer(const Tensors& tensors, const Base* base, const PackOptions& options,
          std::span<const Residual* const> residuals = {},
          Strangers strangers = Strangers::kRefused);
 

@@ -2,14 +2,18 @@
 
 #include <algorithm>
 #include <mutex>
+#include <numeric>
 #include <set>
 
 #include "base/dtype.h"
 #include "base/parallel.h"
+#include "base/text.h"
 #include "codecs/lossless/lossless.h"
 #include "exchange/apply.h"
+#include "exchange/overlap.h"
 #include "exchange/packer.h"
 #include "exchange/publisher_state.h"
+#include "shoestring/error.h"
 
 namespace shoestring {
 namespace {
@@ -23,12 +27,20 @@ PublisherState start(const Tensors& initial, const PublishOptions& options) {
     state.sender.residuals.emplace_back(tensor);
   }
   state.replica = copy_of(named);
+  state.ties.resize(named.items.size());
+  std::iota(state.ties.begin(), state.ties.end(), 0);
+  for (const std::vector<size_t>& group : group_by_memory(named.items)) {
+    for (const size_t i : group) {
+      state.ties[i] = *std::ranges::find_if(
+          group, [&](size_t other) { return is_same_view(named.items[other], named.items[i]); });
+    }
+  }
   return state;
 }
 
-// A size that a full copy is far from going under.
+// A size that a full copy is far from going under: half of what samples of it suggest.
 double least_full_copy(const Tensors& replica) {
-  std::set<double> floors;  // so that tied tensors count once
+  std::set<double> floors;  // Equal tensors travel once, and have equal floors.
   for (const Tensor& tensor : replica.items) {
     const Tiling tiling(tensor.dtype, tensor.shape);
     const Update update{{value_type(tensor.dtype)}, Values(tensor)};
@@ -51,30 +63,41 @@ struct Publisher::State : PublisherState {
 
   int threads() const { return sender.options.threads; }
 
-  // The replica, with the tensors of `model` in their places.
-  Tensors merged(const Tensors& model) const {
+  // For each of the replica's tensors, the one in `model` that it is to become, or nullptr.
+  std::vector<const Tensor*> assign(const Tensors& model) const {
     base->check_form(model.is_list);
-    Tensors all = base->tensors();
-    const NameIndex places = index_names(all);
+    std::vector<const Tensor*> news(ties.size());
+    std::vector<const Tensor*> news_by_tie(ties.size());
+    const NameIndex places = index_names(base->tensors());
     for (const Tensor& tensor : model.items) {
       check_dense(tensor);
-      base->match(tensor);
-      all.items[places.at(tensor.name)] = tensor;
+      if (!base->has_twin(tensor)) {
+        throw WrongBase("the replica has no tensor " + quote(tensor.name) + " of " +
+                        describe(tensor.dtype, tensor.shape) +
+                        "; for another model, start a new Publisher");
+      }
+      const size_t place = places.at(tensor.name);
+      news[place] = news_by_tie[ties[place]] = &tensor;
     }
-    return all;
+    for (size_t i = 0; i < news.size(); ++i) {
+      if (news[i] == nullptr) news[i] = news_by_tie[ties[i]];
+    }
+    return news;
   }
 
-  void keep_shortfall(Packet packet, std::span<const Draft> drafts) {
+  void keep_shortfall(Packet packet, std::span<const Draft> drafts,
+                      std::span<const Tensor* const> news) {
     const std::vector<CodedTile> tiles = open_tiles(packet, SparseTiles::kNone, threads());
     for (size_t i = 0; i < drafts.size(); ++i) {
       const ReadEntry& entry = packet.entries[i];
-      if (has_residual(entry)) sender.residuals[i].expect(entry, drafts[i].update.finite);
+      if (news[i] != nullptr && has_residual(entry))
+        sender.residuals[i].expect(entry, drafts[i].update.finite);
     }
     for_each_tile(packet, tiles, threads(), [&](size_t i) {
       const CodedTile& coded = tiles[i];
       const ReadEntry& entry = packet.entries[coded.entry];
       Residual& residual = sender.residuals[coded.entry];
-      if (!has_residual(entry) || !residual.is_open()) return;
+      if (news[coded.entry] == nullptr || !has_residual(entry) || !residual.is_open()) return;
       residual.keep_shortfall(drafts[coded.entry].update.values,
                               {entry.codec, coded.bytes, entry.reference, coded.tile}, coded.tile);
     });
@@ -97,8 +120,8 @@ struct Publisher::State : PublisherState {
     return copy;
   }
 
-  std::optional<Base> base;  // the replica
-  Bytes copy;                // of the replica, once a receiver has needed it
+  std::unique_ptr<const Base> base;  // the replica
+  Bytes copy;                        // of the replica, once a receiver has needed it
   std::mutex mutex;
 };
 
@@ -114,25 +137,29 @@ Bytes Publisher::publish(const Tensors& model, const Extras& extras) {
   const std::scoped_lock lock(state.mutex);
   const DefaultFloatMode mode;
   const Tensors given = checked(model);
-  const Tensors all = state.merged(given);
+  const std::vector<const Tensor*> news = state.assign(given);
+  Tensors all = state.base->tensors();
+  std::vector<const Residual*> residuals(state.error_feedback ? news.size() : 0);
+  for (size_t i = 0; i < news.size(); ++i) {
+    if (news[i] == nullptr) continue;
+    all.items[i].data = news[i]->data;
+    all.items[i].strides = news[i]->strides;
+    if (state.error_feedback) residuals[i] = &state.sender.residuals[i];
+  }
   PackOptions options = state.sender.options;
   options.max_bytes = cap_of(options, given);
   options.ratio = options.bits = std::nullopt;
-  std::vector<const Residual*> residuals;
-  if (state.error_feedback) {
-    for (const Residual& residual : state.sender.residuals) residuals.push_back(&residual);
-  }
-  Packer packer(all, state.base, options, residuals);
+  Packer packer(all, state.base.get(), options, residuals);
   Bytes bytes;
   packer.write(extras, resizing(bytes));
 
   // The replica takes the packet as any receiver does, and so cannot differ from theirs.
   Packet packet = read_packet(bytes);
-  bind_base(packet, state.base);
-  if (state.error_feedback) state.keep_shortfall(packet, packer.drafts());
+  bind_base(packet, state.base.get());
+  if (state.error_feedback) state.keep_shortfall(packet, packer.drafts(), news);
   apply_packet(packet, *state.base, options.threads);
   const uint64_t before = state.base->id().fingerprint;
-  state.base = Base(state.replica, options.threads);
+  state.base = open_base(&state.replica, options.threads);
   state.extras = extras;
   release(state.copy);
   state.remember({before, bytes});

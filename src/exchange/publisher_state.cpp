@@ -25,11 +25,12 @@ Bytes save_state(const PublisherState& state) {
 
   constexpr size_t kLength = varint_size(UINT64_MAX);
   size_t size = out.bytes().size() + sender.size() + (2 * kLength) + kChecksumSize;
-  for (const Tensor& tensor : state.replica.items) size += tensor.nbytes();
+  for (const Tensor& tensor : state.replica.items) size += tensor.nbytes() + kLength;
   for (const Patch& patch : state.history) size += kLength + patch.packet.size();
   out.reserve(size);
   out.sized(sender);
   for (const Tensor& tensor : state.replica.items) out.raw({writable(tensor), tensor.nbytes()});
+  for (const size_t first : state.ties) out.varint(first);
   out.varint(state.history.size());
   for (const Patch& patch : state.history) out.sized(patch.packet);
   return sealed(std::move(out));
@@ -49,6 +50,13 @@ PublisherState load_publisher_state(ByteSpan saved) {
     view.data = in.raw(view.nbytes()).data();
   }
   state.replica = copy_of(views);
+  for (const Tensor& tensor : views.items) {
+    const size_t first = state.ties.emplace_back(in.varint());
+    if (first >= state.ties.size() || views.items[first].dtype != tensor.dtype ||
+        views.items[first].shape != tensor.shape) {
+      throw_malformed("a tensor is tied to one that is not like it");
+    }
+  }
   for (size_t left = in.count(); left > 0; --left) {
     const ByteSpan packet = in.sized();
     const std::optional<BaseId> base = read_packet(packet).header.base;

@@ -20,6 +20,7 @@ struct PublisherState {
   bool error_feedback = false;
   uint64_t most_patches = 0;
   Tensors replica{};            // from `allocate_tensors`
+  std::vector<size_t> ties{};   // for each tensor, the first that was the same view in `initial`
   Extras extras{};              // of the latest patch
   std::deque<Patch> history{};  // the oldest first
 };

@@ -11,7 +11,6 @@ namespace shoestring {
 
 // The roles of `tensors`, in order. Throws Error if `roles` names a tensor that is neither among
 // them nor in the base.
-std::vector<Role> assign_roles(const Roles& roles, const Tensors& tensors,
-                               const std::optional<Base>& base);
+std::vector<Role> assign_roles(const Roles& roles, const Tensors& tensors, const Base* base);
 
 }  // namespace shoestring

@@ -154,12 +154,12 @@ void Sender::pack_into(const PacketAllocator& allocate, const Tensors& tensors, 
   const std::scoped_lock lock(state_->mutex);
   const DefaultFloatMode mode;
   const Tensors named = checked(tensors);
-  const std::optional<Base> opened = open_base(base, state_->options.threads);
-  Packer packer(named, opened, state_->options, find_residuals(*state_, named));
+  const auto opened = open_base(base, state_->options.threads);
+  Packer packer(named, opened.get(), state_->options, find_residuals(*state_, named));
   const ByteSpan bytes = packer.write(extras, allocate);
 
   Packet packet = read_packet(bytes);
-  bind_base(packet, opened);
+  bind_base(packet, opened.get());
   state_->receipts.push_back(settle(*state_, packet, packer.drafts()));
   state_->receipts.back().checksum = checksum_of(bytes);
   forget_old_receipts(*state_);

@@ -35,7 +35,7 @@ std::string codec_of(const ReadEntry& entry) {
 struct Unpacker {
   Unpacker(ByteSpan bytes, const Tensors* base, const UnpackOptions& options, SparseTiles sparse)
       : packet(read_packet(bytes)), threads(options.threads) {
-    bind_base(packet, open_base(packet.header.base ? base : nullptr, threads));
+    bind_base(packet, open_base(packet.header.base ? base : nullptr, threads).get());
     double nbytes = 0;
     for (const ReadEntry& entry : packet.entries) {
       if (!entry.slot) nbytes += unpacked_size(entry, sparse);
@@ -108,7 +108,7 @@ Tensor CheckpointReader::read(size_t index) const {
 PacketInfo inspect(ByteSpan packet, const Tensors* base, int threads) {
   Packet read = read_packet(packet);
   const bool is_described = !read.header.base || base != nullptr;
-  if (is_described) bind_base(read, open_base(read.header.base ? base : nullptr, threads));
+  if (is_described) bind_base(read, open_base(read.header.base ? base : nullptr, threads).get());
 
   PacketInfo info{packet.size(), std::nullopt, std::move(read.header.extras), {}};
   if (read.header.base) info.base_fingerprint = read.header.base->fingerprint;

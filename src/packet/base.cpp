@@ -104,10 +104,9 @@ BaseId Base::identify(int threads) const {
   return {hash(summary.bytes()), layout};
 }
 
-std::optional<Base> open_base(const Tensors* tensors, int threads) {
+std::unique_ptr<const Base> open_base(const Tensors* tensors, int threads) {
   check_threads(threads);
-  if (tensors == nullptr) return std::nullopt;
-  return Base(*tensors, threads);
+  return tensors == nullptr ? nullptr : std::make_unique<const Base>(*tensors, threads);
 }
 
 }  // namespace shoestring

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
+#include <memory>
 #include <vector>
 
 #include "base/tensor.h"
@@ -53,6 +53,6 @@ class Base {
 };
 
 // Nothing for nullptr.
-std::optional<Base> open_base(const Tensors* tensors, int threads);
+std::unique_ptr<const Base> open_base(const Tensors* tensors, int threads);
 
 }  // namespace shoestring

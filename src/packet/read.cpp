@@ -172,7 +172,7 @@ void describe_entries(Packet& packet, const std::function<const Tensor&(size_t)>
   complete(packet);
 }
 
-void bind_base(Packet& packet, const std::optional<Base>& base) {
+void bind_base(Packet& packet, const Base* base) {
   const std::optional<BaseId>& wanted = packet.header.base;
   if (!wanted) return;
   const std::string hint = "give the base that it was packed against, whose fingerprint is " +

@@ -34,7 +34,7 @@ struct Packet {
 Packet read_packet(ByteSpan bytes);
 
 // Gives a packet its base, or throws WrongBase. Does nothing to a packet that needs none.
-void bind_base(Packet& packet, const std::optional<Base>& base);
+void bind_base(Packet& packet, const Base* base);
 
 // Gives a packet with a base the names, dtypes and shapes of its entries, and nothing else.
 void describe_entries(Packet& packet, const std::function<const Tensor&(size_t entry)>& tensor_of);

@@ -185,6 +185,7 @@ def training_checkpoint(steps, key):
         "args": argparse.Namespace(
             dtype=torch.bfloat16, shape=torch.Size([2]), on=torch.device("cpu")
         ),
+        "alpha": torch.ones(1, requires_grad=True),
         "scale": torch.nn.Parameter(torch.ones(2)),
     }
 
@@ -192,7 +193,7 @@ def training_checkpoint(steps, key):
 def assert_same_tree(found, wanted):
     assert type(found) is type(wanted)
     if isinstance(wanted, torch.Tensor):
-        assert found.dtype == wanted.dtype
+        assert (found.dtype, found.requires_grad) == (wanted.dtype, wanted.requires_grad)
         assert torch.equal(found, wanted)
     elif isinstance(wanted, dict):
         assert list(found) == list(wanted)
@@ -229,12 +230,57 @@ def test_nested_weights_meet_a_plain_base_and_what_is_lost_is_named(run):
     torch.save({"model": weights, "optim": moments, "epoch": 3, "best": np.float64(1)}, "new.pt")
     run("pack new.pt --base old.safetensors --ratio 10 -o u.shoe")
     assert "not packed: 'best'" in run.notes
-    assert "optimizer's state" in run.notes
+    assert "do not resume" in run.notes
     entries = shoestring.inspect(Path("u.shoe").read_bytes(), old).entries
     assert [entry.name for entry in entries] == [*new, "optim/state/0/exp_avg"]
     assert entries[-1].role == "optimizer"
     run("unpack u.shoe --base old.safetensors -o out.safetensors")
     assert "cannot hold: 'epoch'" in run.notes
+
+
+class AttributeDict(dict):
+    pass
+
+
+def test_dicts_of_other_classes_are_kept_and_odd_keys_are_named(run):
+    checkpoint = {
+        "model": {"depth": 3},
+        "net": {"w": torch.ones(2)},
+        "hyper_parameters": AttributeDict(lr=0.1),
+        "seen": collections.defaultdict(list, a=[1]),
+        "by_class": {np.int64(3): torch.ones(1)},
+    }
+    torch.save(checkpoint, "last.ckpt")
+    run("pack last.ckpt -o u.shoe")
+    assert "an item of 'by_class'" in run.notes
+    assert list(shoestring.unpack(Path("u.shoe").read_bytes())) == ["w"]
+    run("unpack u.shoe -o out.ckpt")
+    found = torch.load("out.ckpt")
+    assert (found["hyper_parameters"], found["seen"]) == ({"lr": 0.1}, {"a": [1]})
+
+
+def test_a_base_lends_its_structure_but_neither_its_ties_nor_its_losses(run):
+    tied = torch.zeros(3)
+    torch.save({"model": {"a": tied, "b": tied}, "epoch": 1, "best": np.float64(3)}, "old.pt")
+    data = shoestring.pack({"a": tied + 1, "b": tied + 2}, {"a": tied, "b": tied})
+    Path("u.shoe").write_bytes(data)
+    assert "would lose 'best'" in run("unpack u.shoe --base old.pt -o old.pt", fails=True)
+    for command in ("unpack", "aggregate"):
+        run(f"{command} u.shoe --base old.pt -o out.pt")
+        assert "from the base: 'epoch'" in run.notes
+        assert "lacks: 'best'" in run.notes
+        assert [x[0] for x in torch.load("out.pt")["model"].values()] == [1, 2]
+
+
+def test_a_stale_index_is_passed_over_and_an_empty_folder_is_filled(folders, monkeypatch):
+    Path("new.safetensors").rename("new/model.safetensors")
+    Path("new/model-0.safetensors").unlink()
+    folders("pack new -o u.shoe")
+    wanted = contents("new")
+    Path("out").mkdir()
+    monkeypatch.chdir("out")
+    folders("unpack ../u.shoe -o .")
+    assert contents(".") == wanted
 
 
 def test_old_and_recompressed_torch_files_are_read(run):
@@ -261,6 +307,9 @@ def test_old_and_recompressed_torch_files_are_read(run):
         [[[1, {"a": 1}, None, "a.safetensors"]], {}],
         [[[1, {}, ["dict", None], "a.pt"]], {}],
         [[[1, {}, ["list", ["tensor"], ["dtype", "load"]], "a.pt"]], {}],
+        [[[1, {}, None, "a.safetensors"]], {"\ud800": 0}],
+        [[[1, {}, None, "a.safetensors"]], {"a": 0, "a/b": 0}],
+        [[[1, {}, ["dict", None, None, ["w", 1]], "a.pt"]], {}],
         [[], {}],
         7,
     ],

@@ -174,9 +174,20 @@ def test_the_replica_is_a_copy_in_the_framework_of_the_first_model():
         assert torch.equal(each.replica["w"], torch.ones(4, dtype=torch.bfloat16))
 
 
-def test_a_part_of_the_model_sets_the_cap_and_the_rest_stays():
+def test_a_tensor_that_is_left_out_follows_its_tie():
+    first, second = walk(1, 1e-3)
+    publisher = shoestring.Publisher.load(shoestring.Publisher(first, ratio=4).save())
+    shoestring.apply(publisher.publish({"out": second["out"]}), first)
+    assert_same_bits(first, publisher.replica)
+    assert snr(second["in"], first["in"]) > 30
+
+
+@pytest.mark.parametrize("error_feedback", [False, True])
+def test_a_part_of_the_model_sets_the_cap_and_the_rest_stays(error_feedback):
     new, old = model_pair()
-    publisher = shoestring.Publisher(old, ratio=10)
+    publisher = shoestring.Publisher(old, ratio=10, error_feedback=error_feedback)
+    publisher.publish(new)
+    old = publisher.replica
     patch = publisher.publish({"conv.weight": new["conv.weight"]})
     assert len(patch) <= new["conv.weight"].nbytes / 10
     assert_same_bits(shoestring.unpack(patch, old), publisher.replica)

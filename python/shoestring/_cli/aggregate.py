@@ -16,7 +16,7 @@ from shoestring._cli.options import (
     model_output_option,
     threads_option,
 )
-from shoestring._cli.terminal import note, say, steps
+from shoestring._cli.terminal import say, steps
 
 
 def _parse_weights(text: str) -> list[float]:
@@ -84,7 +84,5 @@ def aggregate(
             with about(packet):
                 total.add(packet.read_bytes(), weight)
         progress.start(f"writing {output}")
-        mean = Source.of(total.finish())
-        lost = models.write_model(output, models.storage_like(old, mean), mean)
-    note(f"{output} cannot hold", lost + (old.lost if old else []))
+        models.write_like(output, old, base, Source.of(total.finish()))
     say(f"{output}: the mean of {len(packets):,} packet{'s' * (len(packets) != 1)}")

@@ -25,8 +25,8 @@ from shoestring._cli.unpack import unpack
 def commands() -> None:
     """Train on a byte budget: pack, inspect and aggregate model updates.
 
-    Models are Hugging Face folders, .safetensors or .npz files, or .pt, .pth and .bin files if
-    torch is installed.
+    Models are Hugging Face folders, .safetensors or .npz files, or, if torch is installed, .pt,
+    .pth, .bin and .ckpt files.
     """
 
 

@@ -15,13 +15,17 @@ from shoestring._arrays import base_to_core, to_core
 from shoestring._cli import quantities
 from shoestring._cli.models import check_packet_output, files_of, read_base, read_model
 from shoestring._cli.models.manifest import write_manifest
+from shoestring._cli.models.mapping import map_file
 from shoestring._cli.models.model import Model, Source
 from shoestring._cli.options import PATH, base_option, threads_option
 from shoestring._cli.policies import read_policy
 from shoestring._cli.quantities import Ratio, format_ratio, format_size
 from shoestring._cli.terminal import note, say, steps
 from shoestring._output import replacing
+from shoestring._packet import describe
 from shoestring._policy import policy_to_core
+
+_OPTIMIZER_STATE = re.compile(r"^[^/]*optim[^/]*/|(^|/)state/\d+/", re.IGNORECASE)
 
 
 def _finite_float(text: str) -> float:
@@ -42,7 +46,7 @@ def _parse_extra(text: str) -> tuple[str, Any]:
 
 
 def _optimizer_state(model: Model) -> list[str]:
-    return [name for name in model.arrays if re.match(r"[^/]*optim[^/]*/", name, re.IGNORECASE)]
+    return [name for name in model.arrays if _OPTIMIZER_STATE.search(name)]
 
 
 def _gather_roles(texts: tuple[str, ...], model: Model) -> Roles:
@@ -171,9 +175,20 @@ def pack(
     note("not packed", new.lost)
     if old:
         _note_changes(new, old)
-    if _optimizer_state(new) and any(each is not None for each in (max_bytes, ratio, bits, snr)):
-        say("note: the budget costs the optimizer's state precision too", stderr=True)
+    if _has_lossy_optimizer(output, new):
+        say(
+            "warning: the optimizer's state is not exact. Second moments can come back as 0, so do "
+            "not resume training with it; to resume, pack with no budget",
+            stderr=True,
+        )
     say(f"{output}: {format_size(new.nbytes)} in {size:,} bytes ({format_ratio(new.nbytes, size)})")
+
+
+def _has_lossy_optimizer(packet: Path, model: Model) -> bool:
+    if not (state := set(_optimizer_state(model))):
+        return False
+    entries = zip(model.arrays, describe(map_file(packet), None, 1).entries, strict=True)
+    return any(name in state and e.codec not in ("lossless", "raw", "tied") for name, e in entries)
 
 
 def _note_changes(new: Model, old: Model) -> None:

@@ -53,12 +53,13 @@ def unpack(
                 data, base_to_core(old.tensors if old else None), options
             )
             source = _source_of(reader, packet, progress)
-            storage, missing = models.storage_like(old, source), list[str]()
+            storage, missing = None, list[str]()
             if manifest := reader.manifest():
                 names = list(source.layouts)
                 storage, missing = read_manifest(manifest, names, old.storage if old else None)
         keep = [packet, *models.files_of(base, old)]
-        models.check_model_output(output, may_be_folder=storage.is_folder, keep=keep)
+        shape = storage or (old.storage if old else None)
+        models.check_model_output(output, may_be_folder=bool(shape and shape.is_folder), keep=keep)
         if missing and models.is_folder_output(output):
             raise shoestring.WrongBase(
                 f"wrong base: it lacks the file {missing[0]!r} as it was when {packet} was made; "
@@ -71,9 +72,12 @@ def unpack(
                 "tensors; `aggregate` writes a whole model"
             )
         progress.start(f"writing {output}")
-        lost = models.write_model(output, storage, source)
+        if storage is None:
+            models.write_like(output, old, base, source)
+        else:
+            lost = models.write_model(output, storage, source)
+            note(f"{output} cannot hold", lost + [f"the file {name!r}" for name in missing])
 
-    note(f"{output} cannot hold", lost + [f"the file {name!r}" for name in missing])
     count = len(source.layouts)
     lack = f"; the packet lacks {left_out} of the base's" if left_out else ""
     say(f"{output}: {count:,} tensor{'s' * (count != 1)}{lack}")

@@ -42,7 +42,7 @@ Bands Bands::read(RangeDecoder& in) {
   return {static_cast<uint8_t>(count > 1 ? in.raw(8) : 0), count};
 }
 
-void Bands::sort(std::span<uint8_t> exponents) const {
+void Bands::classify(std::span<uint8_t> exponents) const {
   const uint8_t first = lowest;
   const auto last = static_cast<uint8_t>(count - 1);
   for (uint8_t& exponent : exponents) {

@@ -28,7 +28,7 @@ struct Bands {
   void write(RangeEncoder& out) const;
 
   // Replaces each exponent by its band.
-  void sort(std::span<uint8_t> exponents) const;
+  void classify(std::span<uint8_t> exponents) const;
 
   uint8_t lowest = 0;
   size_t count = 1;

@@ -27,7 +27,7 @@ Preamble write_preamble(RangeEncoder& out, const Reference& reference, const Pla
   Bytes keys = places.exponents(reference);
   const Bands bands = Bands::fit(keys, most_bands);
   bands.write(out);
-  bands.sort(keys);
+  bands.classify(keys);
   return {{reference.dtype, shift}, bands.count, std::move(keys)};
 }
 
@@ -35,7 +35,7 @@ Preamble read_preamble(RangeDecoder& in, const Reference& reference, const Place
   const auto shift = static_cast<int>(in.number((8 * size_of(reference.dtype)) - 1));
   const Bands bands = Bands::read(in);
   Bytes keys = places.exponents(reference);
-  bands.sort(keys);
+  bands.classify(keys);
   return {{reference.dtype, shift}, bands.count, std::move(keys)};
 }
 

@@ -97,7 +97,9 @@ Bytes encode_tile(const Update& update, const Tile& tile) {
   const bool has_base = update.reference.base.present();
   const bool is_sparse = found.changed <= most_listed(tile);
   // Up to these counts, tables cost more than they are worth.
-  const size_t few = is_sparse && !update.hurried ? 16384 : 2048;
+  constexpr size_t kFew = 2048;
+  constexpr size_t kFewAtLeisure = 16384;
+  const size_t few = is_sparse && !update.hurried ? kFewAtLeisure : kFew;
   const bool are_few = has_base && found.changed <= few;
 
   Places places{tile};

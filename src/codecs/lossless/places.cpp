@@ -93,10 +93,11 @@ Bytes Places::exponents(const Reference& reference) const {
 void write_list(RangeEncoder& out, const Reference& reference, const Places& places, bool hurried) {
   Bytes keys = places.exponents(reference);
   // Each band takes a pass over the tile. The spare one holds the values too large to have changed.
-  const size_t most = std::min((keys.size() + 3) / 4, hurried ? 11 : Bands::kMost);
+  constexpr size_t kMostInAHurry = 11;
+  const size_t most = std::min((keys.size() + 3) / 4, hurried ? kMostInAHurry : Bands::kMost);
   const Bands bands = Bands::fit(keys, has_exponents(reference) ? most : 1, 1);
   bands.write(out);
-  bands.sort(keys);
+  bands.classify(keys);
   std::vector<std::vector<uint32_t>> ranks(bands.count);
   for (size_t i = 0; i < keys.size(); ++i) ranks[keys[i]].push_back(places.offsets[i]);
   if (bands.count > 1) {

@@ -15,7 +15,7 @@ namespace {
 
 // In place of a plane's width in bits.
 constexpr int kEntropyCoded = 9;
-constexpr int kFormBits = 4;
+constexpr int kKindBits = 4;
 
 const uint8_t* one_context() {
   static const auto zeros = allocate_zeros<uint8_t>(Tile::kMaxValues);
@@ -50,7 +50,7 @@ void write_plane(RangeEncoder& out, uint8_t* plane, size_t count) {
   const bool is_coded =
       packed_bits > table_bits &&
       sampled_entropy(plane, count) * 1.01 < static_cast<double>(packed_bits - table_bits);
-  out.raw(static_cast<uint64_t>(is_coded ? kEntropyCoded : width), kFormBits);
+  out.raw(static_cast<uint64_t>(is_coded ? kEntropyCoded : width), kKindBits);
   if (width == 8 && !is_coded) {
     out.attach(Bytes(plane, plane + count));
     return;
@@ -68,8 +68,8 @@ void write_plane(RangeEncoder& out, uint8_t* plane, size_t count) {
 
 // Returns the plane where it lies in the stream, or else in `room`.
 const uint8_t* read_plane(RangeDecoder& in, size_t count, uint8_t* room) {
-  const auto width = static_cast<int>(in.raw(kFormBits));
-  if (width > kEntropyCoded) throw_malformed("a byte plane has an unknown form");
+  const auto width = static_cast<int>(in.raw(kKindBits));
+  if (width > kEntropyCoded) throw_malformed("a byte plane has an unknown kind");
   if (width == 8) return in.attached(count).data();
   const auto most = static_cast<uint8_t>(in.raw(8));
   if (width == kEntropyCoded) {

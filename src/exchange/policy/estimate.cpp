@@ -56,8 +56,8 @@ void reserve(Draft& draft, const Draft& owner) {
 
 uint64_t Policy::estimate(const Tensors& tensors, const Tensors* base, const Roles& roles) const {
   const Tensors named = checked(tensors);
-  const std::optional<Base> opened = open_base(base, 1);
-  std::vector<Draft> drafts = draft_all(named, opened, roles, *this);
+  const auto opened = open_base(base, 1);
+  std::vector<Draft> drafts = draft_all(named, opened.get(), roles, *this);
   const std::vector<size_t> owners = owners_of(drafts);
   std::vector<CodedEntry*> entries;
   for (Draft& draft : drafts) {

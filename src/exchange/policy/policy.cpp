@@ -176,7 +176,7 @@ BySize::BySize(uint64_t threshold, Policy less, Policy greater_equal)
     : Policy(Rule{SizeRule{threshold, less, greater_equal},
                   1 + std::max(depth_of(less), depth_of(greater_equal))}) {}
 
-ByRole::ByRole(std::map<Role, Policy> roles, Policy otherwise)
+ByRole::ByRole(const std::map<Role, Policy>& roles, Policy otherwise)
     : Policy(Rule{RoleRule{roles, otherwise}, depth_over(roles, otherwise)}) {}
 
 ByName::ByName(std::vector<std::pair<std::string, Policy>> names, std::optional<Policy> otherwise)

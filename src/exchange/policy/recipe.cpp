@@ -59,8 +59,8 @@ class Parser {
       expect('=', "as in topk(drop=0.99)");
     }
     rule.share = number();
-    if (rule.share_is_dropped ? !(rule.share >= 0 && rule.share < 1)
-                              : !(rule.share > 0 && rule.share <= 1)) {
+    const bool is_share = rule.share >= 0 && rule.share <= 1;
+    if (!is_share || rule.share == (rule.share_is_dropped ? 1 : 0)) {
       fail(rule.share_is_dropped ? "the share to drop must be at least 0 and under 1"
                                  : "the share to keep must be above 0 and at most 1");
     }

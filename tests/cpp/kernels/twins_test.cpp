@@ -78,7 +78,8 @@ TEST(Twins, RankAndPlaceMembers) {
     Bytes bands(round_up(count, Swath::kGroup), UINT8_MAX);
     std::vector<uint32_t> places;
     for (uint32_t i = 0; i < count; ++i) {
-      bands[i] = i / 200 % 3 == 0 ? 1 : static_cast<uint8_t>(random() % (i / 200 % 3 * 40));
+      bands[i] =
+          i / 200 % 3 == 0 ? 1 : static_cast<uint8_t>(random() % (i / 200 % 3 == 1 ? 4 : 80));
       if (bands[i] == 1 && random() % 2 == 0) places.push_back(500 + i);
     }
     places.push_back(UINT32_MAX);  // beyond the swath, as a place and as a rank

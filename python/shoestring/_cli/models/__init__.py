@@ -10,6 +10,7 @@ from shoestring._cli.models.folders import INDEX_SUFFIX, read_folder
 from shoestring._cli.models.model import Model, Shard, Source, Storage
 from shoestring._cli.models.trees import beside_tensors
 from shoestring._cli.options import about
+from shoestring._cli.terminal import note
 from shoestring._output import check_folder_output, check_output, creating_folder, replacing
 
 
@@ -33,15 +34,22 @@ def files_of(path: Path | None, model: Model | None) -> list[Path]:
         return []
     folder = path if path.is_dir() else path.parent
     names = [*(shard.file for shard in model.storage.shards), *model.storage.files]
-    return [folder / name for name in names if not name.endswith(".shoe")]
+    return [folder / name for name in names]
 
 
-def storage_like(base: Model | None, source: Source) -> Storage:
-    """How to store tensors that come with no word on it: as their base, as far as that goes."""
+def write_like(path: Path, base: Model | None, base_path: Path | None, source: Source) -> None:
+    """Writes tensors that come with no word on their storage as their base is, and says so."""
+    if base and base.lost and base_path and path.exists() and path.samefile(base_path):
+        raise Error(f"cannot write {path}: it is the base, which would lose {base.lost[0]}")
     names = list(source.layouts)
+    storage = Storage([Shard(names, base.storage.metadata if base else {})])
     if base and set(base.arrays) == set(names):
-        return base.storage
-    return Storage([Shard(names, base.storage.metadata if base else {})])
+        storage = base.storage
+    lost = write_model(path, storage, source)
+    taken = [f"the metadata {key!r}" for key in storage.metadata]
+    taken += [part for shard in storage.shards for part in beside_tensors(shard.tree)]
+    note("taken from the base", [item for item in taken if item not in lost])
+    note(f"{path} lacks", lost + (base.lost if base else []))
 
 
 def check_packet_output(path: Path, *, keep: Iterable[Path | None]) -> None:
@@ -68,7 +76,7 @@ def is_folder_output(path: Path) -> bool:
 
 def write_model(path: Path, storage: Storage, source: Source) -> list[str]:
     """Writes whole or not at all, and names what the output could not hold."""
-    scratch = path.resolve().parent
+    scratch = path if path.is_dir() else path.resolve().parent
     if not is_folder_output(path):
         shard, lost = _merged(storage)
         with replacing(path) as file:
@@ -95,5 +103,5 @@ def _merged(storage: Storage) -> tuple[Shard, list[str]]:
     for shard in storage.shards:
         differing = (key for key, value in shard.metadata.items() if value != metadata[key])
         lost += [f"the metadata {key!r} of {shard.file}" for key in differing]
-        lost += [f"{part!r} of {shard.file}" for part in beside_tensors(shard.tree)]
+        lost += [f"{part} of {shard.file}" for part in beside_tensors(shard.tree)]
     return Shard(storage.names, metadata), lost

@@ -14,12 +14,13 @@ INDEX_SUFFIX = ".index.json"
 MOST_OTHER_BYTES = 64 << 20
 _MOST_OTHER_FILES = 200
 
-# The first of these that matches tells where the tensors are.
+# The first of these that matches tells where the tensors are, in the order that transformers tries.
 _WEIGHTS = (
-    f"model.safetensors{INDEX_SUFFIX}",
     "model.safetensors",
+    f"model.safetensors{INDEX_SUFFIX}",
     f"*.safetensors{INDEX_SUFFIX}",
     "*.safetensors",
+    "pytorch_model.bin",
     f"pytorch_model.bin{INDEX_SUFFIX}",
     "*_model.bin",
 )
@@ -34,25 +35,24 @@ def read_folder(folder: Path, index: Path | None = None) -> Model:
     lost: list[str] = []
     for file in sorted(set(listed.values())) or [path.name for path in paths]:
         part = read_shard(folder / file)
-        for name in part.arrays.keys() & arrays.keys():
-            raise Error(f"{folder / file}: tensor {name!r} is in another file too; give one file")
+        if twice := part.arrays.keys() & arrays.keys():
+            raise Error(
+                f"{folder / file}: tensor {min(twice)!r} is in another file too; give one file"
+            )
         arrays |= part.arrays
         shards.append(dataclasses.replace(part.storage.shards[0], file=file))
         lost += part.lost
-    for name in listed.keys() - arrays.keys():
+    if absent := listed.keys() - arrays.keys():
+        name = min(absent)
         raise Error(f"{paths[0]}: it lists tensor {name!r}, which {listed[name]} lacks")
     files = _read_others(folder, {shard.file for shard in shards}, lost)
     return Model(arrays, Storage(shards, files), lost=lost)
 
 
 def stays_inside(name: str) -> bool:
-    """Says whether this is a plain path within a folder, and in no hidden one such as .git."""
-    *folders, last = name.split("/")
-    return (
-        last not in ("", ".", "..")
-        and all(folder and not folder.startswith(".") for folder in folders)
-        and not any(letter in name for letter in "\0\\:")
-    )
+    """Says whether this is a plain path within a folder, with no hidden part such as .git."""
+    is_plain = name.isprintable() and "\\" not in name
+    return is_plain and all(part and not part.startswith(".") for part in name.split("/"))
 
 
 def _find_weights(folder: Path) -> list[Path]:
@@ -88,7 +88,7 @@ def _read_others(folder: Path, shards: set[str], lost: list[str]) -> dict[str, b
             folders.remove(name)
             lost.append(f"the folder {str(inside / name)!r}")
         for name in sorted({str(inside / name) for name in names} - shards):
-            if stays_inside(name) and (folder / name).is_file():
+            if stays_inside(name) and not name.endswith(".shoe") and (folder / name).is_file():
                 sizes[name] = (folder / name).stat().st_size
             else:
                 lost.append(f"the file {name!r}")

@@ -12,7 +12,7 @@ from shoestring._cli.options import about
 _FORMATS = {
     ".safetensors": safetensors_files,
     ".npz": npz_files,
-    **dict.fromkeys((".pt", ".pth", ".bin"), torch_files),
+    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), torch_files),
 }
 
 
@@ -58,7 +58,7 @@ def lost_in(path: Path, shard: Shard) -> list[str]:
     kind = format_of(path)
     keys = [] if kind is safetensors_files else shard.metadata
     parts = [] if kind is torch_files else trees.beside_tensors(shard.tree)
-    return [*(f"the metadata {key!r}" for key in keys), *(repr(part) for part in parts)]
+    return [*(f"the metadata {key!r}" for key in keys), *parts]
 
 
 def _gist(error: Exception) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shoestring import CorruptPacket
+from shoestring._arguments import text_of
 from shoestring._cli.models import trees
 from shoestring._cli.models.folders import MOST_OTHER_BYTES, stays_inside
 from shoestring._cli.models.formats import is_named_as_model
@@ -67,11 +68,12 @@ def _read(manifest: bytes, names: list[str], known: dict[str, bytes]) -> tuple[S
     storage = Storage(shards, files)
     _require(inflater.eof and not data.read() and storage.names == names)
     for shard in shards:
-        _require(all(text.encode() is not None for item in shard.metadata.items() for text in item))
-        trees.beside_tensors(shard.tree)
+        _require(all(text == text_of(text) for item in shard.metadata.items() for text in item))
+        trees.beside_tensors(shard.tree)  # raises if it cannot be walked
     if storage.is_folder:
         paths = [*(shard.file for shard in shards), *listed_files]
         _require(len(set(paths)) == len(paths) and all(map(stays_inside, paths)))
+        _require(not {str(folder) for path in paths for folder in Path(path).parents} & set(paths))
         _require(all(is_named_as_model(Path(shard.file)) for shard in shards))
     else:
         _require(len(shards) == 1 and not listed_files)
