@@ -13,6 +13,9 @@ void throw_newer(const std::string& what) {
   throw Unsupported("the data uses " + what + ", which needs a newer shoestring");
 }
 
+// Inlined, it draws a false warning from gcc 14.
+void ByteWriter::reserve(size_t size) { bytes_.reserve(size); }
+
 void ByteWriter::varint(uint64_t value) {
   for (; value >= 0x80; value >>= 7) byte(static_cast<uint8_t>(value | 0x80));
   byte(static_cast<uint8_t>(value));

@@ -69,7 +69,7 @@ class ByteWriter {
     store(value, bytes_.data() + bytes_.size() - sizeof(T));
   }
 
-  void reserve(size_t size) { bytes_.reserve(size); }
+  void reserve(size_t size);
   const Bytes& bytes() const { return bytes_; }
   Bytes take() { return std::exchange(bytes_, {}); }
 

@@ -94,8 +94,9 @@ HWY_NOINLINE void integer_patch(Rows<const int16_t> left, const int16_t* right, 
   for (size_t j = 0; j < sums.size(); ++j) sums[j] = spills[j] = hn::Zero(wide);
   // gcc copies every sum at the end of each turn of this loop, so a turn takes several pairs.
   cover<2>(inner, 2, [&](size_t first, auto steps) HWY_ATTR {
+    const size_t count = steps;
     HWY_UNROLL(4)
-    for (size_t step = 0; step < steps; ++step) {
+    for (size_t step = 0; step < count; ++step) {
       const size_t i = first + (2 * step);
       HWY_UNROLL(16)
       for (size_t j = 0; j < sums.size(); ++j) {
