@@ -7,6 +7,8 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import argparse
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import accuracy
@@ -45,31 +47,37 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=BUILD / "bytes.png")
     flags = parser.parse_args()
 
+    BUILD.mkdir(exist_ok=True)
+    # Each part gets a new process. Memory that an earlier one had freed would spare the peers'
+    # temporaries their page faults, and make the figures depend on the order.
+    for part in flags.only:
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            pool.submit(_run, part, flags).result()
+
+
+def _run(part: str, flags: argparse.Namespace) -> None:
     def updates(*usual: str) -> Iterator[Update]:
         if flags.model:
             return (read(path, flags.base) for path in flags.model)
         return corpus.load(flags.updates or usual, BUILD / "corpus")
 
-    BUILD.mkdir(exist_ok=True)
-    if "bytes" in flags.only:
+    if part == "bytes":
         sweeps.report(updates(*(name for name in corpus.RECIPES if name not in STEPS)), flags.plot)
-    for update in updates("resnet50", "distilgpt2") if "peers" in flags.only else ():
+    for update in updates("resnet50", "distilgpt2") if part == "peers" else ():
         sweeps.report_near_100x(update, flags.repeats)
-    for update in updates("wide_mlp") if {"speed", "named", "memory"} & set(flags.only) else ():
+    for update in updates("wide_mlp") if part in ("speed", "named", "memory") else ():
         print(f"{update.name}, {update.nbytes / 1e6:.1f} MB:\n")
-        if "speed" in flags.only:
-            speed.report(update, flags.repeats)
-        if "named" in flags.only:
-            named.report(update, flags.repeats)
-        if "memory" in flags.only:
+        if part == "memory":
             memory.report(update)
-    if "scaling" in flags.only:
+        else:
+            (speed if part == "speed" else named).report(update, flags.repeats)
+    if part == "scaling":
         speed.report_scaling(flags.repeats)
-    if "patches" in flags.only and (steps := list(updates(*STEPS))):
+    if part == "patches" and (steps := list(updates(*STEPS))):
         patches.report(steps, flags.repeats)
-    if "checkpoint" in flags.only:
+    if part == "checkpoint":
         checkpoint.report(BUILD)
-    if "training" in flags.only:
+    if part == "training":
         accuracy.report()
 
 

@@ -3,6 +3,8 @@
 import importlib
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 from safetensors.numpy import load_file, save
@@ -32,11 +34,16 @@ def load(names: Sequence[str], cache: Path) -> Iterator[Update]:
         if not all(path.exists() for path in paths):
             print(f"Training {name}.", file=sys.stderr)
             try:
-                models = getattr(importlib.import_module(f"corpus.{RECIPES[name]}"), name)()
+                with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                    pool.submit(_train, name, paths).result()
             except (ImportError, OSError) as error:
                 print(f"{name} is missing: {str(error).splitlines()[0]}\n")
                 continue
-            for model, path in zip(models, paths, strict=True):
-                with replacing(path) as file:
-                    file.write(save(model))
         yield Update(name, *map(load_file, paths))
+
+
+def _train(name: str, paths: Sequence[Path]) -> None:
+    models = getattr(importlib.import_module(f"corpus.{RECIPES[name]}"), name)()
+    for model, path in zip(models, paths, strict=True):
+        with replacing(path) as file:
+            file.write(save(model))
