@@ -80,6 +80,7 @@ bool approach(Ceiling ceiling, Interval interval, const Curve& predict, const Cu
     (fits ? interval.low : interval.high) = setting;
     if (fits && (!best || result.cost >= best->cost)) best = result;
     if (best && best->cost >= ceiling.limit - widened(ceiling.slack, trial)) break;
+    if (best && trial >= kTrustedTrials && interval.high - interval.low < ceiling.resolution) break;
   }
   if (best && best->setting != setting) measure(best->setting);
   return best.has_value();

@@ -18,6 +18,7 @@ double invert(const Curve& curve, double aim, Interval interval);
 struct Ceiling {
   double limit;
   double slack;  // how far under the limit is close enough; stubborn curves get up to 4 times this
+  double resolution = 0;  // a jump in the cost is not pinned down to closer settings than this
 };
 
 // Searches the interval for a cost just under the limit. `measure` gives the true cost, which

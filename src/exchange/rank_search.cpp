@@ -133,13 +133,15 @@ class RankSearch {
     // Forecasts learn from each trial, so a setting that comes again must not be planned again.
     std::map<double, std::vector<Plan>> tried;
     std::vector<Plan> latest;
+    std::optional<double> coded;  // its setting
     const double ceiling = error_.value_or(limit_);
     approach(
-        {ceiling, ceiling * (hurried_ ? 0.012 : 0.005)}, range(),
-        [&](double setting) { return spent(plans(setting, &ranks)); },
+        hurried_ ? Ceiling{ceiling, ceiling * 0.012, 0.04} : Ceiling{ceiling, ceiling * 0.005},
+        range(), [&](double setting) { return spent(plans(setting, &ranks)); },
         [&](double setting) {
           if (!tried.contains(setting)) tried[setting] = plans(setting, &ranks);
-          return spent(latest = encode(tried[setting]));
+          if (std::exchange(coded, setting) != setting) latest = encode(tried[setting]);
+          return spent(latest);
         });
     return latest;
   }
