@@ -96,7 +96,7 @@ class Reader {
       const Role role = read_role(in_.varint());
       roles[role] = inner();
     }
-    return ByRole(std::move(roles), inner());
+    return ByRole(roles, inner());
   }
 
   Policy by_name() {
