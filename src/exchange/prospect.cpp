@@ -65,9 +65,11 @@ Plan Prospect::plan_factored(double price, std::optional<size_t> rank) {
   if (const double share_left = plan_plain(price).tiles.error; share_left < 0.5) {
     plan = cheaper(plan, settle(price, rank, share_left), price);
   }
-  // Tiles take a pass over the product, which in a hurry must be worth its time.
-  if (draft_->update.hurried && plan.tiles.error > 0.96) plan.tiles = {0, 1, HUGE_VAL};
   return plan;
+}
+
+void Prospect::forgo_idle_tiles(const Plan& plan) {
+  forgoes_tiles_ = plan.rank != 0 && plan.tiles.error > 0.96;
 }
 
 // Tiles remove part of the error that factors leave, and only the share that stays is worth the
@@ -78,7 +80,8 @@ Plan Prospect::settle(double price, std::optional<size_t> rank, double share_lef
   for (int round = 0; round < 5; ++round) {
     const double step = std::sqrt(price / (kBitInSteps * share_left));
     plan = forecast_factors(rank ? *rank : worthwhile_rank(step), step);
-    plan.tiles = tiles.at_price(price, plan.energy_left);
+    plan.tiles = {0, 1, HUGE_VAL};
+    if (!forgoes_tiles_) plan.tiles = tiles.at_price(price, plan.energy_left);
     if (std::abs(plan.tiles.error - share_left) < share_left / 100) break;
     share_left = plan.tiles.error;
   }

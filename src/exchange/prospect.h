@@ -40,6 +40,9 @@ class Prospect {
   void encode(const Plan& plan);
   // Corrects later plans by a survey of what those factors leave.
   void learn_remainder();
+  // Tiles take a pass over the product. If they do next to nothing in this plan, later plans with
+  // factors have none. Ruling on each plan instead would put a jump in the size at some price.
+  void forgo_idle_tiles(const Plan& plan);
 
  private:
   bool is_measurable(double energy_left) const { return energy_left > subspace_->energy * 0x1p-16; }
@@ -60,6 +63,7 @@ class Prospect {
   Plan encoded_;
   double bits_correction_ = 1;
   double noise_correction_ = 1;
+  bool forgoes_tiles_ = false;
   double drift_ = 0;  // how far rounding has put the energy beyond the components off
 };
 

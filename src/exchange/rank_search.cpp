@@ -45,6 +45,10 @@ class RankSearch {
       for (const auto& prospect : prospects_) prospect->learn_remainder();
     }
 
+    if (hurried_) {
+      const std::vector<Plan> free = plans(solve(nullptr), nullptr);
+      for (size_t i = 0; i < free.size(); ++i) prospects_[i]->forgo_idle_tiles(free[i]);
+    }
     const Ranks ranks = choose_ranks();
     if (std::ranges::max(ranks) == 0) return std::nullopt;
     const std::vector<Plan> chosen = land(ranks);

@@ -70,7 +70,7 @@ class StepSearch {
   void run() {
     if (range_.low > range_.high) return;  // Only the signs of zeros differ.
     // A pass over all values is too much to pay for what little the factors may have left.
-    if (room_ <= (drafts_[0]->update.hurried ? limit_ / 80 : 0)) return;
+    if (room_ <= (drafts_[0]->update.hurried ? limit_ / 40 : 0)) return;
     if (values_in(drafts_) >= kLargeValues && parts_.size() >= 4 && run_in_one_pass()) return;
 
     double best = range_.low;
