@@ -42,6 +42,8 @@ class Publisher {
   // A copy of what every receiver holds now, and its fingerprint.
   Tensors replica() const;
   uint64_t fingerprint() const;
+  // The replica itself, to read. The next `publish` changes its values.
+  Tensors view() const;
 
   // The packets that bring a receiver with this fingerprint up to date, in order: the patches that
   // it missed, or else one full copy, whichever is smaller. A new receiver has no fingerprint.

@@ -35,6 +35,9 @@ class Sender {
   // Throws CorruptPacket, and Error for a packet that is foreign, too old or already reclaimed.
   void reclaim(ByteSpan packet);
 
+  // Sets the budget and the rest for later packets. The residual stays. Throws as the constructor.
+  void set_options(const PackOptions& options);
+
   // The options (but for `threads`) and all state. A loaded Sender goes on to write the same
   // packets. `load` throws CorruptPacket and Unsupported.
   Bytes save() const;

@@ -40,6 +40,7 @@ void bind_publisher(nb::module_& module) {
       .def("__init__", construct, "initial"_a, "options"_a, "error_feedback"_a, "history"_a)
       .def("publish", publish, "model"_a, "extras"_a)
       .def("replica", &Publisher::replica, unlocked)
+      .def("view", &Publisher::view)
       .def("fingerprint", &Publisher::fingerprint, unlocked)
       .def("catch_up", catch_up, "fingerprint"_a.none())
       .def("save", save)

@@ -171,6 +171,8 @@ Tensors Publisher::replica() const {
   return copy_of(state_->replica);
 }
 
+Tensors Publisher::view() const { return state_->replica; }
+
 uint64_t Publisher::fingerprint() const {
   const std::scoped_lock lock(state_->mutex);
   return state_->base->id().fingerprint;

@@ -16,6 +16,11 @@ bool is_named_as_statistic(std::string_view name) {
   return std::ranges::any_of(kEndings, [&](std::string_view end) { return name.ends_with(end); });
 }
 
+// As the items of a list are, here and in Flower's records.
+bool is_numbered(const Tensor& tensor) {
+  return !tensor.name.empty() && tensor.name.find_first_not_of("0123456789") == std::string::npos;
+}
+
 // A state dict that has lost its names still shows a BatchNorm as two vectors and then a counter.
 bool is_batch_norm(const Tensor& mean, const Tensor& variance, const Tensor& counter) {
   return is_float(mean.dtype) && mean.shape.size() == 1 && mean.dtype == variance.dtype &&
@@ -34,7 +39,7 @@ std::vector<Role> assign_roles(const Roles& roles, const Tensors& tensors, const
 
   for (size_t i = 0; i < items.size(); ++i) {
     if (is_named_as_statistic(items[i].name)) assigned[i] = Role::kBuffer;
-    if (tensors.is_list && i >= 2 && is_batch_norm(items[i - 2], items[i - 1], items[i])) {
+    if (is_numbered(items[i]) && i >= 2 && is_batch_norm(items[i - 2], items[i - 1], items[i])) {
       assigned[i - 2] = assigned[i - 1] = assigned[i] = Role::kBuffer;
     }
   }

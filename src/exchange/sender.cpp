@@ -180,6 +180,12 @@ void Sender::reclaim(ByteSpan packet) {
   receipts.erase(std::next(found).base());
 }
 
+void Sender::set_options(const PackOptions& options) {
+  check_options(options);
+  const std::scoped_lock lock(state_->mutex);
+  state_->options = options;
+}
+
 Bytes Sender::save() const {
   const std::scoped_lock lock(state_->mutex);
   return save_state(*state_);
