@@ -1,10 +1,11 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 VENV := .venv
 BUILD := build/dev
 PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: demo test setup lint format bench clean
+.PHONY: demo test test-interop setup lint format bench clean
 
 demo: setup
 	$(VENV)/bin/shoestring demo
@@ -13,6 +14,20 @@ test: setup $(VENV)/test.installed
 	$(VENV)/bin/cmake --build $(BUILD)
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure
 	$(VENV)/bin/pytest
+
+# FL4Health pins Python 3.10 and an old Flower, so it has an environment of its own.
+test-interop: VENV := .venv-fl4health
+test-interop: .venv-fl4health/installed
+	$(PIP) install --quiet --config-settings build-dir=build/fl4health .
+	$(VENV)/bin/python -m pytest -W default tests/interop/test_fl4health.py
+
+.venv-fl4health/installed: VENV := .venv-fl4health
+.venv-fl4health/installed: requirements/fl4health.txt | system-packages
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(VENV) --channel conda-forge \
+	  python=3.10 pip 'pytorch=2.6=cpu_generic*' 'numpy<2'
+	$(PIP) install --quiet --requirement $<
+	$(PIP) install --quiet --no-deps fl4health==0.4.2
+	touch $@
 
 # One build tree serves the editable package, the C++ tests and clang-tidy.
 setup: $(VENV)/build.installed
@@ -34,14 +49,14 @@ format: $(VENV)/lint.installed
 bench: VENV := .venv-bench
 bench: system-packages
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) install --quiet $$(grep ^torch requirements/test.txt)
+	$(PIP) install --quiet --requirement requirements/test.txt
 	$(PIP) install --quiet --requirement requirements/peers.txt || echo "Going on without the peers."
 	$(PIP) install --quiet --no-deps nncodec==2.1.3 || echo "Going on without NNCodec."
 	$(PIP) install --quiet --config-settings build-dir=build/bench '.[plot]'
 	$(VENV)/bin/python bench/run.py $(BENCH_FLAGS)
 
 clean:
-	rm -rf build .venv .venv-bench
+	rm -rf build .venv .venv-*
 
 .PHONY: system-packages
 system-packages:

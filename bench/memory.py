@@ -1,11 +1,12 @@
 """Peak memory beyond inputs and outputs, each job in a process of its own. Linux only."""
 
+import ctypes
 import multiprocessing
 import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import shoestring
 from corpus.update import Update
@@ -14,6 +15,7 @@ from tables import print_table
 
 # A job takes the update and a packet of it at 300x, and gives the size of its output.
 MemoryJob = Callable[[Update, bytes], int]
+_Output = TypeVar("_Output")
 
 
 def report(update: Update) -> None:
@@ -42,11 +44,18 @@ def report(update: Update) -> None:
     print_table(["Job", "Extra MB", "In models", "Limit in MB"], (row(*job) for job in jobs))
 
 
-def _measure(job: MemoryJob, update: Update, packet: bytes) -> int:
+def peak_of(job: Callable[[], _Output]) -> tuple[_Output, int]:
+    """Gives the job's output, and by how many bytes resident memory rose at most."""
+    ctypes.CDLL(None).malloc_trim(0)  # or the job would reuse what has been freed, unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _status("VmRSS")
-    output = job(update, packet)
-    return _status("VmHWM") - before - output
+    output = job()
+    return output, _status("VmHWM") - before
+
+
+def _measure(job: MemoryJob, update: Update, packet: bytes) -> int:
+    output, peak = peak_of(lambda: job(update, packet))
+    return peak - output
 
 
 def _status(field: str) -> int:

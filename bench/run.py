@@ -6,6 +6,7 @@ import os
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import argparse
+import importlib
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -31,6 +32,8 @@ PARTS = (
     "patches",
     "checkpoint",
     "training",
+    "flower_traffic",
+    "flower_memory",
 )
 STEPS = ("distilgpt2_small_step", "distilgpt2_step")
 BUILD = Path(__file__).parents[1] / "build"
@@ -79,6 +82,8 @@ def _run(part: str, flags: argparse.Namespace) -> None:
         checkpoint.report(BUILD)
     if part == "training":
         accuracy.report()
+    if part.startswith("flower"):  # Flower is imported only by those who ask for it.
+        importlib.import_module(part).report()
 
 
 if __name__ == "__main__":

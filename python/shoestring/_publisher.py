@@ -130,6 +130,10 @@ class Publisher:
         publisher.__setstate__((to_bytes(data), {}, framework, threads))
         return publisher
 
+    def _view(self) -> Any:
+        """Gives the replica itself as NumPy arrays, which each `publish` changes."""
+        return Destination(None, "numpy")(self._publisher.view())
+
     def __getstate__(self) -> _State:
         return self.save(), self._like, self._framework, self._threads
 

@@ -91,6 +91,20 @@ class Sender:
         sender.__setstate__((to_bytes(data), threads))
         return sender
 
+    def _set_budget(self, max_bytes: int | None, effort: Effort, roles: Roles) -> None:
+        """Replaces all settings, and keeps the residual."""
+        options = pack_options(
+            max_bytes=max_bytes,
+            ratio=None,
+            bits=None,
+            snr=None,
+            effort=effort,
+            roles=roles,
+            policy=policy_to_core(None),
+            threads=self._threads,
+        )
+        self._sender.set_options(options)
+
     def __getstate__(self) -> tuple[bytes, int | None]:
         return self.save(), self._threads
 

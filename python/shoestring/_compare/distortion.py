@@ -29,7 +29,7 @@ class Distortion(NamedTuple):
 def distortion_of(wanted: Array, found: Array, base: Array | None) -> Distortion:
     """Leaves out values that are not finite, which travel exactly."""
     origin = np.broadcast_to(np.zeros((), wanted.dtype), wanted.shape) if base is None else base
-    return Distortion(_distance(wanted, origin), _distance(wanted, found))
+    return Distortion(distance(wanted, origin), distance(wanted, found))
 
 
 def combined(parts: Iterable[Distortion]) -> Distortion:
@@ -38,14 +38,19 @@ def combined(parts: Iterable[Distortion]) -> Distortion:
     return Distortion(math.hypot(*signals), math.hypot(*noises))
 
 
-def _distance(one: Array, other: Array) -> float:
-    lengths = []
-    for first, second in zip(_chunks(one), _chunks(other), strict=True):
-        with np.errstate(invalid="ignore", over="ignore"):
-            gaps = np.nan_to_num(np.abs(first - second), copy=False, posinf=0)
-        if peak := float(gaps.max()):
-            lengths.append(peak * math.sqrt(np.square(gaps / peak).sum()))
-    return math.hypot(*lengths)
+def distance(one: Array, other: Array) -> float:
+    """Gives the Euclidean distance over the values that are finite in both."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        pairs = zip(_chunks(one), _chunks(other), strict=True)
+        return math.hypot(*(_length(first - second) for first, second in pairs))
+
+
+def _length(gaps: Array) -> float:
+    if 1e-200 < (square := np.vdot(gaps, gaps).real) < math.inf:
+        return math.sqrt(square)
+    gaps = np.nan_to_num(np.abs(gaps), copy=False, posinf=0)
+    peak = float(gaps.max())
+    return peak * math.sqrt(np.square(gaps / peak).sum()) if peak else 0.0
 
 
 def _chunks(array: Array) -> Iterator[Array]:

@@ -1,0 +1,1 @@
+"""A Flower app: a BatchNorm CNN on Fashion-MNIST."""

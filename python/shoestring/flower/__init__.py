@@ -1,0 +1,12 @@
+"""Flower with packets in both directions: add `compression_mod()`, and wrap with `Compressed`."""
+
+import importlib.util
+
+if importlib.util.find_spec("flwr") is None:
+    raise ModuleNotFoundError("shoestring.flower needs Flower: pip install flwr", name="flwr")
+
+from shoestring.flower._client import CompressedClient, compression_mod
+from shoestring.flower._records import from_record, to_record
+from shoestring.flower._strategy import Compressed
+
+__all__ = ["Compressed", "CompressedClient", "compression_mod", "from_record", "to_record"]

@@ -1,0 +1,118 @@
+"""What the server knows of its nodes from round to round, in either of Flower's APIs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from flwr.common import Array
+
+from shoestring import Error, Sender
+from shoestring._arguments import Effort, Roles, role_names
+from shoestring._views import is_extension
+from shoestring.flower._cargo import Cargo
+from shoestring.flower._records import Tensors, to_array, view_of
+from shoestring.flower._stream import Budget, Stream
+
+NodeId: TypeAlias = int | str  # the legacy API's is a client's `cid`
+Setting: TypeAlias = float | Callable[[Any], float | None] | None
+
+
+@dataclass(frozen=True)
+class Link:
+    """The user's settings for one direction."""
+
+    name: str
+    ratio: Setting
+    max_bytes: Setting
+
+    def __post_init__(self) -> None:
+        self._checked(*(None if callable(s) else s for s in (self.ratio, self.max_bytes)))
+
+    def budget(self, node: NodeId) -> Budget:
+        """Asks the settings that are functions."""
+        return self._checked(*(s(node) if callable(s) else s for s in (self.ratio, self.max_bytes)))
+
+    def _checked(self, ratio: Any, max_bytes: Any) -> Budget:
+        if ratio is not None and max_bytes is not None:
+            raise Error(f"give {self.name}_ratio or {self.name}_bytes, not both")
+        try:
+            Sender(ratio=ratio, max_bytes=max_bytes)
+        except Error as error:
+            raise Error(f"{self.name}_{'bytes' if ratio is None else 'ratio'}: {error}") from None
+        return Budget(
+            None if ratio is None else float(ratio), None if max_bytes is None else int(max_bytes)
+        )
+
+
+@dataclass
+class Peer:
+    """One node."""
+
+    downlink: Budget  # It never changes, as another budget has another replica.
+    stream: Stream | None = None
+    held: str | None = None  # the last fingerprint in that stream that it is known to have reached
+    counted: int | None = None  # the serial of its last reply that counted
+    has_answered: bool = False
+
+
+class Hub:
+    """The settings, the nodes and their streams."""
+
+    def __init__(self, uplink: Link, downlink: Link, effort: Effort, roles: Roles | None) -> None:
+        Sender(effort=effort, roles=roles)  # judges them
+        self.uplink, self.effort = uplink, effort
+        self._downlink = downlink
+        self._roles = role_names(roles)
+        self.restart()
+
+    def restart(self) -> None:
+        """Forgets all nodes and models."""
+        self.serial = 0
+        self.peers: dict[NodeId, Peer] = {}
+        self._streams: dict[tuple[Budget, NodeId | None], Stream] = {}
+        self._narrow_dtypes: dict[str, np.dtype[Any]] = {}
+
+    def widened(self, arrays: Mapping[str, Array]) -> dict[str, Array] | None:
+        """Gives the arrays with float32 for the dtypes that Flower cannot read, or None if it can.
+
+        Nodes still get those dtypes.
+        """
+        wide = {}
+        for name, array in arrays.items():
+            if (values := view_of(array)) is not None and is_extension(values.dtype):
+                self._narrow_dtypes[name] = values.dtype
+                wide[name] = to_array(values.astype(np.float32))
+        return {**arrays, **wide} if wide else None
+
+    def roles_in(self, cargo: Cargo) -> dict[str, str]:
+        """Gives the user's roles for these tensors."""
+        if isinstance(self._roles, str):
+            return dict.fromkeys(cargo.tensors, self._roles)
+        if not self._streams and (unknown := self._roles.keys() - cargo.items.keys()):
+            raise Error(f"roles mentions {min(unknown)!r}, but the model has no such tensor")
+        return {name: role for name, role in self._roles.items() if name in cargo.items}
+
+    def peer(self, node: NodeId) -> Peer:
+        """Gives a node's record, which may be new."""
+        if node not in self.peers:
+            self.peers[node] = Peer(self._downlink.budget(node))
+        return self.peers[node]
+
+    def publish(
+        self, cargo: Cargo, roles: dict[str, str], budget: Budget, owner: NodeId | None
+    ) -> Stream:
+        """Gives the stream of this budget, up to date. `owner` is a node with its own model."""
+        model, stream = cargo.tensors, self._streams.get((budget, owner))
+        if stream is not None and stream.suits(cargo.form, model):
+            stream.publish(model)
+        else:
+            stream = Stream(cargo.form, self._narrowed(model), budget, self.effort, roles)
+            self._streams[budget, owner] = stream
+        return stream
+
+    def _narrowed(self, model: Tensors) -> Tensors:
+        return {
+            name: values.astype(self._narrow_dtypes.get(name, values.dtype), copy=False)
+            for name, values in model.items()
+        }

@@ -1,0 +1,142 @@
+"""`Compressed` around a strategy of Flower's legacy API, such as FL4Health's."""
+
+from typing import Any, NamedTuple
+
+from flwr.common import EvaluateIns, FitIns, Parameters, Scalar
+from flwr.server.client_manager import ClientManager
+from flwr.server.client_proxy import ClientProxy
+
+from shoestring import Error
+from shoestring.flower._cargo import Cargo, read_all
+from shoestring.flower._courier import Courier, Ins
+from shoestring.flower._envelopes import clipping_in
+from shoestring.flower._exchange import Exchange, Request
+from shoestring.flower._hub import Hub, NodeId
+from shoestring.flower._legacy_mean import Outcome, Results, stand_in_for
+from shoestring.flower._parcel import LOST_THE_MODEL
+from shoestring.flower._records import arrays_in, parameters_of
+from shoestring.flower._splice import innermost, spliced
+from shoestring.flower._updates import Clipping
+
+
+class _Batch(NamedTuple):
+    exchange: Exchange
+    couriers: list[Courier]
+
+
+class LegacyHooks:
+    """Each public method is what `Compressed` has in place of the strategy's."""
+
+    def __init__(self, strategy: Any, hub: Hub) -> None:
+        self._strategy, self._hub = strategy, hub
+        self._batches: dict[bool, _Batch] = {}  # by whether it is for training
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        """Packs the strategy's instructions."""
+        configure = self._strategy.configure_fit
+        pairs = configure(server_round, self._widened(parameters), client_manager)
+        return self._dispatch(pairs, is_training=True)
+
+    def configure_fit_all(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        """Likewise for the warm start of FL4Health's SCAFFOLD."""
+        configure = self._strategy.configure_fit_all
+        pairs = configure(server_round, self._widened(parameters), client_manager)
+        return self._dispatch(pairs, is_training=True)
+
+    def configure_evaluate(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, EvaluateIns]]:
+        """Packs the strategy's instructions."""
+        configure = self._strategy.configure_evaluate
+        pairs = configure(server_round, self._widened(parameters), client_manager)
+        return self._dispatch(pairs, is_training=False)
+
+    def aggregate_fit(self, server_round: int, results: Results, failures: list[Any]) -> Outcome:
+        """Lets the strategy aggregate the sound results, and adds the traffic's metrics."""
+        batch = self._batches.pop(True, None)
+        opened, failures = [], list(failures)
+        if batch:
+            _review_failures(batch, results, failures)
+        for proxy, result in results:
+            try:
+                is_sealed = isinstance(proxy, Courier) and not proxy.is_called
+                opened.append((proxy, proxy.open(result) if is_sealed else result))
+            except Error as error:
+                failures.append(error)
+        core = innermost(self._strategy)
+        with spliced(core, stand_in_for(core)):
+            parameters, metrics = self._strategy.aggregate_fit(
+                server_round, _with_own_proxies(opened), _with_own_proxies(failures)
+            )
+        report = batch.exchange.close(server_round, is_used=parameters is not None) if batch else {}
+        return parameters, {**metrics, **report}
+
+    def aggregate_evaluate(
+        self, server_round: int, results: list[Any], failures: list[Any]
+    ) -> tuple[float | None, dict[str, Scalar]]:
+        """Adds the traffic's metrics to the strategy's."""
+        if batch := self._batches.pop(False, None):
+            _review_failures(batch, results, failures)
+            for proxy, _ in results:
+                batch.exchange.confirm(proxy.cid)
+        loss, metrics = self._strategy.aggregate_evaluate(
+            server_round, _with_own_proxies(results), _with_own_proxies(failures)
+        )
+        report = batch.exchange.close(server_round, is_used=True) if batch else {}
+        return loss, {**metrics, **report}
+
+    def _widened(self, parameters: Parameters) -> Parameters:
+        wide = self._hub.widened(arrays_in(parameters))
+        return parameters if wide is None else parameters_of(wide)
+
+    def _dispatch(
+        self, pairs: list[tuple[ClientProxy, Ins]], *, is_training: bool
+    ) -> list[tuple[ClientProxy, Ins]]:
+        self._batches.pop(is_training, None)
+        if not pairs:
+            return pairs
+        core = innermost(self._strategy)
+        cargos = read_all(arrays_in(ins.parameters) for _, ins in pairs)
+        requests: dict[NodeId, Request] = {
+            proxy.cid: _request(cargo, ins.config, getattr(core, "parameter_packer", None))
+            for (proxy, ins), cargo in zip(pairs, cargos, strict=True)
+        }
+        exchange = Exchange(self._hub, requests, is_training)
+        couriers = [Courier(proxy, exchange, core) for proxy, _ in pairs]
+        self._batches[is_training] = _Batch(exchange, couriers)
+        return [(c, c.load(ins)) for c, (_, ins) in zip(couriers, pairs, strict=True)]
+
+
+def _request(cargo: Cargo, config: dict[str, Scalar], packer: Any) -> Request:
+    """FL4Health's lists have no labels, but a strategy's packer tells what is in them."""
+    names, kind = list(cargo.items), type(packer).__name__
+    if kind == "ParameterPackerWithControlVariates":
+        variates = names[packer.size_of_model_params :]
+        return Request(cargo, roles=dict.fromkeys(variates, "control_variate"))
+    if kind == "ParameterPackerWithClippingBit" and names:
+        *updates, last = names
+        clipping = Clipping(float(cargo.tensors[last].item()), exempt=(last,))
+        return Request(cargo, clipping, dict.fromkeys(updates, "gradient"))
+    return Request(cargo, clipping_in([config]))
+
+
+def _review_failures(batch: _Batch, results: list[Any], failures: list[Any]) -> None:
+    """Flower's workflows go round the couriers, and do not say whose failure is which."""
+    causes = [f[1].status.message if isinstance(f, tuple) else str(f) for f in failures]
+    answered = {proxy.cid for proxy, _ in results}
+    for courier in batch.couriers:
+        if not courier.is_called and courier.cid not in answered:
+            batch.exchange.fail(courier.cid, "; ".join(sorted(set(causes))) or "no reply")
+            if any(LOST_THE_MODEL in cause for cause in causes):
+                batch.exchange.forget(courier.cid)
+
+
+def _with_own_proxies(outcomes: list[Any]) -> list[Any]:
+    return [
+        (o[0].proxy, o[1]) if isinstance(o, tuple) and isinstance(o[0], Courier) else o
+        for o in outcomes
+    ]

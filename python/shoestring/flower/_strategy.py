@@ -1,0 +1,77 @@
+"""The server's side in Flower: a wrapper that passes for the strategy inside it."""
+
+from typing import Any
+
+from flwr.server.strategy import Strategy as LegacyStrategy
+
+from shoestring import Error
+from shoestring._arguments import Effort, Roles
+from shoestring.flower._hub import Hub, Link, Setting
+from shoestring.flower._legacy_api import LegacyHooks
+
+
+class Compressed:
+    """Sends a strategy's models as packets, and hands it the replies as plain arrays.
+
+    It has all of the strategy's attributes and passes its `isinstance` checks. Each budget is a
+    number, or a function from a node's id to one. A direction with no budget is bit-exact.
+
+    Args:
+        strategy: Any of Flower's, of the message API or the legacy one, or of FL4Health's.
+        uplink_ratio: A reply takes at most the model's bytes over this.
+        uplink_bytes: A reply takes at most this.
+        downlink_ratio: Likewise for each round's patch to the model.
+        downlink_bytes: Likewise.
+        effort: As in `shoestring.pack`.
+        roles: As in `shoestring.pack`. Say "gradient" if replies are updates and not models.
+    """
+
+    def __init__(
+        self,
+        strategy: Any,
+        *,
+        uplink_ratio: Setting = None,
+        uplink_bytes: Setting = None,
+        downlink_ratio: Setting = None,
+        downlink_bytes: Setting = None,
+        effort: Effort = "best",
+        roles: Roles | None = None,
+    ) -> None:
+        uplink = Link("uplink", uplink_ratio, uplink_bytes)
+        hub = Hub(uplink, Link("downlink", downlink_ratio, downlink_bytes), effort, roles)
+        vars(self).update(_strategy=strategy, _hooks=_hooks_for(strategy, hub, self))
+
+    # FL4Health's servers insist on their own strategies' classes.
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._strategy)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_strategy", "_hooks"):  # A copy is asked for things before it is filled.
+            raise AttributeError(name)
+        attribute = getattr(self._strategy, name)
+        return getattr(self._hooks, name) if self._is_hook(name) else attribute
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_hook(name):
+            vars(self)[name] = value
+        else:
+            setattr(self._strategy, name, value)
+
+    def __repr__(self) -> str:
+        return f"Compressed({self._strategy!r})"
+
+    def _is_hook(self, name: str) -> bool:
+        return not name.startswith("_") and hasattr(self._hooks, name)
+
+
+def _hooks_for(strategy: Any, hub: Hub, wrapper: Compressed) -> Any:
+    if issubclass(type(strategy), Compressed):
+        raise Error("this strategy is already Compressed")
+    if isinstance(strategy, LegacyStrategy):
+        return LegacyHooks(strategy, hub)
+    if isinstance(strategy, type) or not hasattr(strategy, "configure_train"):
+        raise Error(f"expected an instance of a Flower strategy, not {strategy!r:.80}")
+    from shoestring.flower._message_api import MessageHooks  # FL4Health's Flower has no such API.
+
+    return MessageHooks(strategy, hub, wrapper)

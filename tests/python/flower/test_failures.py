@@ -1,0 +1,218 @@
+"""Nodes that lag, forget or misbehave, and halves that are missing."""
+
+import json
+
+import numpy as np
+import pytest
+from flwr.app import Array, ConfigRecord, Message, RecordDict
+from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg
+
+import shoestring
+from federation import (
+    Network,
+    blank_context,
+    client_app,
+    final_model,
+    gap,
+    initial_model,
+    optimum,
+    trained,
+)
+from shoestring.flower import Compressed, compression_mod, to_record
+
+
+def fedavg(**more):
+    return FedAvg(min_train_nodes=1, min_evaluate_nodes=1, min_available_nodes=1, **more)
+
+
+def compressed(**more):
+    return Compressed(fedavg(**more), uplink_ratio=20, downlink_ratio=20)
+
+
+def assert_alike(seen):
+    assert len({shoestring.fingerprint(model) for _, model in seen}) == 1
+
+
+def test_a_node_that_was_away_gets_the_patches_and_a_new_one_the_model():
+    seen = []
+    network = Network(client_app(seen=seen))
+
+    def schedule(server_round, _arrays):
+        network.offline = {0: {3}, 1: {2, 3}, 2: {2, 3}}.get(server_round, set())
+
+    final_model(compressed(), network, 4, evaluate_fn=schedule)
+    assert_alike(seen[-6:-3])
+    assert 2500 < network.sizes(network.sent, "train", 2)[1] < 5000
+    assert network.sizes(network.sent, "train", 3)[0] > 30_000
+    assert not any(reply.has_error() for reply in network.replies)
+
+
+@pytest.mark.parametrize("damage", ["restart", "corrupt"])
+def test_a_node_without_its_state_catches_up_in_the_same_round(damage):
+    seen = []
+    network = Network(client_app(seen=seen))
+
+    def crash(server_round, _arrays):
+        if server_round == 2 and damage == "restart":
+            network.contexts[2] = blank_context(2)
+        elif server_round == 2:
+            state = network.contexts[2].state["shoestring"]
+            state.update({name: data[:-1] for name, data in state.items()})
+
+    final_model(compressed(), network, 3, evaluate_fn=crash)
+    assert len(seen) == 3 * 2 * 3
+    assert_alike(seen[-6:-3])
+
+
+def test_state_on_disk_outlives_the_context(tmp_path):
+    def run(mod, forgets):
+        network = Network(client_app([mod]), 1)
+
+        def crash(_round, _arrays):
+            if forgets:
+                assert not network.contexts[1].state.get("shoestring")
+                network.contexts[1] = blank_context(1)
+
+        return final_model(compressed(), network, 4, evaluate_fn=crash)[0]
+
+    on_disk = run(compression_mod(state_dir=tmp_path / "state"), forgets=True)
+    assert shoestring.fingerprint(on_disk) == shoestring.fingerprint(run(compression_mod(), False))
+
+
+def test_large_state_goes_to_disk_by_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr("shoestring.flower._storage._MOST_IN_CONTEXT", 1000)
+    network = Network(nodes=1)
+    final_model(compressed(), network, 2)
+    assert not network.contexts[1].state["shoestring"]
+    assert len(list((tmp_path / "flwr").rglob("replica"))) == 1
+    assert not any(reply.has_error() for reply in network.replies)
+
+
+def with_packet(reply, data):
+    (array,) = reply.content["arrays"].values()
+    reply.content["arrays"]["shoestring"] = Array("uint8", (len(data),), array.stype, data)
+    note = json.loads(reply.content["shoestring"]["shoestring"])
+    reply.content["shoestring"]["shoestring"] = json.dumps({**note, "sizes": [len(data), 0]})
+    return reply
+
+
+def flipped(reply):
+    data = bytearray(reply.content["arrays"]["shoestring"].data)
+    data[len(data) // 2] ^= 1
+    return with_packet(reply, bytes(data))
+
+
+def infinite(reply):
+    model = initial_model()
+    model["fc.bias"][0] = np.inf
+    return with_packet(reply, shoestring.pack(model, initial_model()))
+
+
+def foreign(reply):
+    return with_packet(reply, shoestring.pack(optimum(1), optimum(2), ratio=20))
+
+
+def garbled(reply):
+    reply.content["shoestring"]["shoestring"] = "{"
+    return reply
+
+
+def weighing(weight):
+    def meddle(reply):
+        reply.content["metrics"]["num-examples"] = weight
+        return reply
+
+    return meddle
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (flipped, "CorruptPacket"),
+        (infinite, "NonFinite"),
+        (foreign, "WrongBase"),
+        (garbled, "note beside the packets is damaged"),
+        (weighing(-1), "weight is -1"),
+        (weighing(float("nan")), "weight is nan"),
+    ],
+)
+def test_a_bad_reply_is_that_nodes_failure(spoil, cause, caplog):
+    def run(meddle):
+        network = Network(meddle=lambda r, _: meddle(r) if r.metadata.src_node_id == 2 else r)
+        return final_model(compressed(), network, 1)[0]
+
+    assert gap(run(spoil), run(lambda _: None)) < 1e-6
+    assert any("node 2 has failed" in line and cause in line for line in caplog.messages)
+
+
+def test_a_node_that_diverges_fails_and_recovers(caplog):
+    calls = []
+
+    def train(model, node):
+        calls.append(node)
+        return {
+            **trained(model, node),
+            **({"fc.bias": np.full(120, np.nan, "f4")} if len(calls) == 2 else {}),
+        }
+
+    model, result = final_model(compressed(), Network(client_app(train=train), 1), 8)
+    assert "NonFinite" in caplog.text
+    assert "loss" not in result.train_metrics_clientapp[2]
+    assert gap(model, optimum(1)) < 0.05
+
+
+@pytest.mark.parametrize("fate", [lambda _: None, flipped])
+def test_an_update_that_did_not_count_is_sent_again(fate):
+    steps = iter([1, 0, 0])
+
+    def train(model, node):
+        return trained(model, node) if next(steps) else model
+
+    network = Network(client_app(train=train), 1, lambda r, n: fate(r) if n == 1 else r)
+    model, _ = final_model(compressed(), network, 3)
+    assert gap(model, trained(initial_model(), 1)) < 0.05
+
+
+def test_a_round_that_the_strategy_refuses_is_sent_again():
+    class Refusing(FedAvg):
+        def aggregate_train(self, server_round, replies):
+            return super().aggregate_train(server_round, replies if server_round > 1 else [])
+
+    steps = iter([1, 1, 0, 0])
+    network = Network(client_app(train=lambda m, _: trained(m, 1) if next(steps) else m), 2)
+    model, _ = final_model(Compressed(Refusing(), uplink_ratio=10), network, 2)
+    assert gap(model, trained(initial_model(), 1)) < 0.05
+
+
+def test_a_missing_mod_is_named(caplog):
+    with pytest.raises(shoestring.Error, match=r"compression_mod\(\)"):
+        final_model(compressed(), Network(client_app([])), 1)
+
+    network = Network()
+    network.apps[2] = client_app([])
+    assert final_model(compressed(), network, 2)[0]
+    assert any("node 2 has failed" in m and "compression_mod()" in m for m in caplog.messages)
+
+
+def test_a_missing_or_inner_wrapper_is_named():
+    network = Network()
+    assert not final_model(fedavg(), network, 1)[0]
+    assert "shoestring.flower.Compressed" in network.replies[0].error.reason
+
+    inside_out = DifferentialPrivacyServerSideFixedClipping(compressed(), 0, 1, 3)
+    with pytest.raises(TypeError, match="must be the outermost strategy"):
+        final_model(inside_out, Network(), 1)
+
+
+def test_a_budget_that_is_too_small_says_what_would_do():
+    network = Network()
+    final_model(Compressed(fedavg(), uplink_bytes=10), network, 1)
+    assert "BudgetTooSmall" in network.replies[0].error.reason
+    with pytest.raises(shoestring.BudgetTooSmall, match="the downlink"):
+        final_model(Compressed(fedavg(), downlink_bytes=10), Network(), 1)
+
+
+def test_secure_aggregation_is_refused():
+    content = {"arrays": to_record(initial_model()), "secaggplus_configs": ConfigRecord()}
+    reply = client_app()(Message(RecordDict(content), 1, "train"), blank_context(1))
+    assert "cannot be summed under secure aggregation" in reply.error.reason

@@ -1,0 +1,41 @@
+"""Flower as it is deployed, and its simulation engine."""
+
+import json
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from deployment import Deployment, kill
+
+HERE = Path(__file__).parent
+
+
+def test_supernodes_train_though_one_is_killed(tmp_path):
+    with ThreadPoolExecutor() as pool, Deployment(tmp_path / "home") as flower:
+        flower.add_node(0, 2)
+        victim = flower.add_node(1, 2)
+        log = pool.submit("".join, flower.run(HERE / "app", 240, folder=str(tmp_path)))
+        while not log.done() and not (tmp_path / "round-2-node-1").exists():
+            time.sleep(0.1)
+        kill(victim)
+        flower.add_node(1, 2)
+        log = log.result()
+
+    assert (tmp_path / "report.json").exists(), log
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["left"] < 0.08  # Four halvings leave 0.0625.
+    for turn in (1, 3, 4):
+        assert len({(tmp_path / f"round-{turn}-node-{n}").read_text() for n in (0, 1)}) == 1
+    full, patch = 280_000, 3600 + 300
+    down = [metrics["shoestring/bytes-down"] for metrics in report["metrics"]]
+    assert [size // full for size in down] == [2, 0, 1, 0]
+    assert down[3] <= 2 * patch
+    assert all(metrics["shoestring/bytes-up"] <= 2 * patch for metrics in report["metrics"])
+
+
+def test_the_example_learns_in_the_simulation_engine(tmp_path):
+    with Deployment(tmp_path, is_simulation=True) as flower:
+        log = "".join(flower.run(HERE.parents[2] / "examples" / "flower", 240, rounds=2, steps=30))
+    assert "shoestring/bytes-up" in log, log
+    assert float(re.search(r"Final accuracy: ([\d.]+)%", log)[1]) > 55
