@@ -5,10 +5,13 @@ BUILD := build/dev
 PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: demo test test-interop setup lint format bench clean
+.PHONY: demo example-flower test test-interop setup lint format bench clean
 
 demo: setup
 	$(VENV)/bin/shoestring demo
+
+example-flower: setup $(VENV)/test.installed
+	FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1 $(VENV)/bin/flwr run examples/flower --stream
 
 test: setup $(VENV)/test.installed
 	$(VENV)/bin/cmake --build $(BUILD)

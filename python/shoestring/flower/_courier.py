@@ -39,7 +39,7 @@ class Courier(ClientProxy):
     def load(self, ins: Ins) -> Ins:
         """Gives the instructions with a parcel in place of the model."""
         parcel = self._exchange.parcel(self.cid)
-        notice = [_NOTICE] if self._exchange.needs_everything(self.cid) else []
+        notice: list[bytes] = [_NOTICE] if self._exchange.needs_everything(self.cid) else []
         parameters = Parameters([*notice, parcel.data], ADD_THE_MOD)
         return replace(ins, parameters=parameters, config={**ins.config, KEY: parcel.note})
 
