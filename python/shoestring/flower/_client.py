@@ -143,9 +143,9 @@ def _open(content: RecordDict) -> tuple[RecordDict, Parcel]:
 
 def _seal(content: RecordDict, sent_key: str, visit: Visit) -> RecordDict:
     records = content.array_records
-    key = next(iter(records)) if len(records) == 1 else sent_key
-    if key not in records:
+    if not records:
         return content
+    key = sent_key if sent_key in records else model_key(content)
     # The legacy API stands a placeholder in for no arrays.
     arrays = {name: array for name, array in records[key].items() if name != "_empty"}
     return carrying(content, key, visit.answer(arrays), ADD_THE_WRAPPER)

@@ -49,10 +49,18 @@ def opened(content: RecordDict) -> tuple[RecordDict, Any, bytes]:
     return content, None, b""
 
 
-def clipping_in(configs: Iterable[Mapping[str, Any]]) -> Clipping | None:
-    """Gives the bound that Flower's wrappers for differential privacy have nodes clip to."""
+def clipping_in(configs: Iterable[Mapping[str, Any]], strategy: Any) -> Clipping | None:
+    """Gives the bound that Flower's wrappers for differential privacy have nodes clip to.
+
+    The key alone does not tell, as an app may have its own for gradients.
+    """
+    layers = [strategy]
+    for layer in layers:  # It grows by the strategies that a layer holds, under any name.
+        held = vars(layer).values()
+        layers += [s for s in held if hasattr(s, "aggregate_evaluate") and s not in layers]
+    own = [getattr(layer, "clipping_norm", None) for layer in layers]
     norms = (config.get("clipping_norm") for config in configs)
-    return next((Clipping(norm) for norm in norms if isinstance(norm, int | float)), None)
+    return next((Clipping(n) for n in norms if isinstance(n, int | float) and n in own), None)
 
 
 def failure(cause: str, message: Message) -> Message:

@@ -72,15 +72,16 @@ class Exchange:
 
     def needs_everything(self, node: NodeId) -> bool:
         """Whether the node is to get a full copy."""
-        return self._hub.peers[node].held is None
+        return self._deliveries[node].shipment.stream not in self._hub.peers[node].held
 
     def parcel(self, node: NodeId) -> Parcel:
         """Gives what the node lacks of the model, which may be nothing."""
         peer, (shipment, uplink, _, fingerprint, _) = self._hub.peers[node], self._deliveries[node]
-        if peer.held not in shipment.blobs:
-            packets = [*shipment.stream.catch_up(peer.held), shipment.exact]
-            shipment.blobs[peer.held] = list(map(len, packets)), b"".join(filter(None, packets))
-        sizes, data = shipment.blobs[peer.held]
+        held = peer.held.get(shipment.stream)
+        if held not in shipment.blobs:
+            packets = [*shipment.stream.catch_up(held), shipment.exact]
+            shipment.blobs[held] = list(map(len, packets)), b"".join(filter(None, packets))
+        sizes, data = shipment.blobs[held]
         roles: dict[str, list[str]] = {}
         for name, role in shipment.roles.items() if self._is_training else ():
             roles.setdefault(role, []).append(name)
@@ -104,12 +105,12 @@ class Exchange:
     def forget(self, node: NodeId) -> None:
         """Takes note that the node has lost its replica, so that its next parcel is a full copy."""
         log(INFO, "shoestring: node %s has lost the model, and is sent a full copy", node)
-        self._hub.peers[node].held = None
+        self._hub.peers[node].held.pop(self._deliveries[node].shipment.stream, None)
 
     def confirm(self, node: NodeId) -> None:
         """Takes note that the node has the model."""
-        peer = self._hub.peers[node]
-        peer.held, peer.has_answered = self._deliveries[node].fingerprint, True
+        peer, delivery = self._hub.peers[node], self._deliveries[node]
+        peer.held[delivery.shipment.stream], peer.has_answered = delivery.fingerprint, True
 
     def accept(self, node: NodeId, note: Any, data: bytes, weight: float) -> Update:
         """Checks a trained model, and counts it in the mean with this weight.
@@ -182,9 +183,7 @@ class Exchange:
         return _Shipment(cargo, stream, roles, pack_exactly(others), picks)
 
     def _deliver(self, node: NodeId, shipment: _Shipment, clipping: Clipping | None) -> _Delivery:
-        peer, stream = self._hub.peers[node], shipment.stream
-        if peer.stream is not stream:
-            peer.stream, peer.held = stream, None
+        stream = shipment.stream
         if not self._is_training:
             return _Delivery(shipment, Budget(None, None), None, stream.fingerprint, None)
         uplink = self._hub.uplink.budget(node)

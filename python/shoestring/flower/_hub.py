@@ -1,8 +1,10 @@
 """What the server knows of its nodes from round to round, in either of Flower's APIs."""
 
+import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from flwr.common import Array
@@ -11,6 +13,7 @@ from shoestring import Error, Sender
 from shoestring._arguments import Effort, Roles, role_names
 from shoestring._views import is_extension
 from shoestring.flower._cargo import Cargo
+from shoestring.flower._parcel import OWN
 from shoestring.flower._records import Tensors, to_array, view_of
 from shoestring.flower._stream import Budget, Stream
 
@@ -50,8 +53,8 @@ class Peer:
     """One node."""
 
     downlink: Budget  # It never changes, as another budget has another replica.
-    stream: Stream | None = None
-    held: str | None = None  # the last fingerprint in that stream that it is known to have reached
+    # The last fingerprint that it is known to have reached: in the common stream, and in its own.
+    held: WeakKeyDictionary[Stream, str] = field(default_factory=WeakKeyDictionary)
     counted: int | None = None  # the serial of its last reply that counted
     has_answered: bool = False
 
@@ -107,7 +110,8 @@ class Hub:
         if stream is not None and stream.suits(cargo.form, model):
             stream.publish(model)
         else:
-            stream = Stream(cargo.form, self._narrowed(model), budget, self.effort, roles)
+            token = ("" if owner is None else OWN) + secrets.token_hex(4)
+            stream = Stream(token, cargo.form, self._narrowed(model), budget, self.effort, roles)
             self._streams[budget, owner] = stream
         return stream
 

@@ -99,20 +99,20 @@ class LegacyHooks:
         self._batches.pop(is_training, None)
         if not pairs:
             return pairs
-        core = innermost(self._strategy)
         cargos = read_all(arrays_in(ins.parameters) for _, ins in pairs)
         requests: dict[NodeId, Request] = {
-            proxy.cid: _request(cargo, ins.config, getattr(core, "parameter_packer", None))
+            proxy.cid: _request(cargo, ins.config, self._strategy)
             for (proxy, ins), cargo in zip(pairs, cargos, strict=True)
         }
         exchange = Exchange(self._hub, requests, is_training)
-        couriers = [Courier(proxy, exchange, core) for proxy, _ in pairs]
+        couriers = [Courier(proxy, exchange, innermost(self._strategy)) for proxy, _ in pairs]
         self._batches[is_training] = _Batch(exchange, couriers)
         return [(c, c.load(ins)) for c, (_, ins) in zip(couriers, pairs, strict=True)]
 
 
-def _request(cargo: Cargo, config: dict[str, Scalar], packer: Any) -> Request:
+def _request(cargo: Cargo, config: dict[str, Scalar], strategy: Any) -> Request:
     """FL4Health's lists have no labels, but a strategy's packer tells what is in them."""
+    packer: Any = getattr(innermost(strategy), "parameter_packer", None)
     names, kind = list(cargo.items), type(packer).__name__
     if kind == "ParameterPackerWithControlVariates":
         variates = names[packer.size_of_model_params :]
@@ -121,7 +121,7 @@ def _request(cargo: Cargo, config: dict[str, Scalar], packer: Any) -> Request:
         *updates, last = names
         clipping = Clipping(float(cargo.tensors[last].item()), exempt=(last,))
         return Request(cargo, clipping, dict.fromkeys(updates, "gradient"))
-    return Request(cargo, clipping_in([config]))
+    return Request(cargo, clipping_in([config], strategy))
 
 
 def _review_failures(batch: _Batch, results: list[Any], failures: list[Any]) -> None:

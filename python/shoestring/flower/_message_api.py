@@ -1,5 +1,6 @@
 """`Compressed` around a strategy of Flower's message API."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,19 +18,22 @@ from shoestring.flower._parcel import ADD_THE_MOD, LOST_THE_MODEL
 from shoestring.flower._records import record_of
 from shoestring.flower._splice import innermost, spliced
 
+_TIMEOUT = 3600.0  # Flower's default, in seconds
+
 
 class MessageHooks:
     """Each public method is what `Compressed` has in place of the strategy's."""
 
     def __init__(self, strategy: Strategy, hub: Hub, wrapper: Any) -> None:
         self._strategy, self._hub, self._wrapper = strategy, hub, wrapper
-        self._timeout = 3600.0
+        self._timeout = _TIMEOUT
         self._batches: dict[bool, _Batch] = {}  # by whether it is for training
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Runs the strategy's own loop, which calls the hooks."""
         self._hub.restart()
-        self._timeout = args[3] if len(args) > 3 else kwargs.get("timeout", 3600.0)
+        names = inspect.signature(self._strategy.start).parameters
+        self._timeout = dict(zip(names, args, strict=False), **kwargs).get("timeout", _TIMEOUT)
         return type(self._strategy).start(self._wrapper, *args, **kwargs)
 
     def configure_train(
@@ -81,14 +85,18 @@ class MessageHooks:
     def _dispatch(self, messages: list[Message], grid: Grid, *, is_training: bool) -> list[Message]:
         self._batches.pop(is_training, None)
         if loaded := [message for message in messages if message.content.array_records]:
-            self._batches[is_training] = _Batch(loaded, grid, self._hub, is_training)
+            self._batches[is_training] = _Batch(
+                loaded, grid, self._strategy, self._hub, is_training
+            )
         return messages
 
 
 class _Batch:
     """Puts a parcel in place of the model in each of the messages, and sees to their replies."""
 
-    def __init__(self, messages: list[Message], grid: Grid, hub: Hub, is_training: bool) -> None:
+    def __init__(
+        self, messages: list[Message], grid: Grid, strategy: Strategy, hub: Hub, is_training: bool
+    ) -> None:
         self._grid = grid
         self._sent = {message.metadata.dst_node_id: message for message in messages}
         if len(self._sent) < len(messages):
@@ -98,7 +106,7 @@ class _Batch:
         contents = [message.content for message in messages]
         cargos = read_all(content.array_records[model_key(content)] for content in contents)
         requests: dict[NodeId, Request] = {
-            node: Request(cargo, clipping_in(content.config_records.values()))
+            node: Request(cargo, clipping_in(content.config_records.values(), strategy))
             for node, cargo, content in zip(self._sent, cargos, contents, strict=True)
         }
         self.exchange = Exchange(hub, requests, is_training)

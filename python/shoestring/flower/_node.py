@@ -11,10 +11,15 @@ from flwr.common import Array, log
 import shoestring
 from shoestring import BudgetTooSmall, CorruptPacket, Sender, WrongBase
 from shoestring.flower._cargo import Cargo, pack_exactly, unpack_exactly
-from shoestring.flower._parcel import LOST_THE_MODEL, Answer, Order, Parcel, picks_of
+from shoestring.flower._parcel import LOST_THE_MODEL, OWN, Answer, Order, Parcel, picks_of
 from shoestring.flower._records import Tensors
 from shoestring.flower._storage import Storage
-from shoestring.flower._twins import gap, is_same_list, twins_in, uplink_base
+from shoestring.flower._twins import gap, is_float, is_same_list, twins_in, uplink_base
+
+_NO_TWINS = (
+    "shoestring: this reply travels exactly, whatever the ratio, as its arrays do not have the "
+    "names and shapes of the server's model"
+)
 
 
 class Visit:
@@ -47,6 +52,8 @@ class Visit:
             error = _error_of(packet, twins, base)
         elif order.max_bytes is not None and len(exact) > order.max_bytes:
             raise _no_room(len(exact), order.max_bytes)
+        elif order.ratio is not None and any(map(is_float, cargo.tensors.values())):
+            log(WARNING, _NO_TWINS)
         note = Answer(
             serial=order.serial,
             sizes=[len(packet), len(exact)],
@@ -57,7 +64,9 @@ class Visit:
         return Parcel(note.write(), packet + exact)
 
     def _catch_up(self, packets: list[bytes]) -> Tensors:
-        replica, _ = self._load("replica", self._order.stream)
+        # A node may train a model of its own and evaluate the common one, in turn.
+        name = "own-replica" if self._order.stream.startswith(OWN) else "replica"
+        replica, _ = self._load(name, self._order.stream)
         held = shoestring.fingerprint(replica)
         if held == self._order.fingerprint:
             return replica
@@ -76,12 +85,12 @@ class Visit:
             held = shoestring.fingerprint(replica)
         if held != self._order.fingerprint:
             raise WrongBase(LOST_THE_MODEL)
-        self._save("replica", self._order.stream, replica)
+        self._save(name, self._order.stream, replica)
         return replica
 
     def _cap(self, twins: Tensors, spent: int) -> int | None:
         ratio, max_bytes = self._order.ratio, self._order.max_bytes
-        if ratio is not None:
+        if ratio is not None and any(map(is_float, twins.values())):
             return int(sum(self._replica[name].nbytes for name in twins) / ratio)
         if max_bytes is not None and spent >= max_bytes:
             raise _no_room(spent, max_bytes)
@@ -93,15 +102,20 @@ class Visit:
         owner = f"{order.stream}/{zlib.crc32(layout.encode())}"
         saved, extras = self._load("sender", owner)
         sender = Sender.load(saved.pop("state")) if saved else Sender()
-        if saved and order.counted != extras["serial"] < order.serial:
+        is_owed = bool(saved) and order.counted != extras["serial"] < order.serial
+        # Each try takes much the same step again, so a pile of them would overshoot many times.
+        if is_repeat := is_owed and not extras.get("is_repeat"):
             sender.reclaim(saved["packet"])
 
         sender._set_budget(cap, order.effort, roles)
-        packet = sender.pack(twins, base)
+        try:
+            packet = sender.pack(twins, base)
+        except BudgetTooSmall as error:
+            raise BudgetTooSmall(f"the uplink: {error}", error.minimum) from None
         blobs = {"state": sender.save(), "packet": packet}
         del sender
         state = {name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items()}
-        self._save("sender", owner, state, serial=order.serial)
+        self._save("sender", owner, state, serial=order.serial, is_repeat=int(is_repeat))
         return packet
 
     def _load(self, name: str, owner: str) -> tuple[Tensors, dict[str, Any]]:

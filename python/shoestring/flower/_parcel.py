@@ -25,6 +25,8 @@ ADD_THE_WRAPPER = "packets: shoestring.flower.Compressed must be the outermost s
 # Only an error's text reaches the server by every route.
 LOST_THE_MODEL = "shoestring: this node does not hold the model that the patch is for"
 
+OWN = "own-"  # starts the token of a stream that is for one node alone
+
 _VERSION = 1
 _Note = TypeVar("_Note", bound="Note")
 
@@ -71,7 +73,7 @@ class Note:
 
     def is_sound(self) -> bool:
         """Whether the fields can be used without a crash."""
-        counts = [self.serial, *self.sizes, *(self.picks or [])]
+        counts = [self.serial, *self.sizes, *([] if self.picks is None else self.picks)]
         are_counts = all(type(count) is int and count >= 0 for count in counts)
         return are_counts and len(self.sizes) > 0 and self.form in get_args(Form)
 

@@ -1,5 +1,6 @@
 """The server's side in Flower: a wrapper that passes for the strategy inside it."""
 
+from types import MethodType
 from typing import Any
 
 from flwr.server.strategy import Strategy as LegacyStrategy
@@ -18,7 +19,7 @@ class Compressed:
 
     Args:
         strategy: Any of Flower's, of the message API or the legacy one, or of FL4Health's.
-        uplink_ratio: A reply takes at most the model's bytes over this.
+        uplink_ratio: A reply takes at most its arrays' bytes over this.
         uplink_bytes: A reply takes at most this.
         downlink_ratio: Likewise for each round's patch to the model.
         downlink_bytes: Likewise.
@@ -39,30 +40,37 @@ class Compressed:
     ) -> None:
         uplink = Link("uplink", uplink_ratio, uplink_bytes)
         hub = Hub(uplink, Link("downlink", downlink_ratio, downlink_bytes), effort, roles)
-        vars(self).update(_strategy=strategy, _hooks=_hooks_for(strategy, hub, self))
+        hooks = _hooks_for(strategy, hub, self)
+        # The strategy's methods run on this object, so these names must not be among its own.
+        vars(self).update(_shoestring_strategy=strategy, _shoestring_hooks=hooks)
 
     # FL4Health's servers insist on their own strategies' classes.
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._strategy)
+        return type(self._shoestring_strategy)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_strategy", "_hooks"):  # A copy is asked for things before it is filled.
+        if name.startswith("_shoestring_"):  # A copy is asked for things before it is filled.
             raise AttributeError(name)
-        attribute = getattr(self._strategy, name)
-        return getattr(self._hooks, name) if self._is_hook(name) else attribute
+        attribute = getattr(self._shoestring_strategy, name)
+        if self._is_hook(name):
+            return getattr(self._shoestring_hooks, name)
+        is_method = isinstance(attribute, MethodType) and not name.startswith("__")
+        if is_method and attribute.__self__ is self._shoestring_strategy:
+            return MethodType(attribute.__func__, self)  # A loop of its own must reach the hooks.
+        return attribute
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._is_hook(name):
             vars(self)[name] = value
         else:
-            setattr(self._strategy, name, value)
+            setattr(self._shoestring_strategy, name, value)
 
     def __repr__(self) -> str:
-        return f"Compressed({self._strategy!r})"
+        return f"Compressed({self._shoestring_strategy!r})"
 
     def _is_hook(self, name: str) -> bool:
-        return not name.startswith("_") and hasattr(self._hooks, name)
+        return not name.startswith("_") and hasattr(self._shoestring_hooks, name)
 
 
 def _hooks_for(strategy: Any, hub: Hub, wrapper: Compressed) -> Any:

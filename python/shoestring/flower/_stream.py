@@ -1,6 +1,5 @@
 """The downlink to all nodes that share a model and a budget, and so a replica."""
 
-import secrets
 import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -30,9 +29,15 @@ class Stream:
     """
 
     def __init__(
-        self, form: Form, first: Tensors, budget: Budget, effort: Effort, roles: Mapping[str, str]
+        self,
+        token: str,
+        form: Form,
+        first: Tensors,
+        budget: Budget,
+        effort: Effort,
+        roles: Mapping[str, str],
     ) -> None:
-        self.token = secrets.token_hex(4)
+        self.token = token
         self.error = 0.0
         self._form, self._budget, self._effort = form, budget, effort
         # Replies may be gradients, but what goes down is the model.

@@ -10,7 +10,7 @@ import numpy as np
 from flwr.common import Array
 
 import shoestring
-from shoestring import Aggregator, Error, NonFinite, Sparse
+from shoestring import Aggregator, CorruptPacket, Error, NonFinite, Sparse
 from shoestring.flower._cargo import Cargo, Item, unpack_exactly
 from shoestring.flower._offer import Offer, blend
 from shoestring.flower._parcel import Answer
@@ -38,6 +38,8 @@ class Update:
         _check_finite(exact)
         self.names = self._names_in_packet()
         cargo = note.cargo({name: offer.base[name] for name in self.names}, exact)
+        if len(cargo.items) != len(self.names) + len(exact):
+            raise CorruptPacket("the note leaves out some of the packets' tensors")
         self.keys = cargo.keys()
         self.is_plain = bool(self.names) and self.keys == self.names and not exact
         self.scale = self._scale_within(clipping, exact) if clipping and self.packet else 1.0

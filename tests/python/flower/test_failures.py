@@ -117,6 +117,15 @@ def garbled(reply):
     return reply
 
 
+def picking(picks):
+    def meddle(reply):
+        note = json.loads(reply.content["shoestring"]["shoestring"])
+        reply.content["shoestring"]["shoestring"] = json.dumps({**note, "picks": picks})
+        return reply
+
+    return meddle
+
+
 def weighing(weight):
     def meddle(reply):
         reply.content["metrics"]["num-examples"] = weight
@@ -132,6 +141,8 @@ def weighing(weight):
         (infinite, "NonFinite"),
         (foreign, "WrongBase"),
         (garbled, "note beside the packets is damaged"),
+        (picking(0), "note beside the packets is damaged"),
+        (picking([0]), "note leaves out"),
         (weighing(-1), "weight is -1"),
         (weighing(float("nan")), "weight is nan"),
     ],
@@ -207,7 +218,7 @@ def test_a_missing_or_inner_wrapper_is_named():
 def test_a_budget_that_is_too_small_says_what_would_do():
     network = Network()
     final_model(Compressed(fedavg(), uplink_bytes=10), network, 1)
-    assert "BudgetTooSmall" in network.replies[0].error.reason
+    assert "BudgetTooSmall: the uplink" in network.replies[0].error.reason
     with pytest.raises(shoestring.BudgetTooSmall, match="the downlink"):
         final_model(Compressed(fedavg(), downlink_bytes=10), Network(), 1)
 
@@ -216,3 +227,42 @@ def test_secure_aggregation_is_refused():
     content = {"arrays": to_record(initial_model()), "secaggplus_configs": ConfigRecord()}
     reply = client_app()(Message(RecordDict(content), 1, "train"), blank_context(1))
     assert "cannot be summed under secure aggregation" in reply.error.reason
+
+
+@pytest.mark.parametrize("misses", [3, 8])
+def test_updates_that_did_not_count_do_not_pile_up(misses):
+    network = Network(nodes=1, meddle=lambda reply, n: reply if n > misses else None)
+    model, _ = final_model(compressed(fraction_evaluate=0.0), network, misses + 1)
+    assert gap(model, optimum(1)) < 0.55
+
+
+def test_a_ratio_spares_a_reply_of_integers():
+    network = Network(client_app(train=lambda m, _: {"trees": m["trees"] + 1}), 1)
+    start = {"trees": np.arange(100, dtype=np.uint8)}
+    model, _ = final_model(
+        Compressed(fedavg(fraction_evaluate=0.0), uplink_ratio=100), network, 1, start
+    )
+    assert (model["trees"] == start["trees"] + 1).all()
+
+
+def test_a_reply_that_escapes_the_ratio_is_warned_of(caplog):
+    network = Network(client_app(train=lambda m, _: {f"module.{k}": v for k, v in m.items()}), 1)
+    final_model(compressed(fraction_evaluate=0.0), network, 1)
+    assert "travels exactly, whatever the ratio" in caplog.text
+
+
+def test_the_largest_record_of_a_reply_is_packed_under_any_key():
+    def rename(message, context, call_next):
+        reply = call_next(message, context)
+        reply.content["model"] = reply.content.pop("arrays")
+        reply.content["counts"] = to_record({"classes": np.arange(10)})
+        return reply
+
+    class First(FedAvg):
+        def aggregate_train(self, server_round, replies):
+            return replies[0].content["model"], None
+
+    network = Network(client_app([compression_mod(), rename], lambda m, _: trained(m, 1)))
+    model, _ = final_model(Compressed(First(fraction_evaluate=0.0), uplink_ratio=10), network, 1)
+    assert gap(model, trained(initial_model(), 1)) < 0.05
+    assert network.sizes(network.replies, "train", 1)[0] < 5200

@@ -78,6 +78,34 @@ def test_a_strategy_ends_where_it_would_without_packets(
     )
 
 
+def test_only_a_wrappers_clipping_norm_bounds_an_update():
+    class Exact(NumPyClient):
+        def fit(self, parameters, config):
+            return [parameters[0] + 1], 1, {}
+
+    def step(wrap):
+        inner = flower.FedAvg(
+            initial_parameters=ndarrays_to_parameters([np.zeros(100, np.float32)]),
+            fraction_evaluate=0.0,
+            on_fit_config_fn=lambda _: {"clipping_norm": 2.0},
+        )
+        network = Network(ClientApp(lambda context: Exact().to_client(), [compression_mod()]))
+        server = Server(client_manager=manager_of(network), strategy=Compressed(wrap(inner)))
+        server.fit(1, timeout=None)
+        return np.linalg.norm(parameters_to_ndarrays(server.parameters)[0])
+
+    def in_a_wrapper(strategy):
+        outer = flower.FedAvg(initial_parameters=strategy.initialize_parameters(None))
+        outer.held, outer.configure_fit = strategy, strategy.configure_fit
+        outer.fraction_evaluate = 0.0
+        return outer
+
+    private = flower.DifferentialPrivacyClientSideFixedClipping
+    assert step(lambda inner: inner) == pytest.approx(10)
+    assert step(lambda inner: private(inner, 0, 2.0, 3)) == pytest.approx(2)
+    assert step(lambda inner: in_a_wrapper(private(inner, 0, 2.0, 3))) == pytest.approx(2)
+
+
 def test_counters_average_as_integers():
     model, _ = serve(
         Compressed(flower.FedAvg(initial_parameters=start())), network_of(compression_mod())

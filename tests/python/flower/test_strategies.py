@@ -6,12 +6,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, ConfigRecord
 from flwr.clientapp.mod import adaptiveclipping_mod, fixedclipping_mod
 from flwr.serverapp import strategy as flower
 
 import shoestring
-from federation import Network, client_app, final_model, gap, initial_model, trained
+from federation import Network, blank_context, client_app, final_model, gap, initial_model, trained
 from shoestring.flower import Compressed, compression_mod, from_record, to_record
 from shoestring.flower._updates import Update
 
@@ -108,8 +108,44 @@ def test_each_node_may_have_a_model_of_its_own():
             return messages
 
     plain, _ = final_model(Personal(), Network(client_app([])), 3)
-    packed, _ = final_model(Compressed(Personal(), uplink_ratio=8, downlink_ratio=8), Network(), 3)
+    network = Network()
+    packed, _ = final_model(Compressed(Personal(), uplink_ratio=8, downlink_ratio=8), network, 3)
     assert gap(packed, plain) < 0.05
+    for kind in ("train", "evaluate"):  # One is the node's own model, and one the common one.
+        assert max(network.sizes(network.sent, kind, 1)[1:]) < 50_000 / 8
+
+
+def test_a_strategy_may_have_a_loop_of_its_own():
+    class Looping(flower.FedAvg):
+        _strategy = "its own"
+
+        def start(self, grid, arrays, rounds, label):
+            assert self._strategy == "its own"
+            for server_round in range(1, rounds + 1):
+                network.contexts[1] = blank_context(1)
+                arrays = self._train(grid, arrays, server_round)
+            return arrays
+
+        def _train(self, grid, arrays, server_round):
+            messages = self.configure_train(server_round, arrays, ConfigRecord(), grid)
+            return self.aggregate_train(server_round, grid.send_and_receive(messages))[0]
+
+    class Timed(Network):
+        def send_and_receive(self, messages, *, timeout=1):
+            assert timeout > 0
+            return super().send_and_receive(messages)
+
+    plain, _ = final_model(flower.FedAvg(), Network(client_app([])), 2)
+    network = Timed()
+    arrays = Compressed(Looping()).start(network, to_record(initial_model()), 2, "a label")
+    assert gap(from_record(arrays), plain) < 1e-5
+
+
+def test_an_apps_own_clipping_norm_is_no_bound_on_updates():
+    plain, _ = final_model(flower.FedAvg(), Network(client_app([])), 1)
+    config = ConfigRecord({"clipping_norm": 1.0})
+    packed, _ = final_model(Compressed(flower.FedAvg()), Network(), 1, train_config=config)
+    assert gap(packed, plain) < 1e-5
 
 
 def test_a_strategy_that_drops_a_reply_gets_the_mean_of_the_rest():
