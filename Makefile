@@ -10,19 +10,31 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 demo: setup
 	$(VENV)/bin/shoestring demo
 
+# Flower and Ray stay on loopback. Without that file, Ray asks the clouds' metadata addresses.
 example-flower: setup $(VENV)/test.installed
-	FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1 $(VENV)/bin/flwr run examples/flower --stream
+	mkdir -p build/flower
+	echo '{}' > build/flower/ray_bootstrap_config.yaml
+	HOME=$(CURDIR)/build/flower FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1 \
+	  FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION=1 RAY_USAGE_STATS_ENABLED=0 \
+	  RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 $(VENV)/bin/flwr run examples/flower --stream
 
 test: setup $(VENV)/test.installed
 	$(VENV)/bin/cmake --build $(BUILD)
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure
 	$(VENV)/bin/pytest
 
-# FL4Health pins Python 3.10 and an old Flower, so it has an environment of its own.
-test-interop: VENV := .venv-fl4health
-test-interop: .venv-fl4health/installed
-	$(PIP) install --quiet --config-settings build-dir=build/fl4health .
-	$(VENV)/bin/python -m pytest -W default tests/interop/test_fl4health.py
+# These hosts' pins clash with each other and with Flower's, so each has an environment of its own.
+test-interop: interop-fl4health interop-hivemind
+
+interop-%: .venv-%/installed
+	.venv-$*/bin/python -m pip install --quiet --config-settings build-dir=build/$* .
+	.venv-$*/bin/python -m pytest -W default tests/interop/test_$*.py
+
+.venv-hivemind/installed: VENV := .venv-hivemind
+.venv-hivemind/installed: requirements/hivemind.txt | system-packages
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --quiet $$(grep ^torch requirements/test.txt) --requirement $<
+	touch $@
 
 .venv-fl4health/installed: VENV := .venv-fl4health
 .venv-fl4health/installed: requirements/fl4health.txt | system-packages

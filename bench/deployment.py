@@ -24,6 +24,7 @@ class Deployment:
         self._environment = {
             **os.environ,
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "HOME": str(home),
             "FLWR_HOME": str(home),
             "FLWR_TELEMETRY_ENABLED": "0",
             "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -34,6 +35,8 @@ class Deployment:
             "PYTHONUNBUFFERED": "1",
         }
         home.mkdir(parents=True, exist_ok=True)
+        # Without this file Ray asks the clouds' metadata addresses where it runs, statistics or no.
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
         connection = f'[superlink.here]\naddress = "127.0.0.1:{self.port}"\ninsecure = true\n'
         (home / "config.toml").write_text(f'[superlink]\ndefault = "here"\n{connection}')
         self._flags = ["--simulation"] if is_simulation else []

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "shoestring/aggregator.h"
+#include "shoestring/all_reduce.h"
 #include "shoestring/checkpoint.h"
 #include "shoestring/error.h"
 #include "shoestring/extras.h"

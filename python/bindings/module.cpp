@@ -13,5 +13,6 @@ NB_MODULE(_core, module) {
   python::bind_sender(module);
   python::bind_aggregator(module);
   python::bind_publisher(module);
+  python::bind_all_reduce(module);
   python::bind_checkpoint(module);
 }

@@ -1,5 +1,8 @@
 """shoestring: train on a byte budget."""
 
+import importlib
+from typing import Any
+
 from shoestring._aggregator import Aggregator
 from shoestring._apply import apply
 from shoestring._errors import (
@@ -47,3 +50,10 @@ __all__ = [
 # Tracebacks and pickles use the public names, so that the private modules are free to move.
 for _name in __all__:
     globals()[_name].__module__ = __name__
+
+
+def __getattr__(name: str) -> Any:
+    """Imports a framework's module, and so the framework, only when it is asked for."""
+    if name in ("flower", "hivemind", "torch"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -95,6 +95,29 @@ class Publisher:
     @staticmethod
     def load(saved: bytes, threads: int) -> Publisher: ...
 
+class AllReduce:
+    def __init__(
+        self,
+        shapes: Sequence[Sequence[int]],
+        rank: int,
+        ranks: int,
+        max_bytes: int,
+        sharded: bool | None,
+        bucket_values: int,
+        effort: str,
+        threads: int,
+    ) -> None: ...
+    def bucket_lengths(self) -> list[int]: ...
+    def bytes_sent(self) -> int: ...
+    def average(
+        self,
+        bucket: int,
+        values: npt.NDArray[np.float32],
+        residual: npt.NDArray[np.float32],
+        mean: npt.NDArray[np.float32],
+        all_to_all: Callable[[bytes, list[int], list[int]], npt.NDArray[np.uint8]],
+    ) -> bool: ...
+
 def pack_checkpoint(
     write: Callable[[bytes, int], None],
     manifest: bytes,

@@ -1,0 +1,11 @@
+"""Training with torch on a byte budget: a hook for DDP, and DiLoCo."""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError("shoestring.torch needs torch: pip install torch", name="torch")
+
+from shoestring.torch._ddp import GradientCompression, compress_gradients
+from shoestring.torch._diloco import DiLoCo
+
+__all__ = ["DiLoCo", "GradientCompression", "compress_gradients"]

@@ -1,0 +1,161 @@
+"""Averaging named tensors over ranks: the core's plan, its buffers, and the threads that run it."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+from shoestring import BudgetTooSmall, Error, Sender, Unsupported, _core
+from shoestring._arguments import Effort, thread_count
+from shoestring.torch._channel import Channel
+from shoestring.torch._saved import check_tensors
+
+_BUCKET_VALUES = 1 << 22
+
+
+class Settings(NamedTuple):
+    """The arguments that `compress_gradients` and `DiLoCo` share."""
+
+    ratio: float | None
+    max_bytes: int | None
+    sharded: bool | None
+    effort: Effort
+    threads: int | None
+
+
+class _Flat:
+    """Float32 tensors end to end in host memory."""
+
+    def __init__(self, like: Mapping[str, torch.Tensor]) -> None:
+        sizes = [tensor.numel() for tensor in like.values()]
+        is_pinned = any(tensor.is_cuda for tensor in like.values())
+        self.whole = torch.zeros(
+            sum(sizes), dtype=torch.float32, device="cpu", pin_memory=is_pinned
+        )
+        pieces = zip(like.items(), self.whole.split(sizes), strict=True)
+        self.named = {name: piece.view(tensor.shape) for (name, tensor), piece in pieces}
+
+
+@dataclass
+class _Bucket:
+    values: _Flat  # the input, and afterwards the residual that `commit` would keep
+    residual: _Flat
+    mean: _Flat
+
+
+class Reducer:
+    """Fill a bucket's `inputs`, `start` it, and once all are done take the `means` and `commit`.
+
+    Attributes:
+        names: Of the tensors in each bucket.
+        bytes_sent: By this rank for all buckets.
+    """
+
+    def __init__(
+        self, like: Mapping[str, torch.Tensor], channel: Channel, settings: Settings
+    ) -> None:
+        for name, tensor in like.items():
+            if not tensor.is_floating_point():
+                raise Unsupported(f"parameter {name!r} is {tensor.dtype}, and not a real float")
+        self._channel = channel
+        self._plan = _plan_for(like, channel, settings)
+        self.bytes_sent = self._plan.bytes_sent()
+        items = iter(like.items())
+        groups = [dict(islice(items, length)) for length in self._plan.bucket_lengths()]
+        self.names = [list(group) for group in groups]
+        self._buckets = [_Bucket(_Flat(group), _Flat(group), _Flat(group)) for group in groups]
+        self.means = _joined(bucket.mean for bucket in self._buckets)
+        self.inputs = _joined(bucket.values for bucket in self._buckets)
+        # One bucket is packed while the one before it is on the wire.
+        self._pool = ThreadPoolExecutor(2, "shoestring")
+        self._jobs: list[Future[bool]] = []
+
+    def start(self, index: int, prepare: Callable[[torch.Tensor], object] | None = None) -> None:
+        """Averages a bucket in the background, after `prepare` has been shown its inputs.
+
+        All ranks must start the buckets in one order.
+        """
+        bucket, earlier = self._buckets[index], self._jobs[-1:]
+
+        def all_to_all(*arguments: Any) -> Any:
+            wait(earlier)
+            return self._channel.all_to_all(*arguments)
+
+        def average() -> bool:
+            if prepare:
+                prepare(bucket.values.whole)
+            arrays = (flat.whole.numpy() for flat in (bucket.values, bucket.residual, bucket.mean))
+            return self._plan.average(index, next(arrays), next(arrays), next(arrays), all_to_all)
+
+        self._jobs.append(self._pool.submit(average))
+
+    def later(self, work: Callable[[], None]) -> None:
+        """Runs `work` in the background."""
+        self._pool.submit(work)
+
+    def finish(self) -> bool:
+        """Waits for all buckets, and keeps their residuals unless some rank was not finite."""
+        jobs, self._jobs = self._jobs, []
+        wait(jobs)
+        if not all([job.result() for job in jobs]):  # noqa: C419 - any error comes first
+            return False
+        for bucket in self._buckets:
+            bucket.values, bucket.residual = bucket.residual, bucket.values
+        self.inputs = _joined(bucket.values for bucket in self._buckets)
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Gives copies of this rank's residuals."""
+        residuals = {name: tensor.clone() for name, tensor in self._residuals().items()}
+        return {"rank": self._channel.rank, "ranks": self._channel.ranks, "residuals": residuals}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes what `state_dict` gave, or raises and changes nothing."""
+        saved, own = (
+            (state.get("rank"), state.get("ranks")),
+            (self._channel.rank, self._channel.ranks),
+        )
+        if saved != own:
+            raise Error(
+                f"this state is of rank {saved[0]} among {saved[1]}, not of rank {own[0]} among "
+                f"{own[1]}; each rank saves and loads its own"
+            )
+        residuals = self._residuals()
+        for name, tensor in check_tensors("residuals", state, residuals).items():
+            residuals[name].copy_(tensor)
+
+    def _residuals(self) -> dict[str, torch.Tensor]:
+        return _joined(bucket.residual for bucket in self._buckets)
+
+
+def _joined(flats: Any) -> dict[str, torch.Tensor]:
+    return {name: tensor for flat in flats for name, tensor in flat.named.items()}
+
+
+def _plan_for(
+    like: Mapping[str, torch.Tensor], channel: Channel, settings: Settings
+) -> _core.AllReduce:
+    ratio, max_bytes, sharded, effort, threads = settings
+    Sender(ratio=ratio, max_bytes=max_bytes, effort=effort)  # judges them
+    if not isinstance(sharded, bool | None):
+        raise Error(f"sharded must be True, False or None, not {sharded!r}")
+    shapes = [tuple(tensor.shape) for tensor in like.values()]
+    nbytes = sum(tensor.nbytes for tensor in like.values())
+    cap = min(int(nbytes / float(ratio or 100) if max_bytes is None else max_bytes), 2**63)
+    channel.check_same("their parameters' shapes, budgets or `sharded`", (shapes, cap, sharded))
+
+    def plan(cap: int) -> _core.AllReduce:
+        place = channel.rank, channel.ranks
+        return _core.AllReduce(
+            shapes, *place, cap, sharded, _BUCKET_VALUES, effort, thread_count(threads)
+        )
+
+    try:
+        return plan(cap)
+    except BudgetTooSmall as error:
+        if max_bytes is not None:
+            raise
+        return plan(error.minimum)

@@ -1,0 +1,143 @@
+"""hivemind's own codecs, and its averagers over its daemon on loopback."""
+
+import pytest
+import torch
+from hivemind import compression as theirs
+from hivemind.averaging import allreduce, averager
+from hivemind.compression import CompressionInfo, TensorRole, serialization
+
+import shoestring
+import shoestring.hivemind as ours
+from swarm import average, peer, swarm
+
+# Each type's error on Gaussian values, at most.
+TYPES = {
+    "NoCompression": 1e-6,
+    "Float16Compression": 1e-3,
+    "ScaledFloat16Compression": 1e-3,
+    "Uniform8BitQuantization": 0.04,
+    "Quantile8BitQuantization": 0.04,
+    "BlockwiseQuantization": 0.04,
+}
+
+
+@pytest.fixture(autouse=True)
+def _unchanged_hivemind(monkeypatch):
+    """Undoes what `register` and `BudgetedCompression` do to this process."""
+    types = dict(serialization._BASE_COMPRESSION_TYPES)
+    monkeypatch.setattr(serialization, "_BASE_COMPRESSION_TYPES", types)
+    monkeypatch.setattr(allreduce, "serialize_torch_tensor", theirs.serialize_torch_tensor)
+    for module in (allreduce, averager):
+        monkeypatch.setattr(module, "deserialize_torch_tensor", theirs.deserialize_torch_tensor)
+    torch.set_num_threads(1)  # OpenMP's pool hangs a forked averager.
+
+
+def gaussian(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def error(found, wanted):
+    return float((found - wanted).norm() / wanted.norm())
+
+
+def model(seed):
+    """The first tensor is in several parts, whatever the codec."""
+    return [
+        gaussian(1200, 4, seed=seed) @ gaussian(4, 1001, seed=seed + 9),
+        gaussian(70, seed=seed),
+    ]
+
+
+def means_of(models):
+    return [torch.stack(tensors).mean(0) for tensors in zip(*models, strict=True)]
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_each_side_reads_the_other(name):
+    our, their, tensor = getattr(ours, name)(), getattr(theirs, name)(), gaussian(90, 100)
+    info, before = CompressionInfo.from_tensor(tensor), tensor.clone()
+    written, expected = our.compress(tensor, info, True), their.compress(tensor, info)
+    assert torch.equal(tensor, before)
+    assert (written.compression, written.ByteSize()) == (expected.compression, expected.ByteSize())
+    assert error(theirs.deserialize_torch_tensor(written), tensor) < TYPES[name]
+    torch.testing.assert_close(our.extract(expected), their.extract(expected))
+    assert our.estimate_compression_ratio(info) == their.estimate_compression_ratio(info)
+
+
+@pytest.mark.parametrize("name", [*TYPES, "BudgetedCompression"])
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.arange(5),
+        torch.tensor([1, torch.inf, 2]),
+        torch.tensor(3.0),
+        torch.zeros(0, 3),
+        torch.ones(5, 10, dtype=torch.float16),
+        torch.ones(4, 4, dtype=torch.bfloat16),
+    ],
+    ids=["integers", "overflow", "scalar", "empty", "float16", "bfloat16"],
+)
+def test_awkward_tensors_come_through(name, tensor):
+    codec = getattr(ours, name)(*[8] * (name == "BudgetedCompression"))
+    message = codec.compress(tensor, CompressionInfo.from_tensor(tensor))
+    torch.testing.assert_close(codec.extract(message), tensor)
+    if name in TYPES:
+        torch.testing.assert_close(theirs.deserialize_torch_tensor(message), tensor)
+
+
+def adaptive(module):
+    large = theirs.RoleAdaptiveCompression(default=module.Uniform8BitQuantization())
+    by_size = theirs.SizeAdaptiveCompression(1000, module.Float16Compression(), large)
+    return theirs.PerTensorCompression([by_size, by_size])
+
+
+def test_adaptive_classes_choose_among_ours():
+    for key, tensor in enumerate(model(0)):
+        info = CompressionInfo.from_tensor(tensor, key=key, role=TensorRole.GRADIENT)
+        found, wanted = (adaptive(module).compress(tensor, info) for module in (ours, theirs))
+        assert found.compression == wanted.compression
+
+
+@pytest.mark.parametrize("name", [*TYPES, "adaptive"])
+def test_a_peer_on_our_codecs_averages_with_an_unchanged_one(name):
+    def codec(module):
+        return adaptive(module) if name == "adaptive" else getattr(module, name)()
+
+    models = [model(0), model(1)]
+    wanted = means_of(models)
+    with peer(models[0], codec(theirs), 2, []) as unchanged:
+        ours.register()  # The first peer has forked already.
+        with peer(models[1], codec(ours), 2, unchanged.dht.get_visible_maddrs()) as changed:
+            average([unchanged, changed])
+    for tensors in models:
+        assert max(map(error, tensors, wanted)) < 3 * TYPES.get(name, 0.04)
+
+
+def test_packets_average_in_both_legs_within_the_budget():
+    models, codec = [model(seed) for seed in range(3)], ours.BudgetedCompression(50)
+    matrix, wanted = models[0][0], means_of(models)
+    message = codec.compress(matrix.ravel()[:500_000], CompressionInfo.from_tensor(matrix))
+    reply = allreduce.serialize_torch_tensor(matrix.ravel()[:500_000] / 2, message.compression)
+    assert max(len(message.buffer), len(reply.buffer)) <= 4 * 500_000 / 50 + 128
+    with swarm(models, [codec] * 3) as averagers:
+        average(averagers)
+    assert max(error(tensors[0], wanted[0]) for tensors in models) < 0.05
+
+
+def test_a_peer_without_shoestring_refuses_a_packet():
+    tensor = gaussian(50, 50)
+    message = ours.BudgetedCompression(8).compress(tensor, CompressionInfo.from_tensor(tensor))
+    with pytest.raises(ValueError, match="no name defined"):
+        theirs.deserialize_torch_tensor(message)
+
+
+def test_bad_input_is_refused():
+    for ratio in (0, 2.5, 5000, "8"):
+        with pytest.raises(shoestring.Error, match="whole number from 1 to 1023"):
+            ours.BudgetedCompression(ratio)
+    tensor = gaussian(50, 50)
+    for codec in (ours.BudgetedCompression(8), ours.Uniform8BitQuantization()):
+        message = codec.compress(tensor, CompressionInfo.from_tensor(tensor))
+        message.size[0] += 1
+        with pytest.raises(shoestring.CorruptPacket):
+            codec.extract(message)
