@@ -15,6 +15,7 @@ from pathlib import Path
 import accuracy
 import checkpoint
 import corpus
+import links
 import memory
 import named
 import patches
@@ -34,6 +35,9 @@ PARTS = (
     "training",
     "flower_traffic",
     "flower_memory",
+    "links",
+    "diloco",
+    "hivemind_drift",
 )
 STEPS = ("distilgpt2_small_step", "distilgpt2_step")
 BUILD = Path(__file__).parents[1] / "build"
@@ -82,7 +86,11 @@ def _run(part: str, flags: argparse.Namespace) -> None:
         checkpoint.report(BUILD)
     if part == "training":
         accuracy.report()
-    if part.startswith("flower"):  # Flower is imported only by those who ask for it.
+    if part == "links":
+        links.report(BUILD / "links.png")
+    if part == "diloco":
+        links.report_diloco()
+    if part.startswith(("flower", "hivemind")):  # These hosts may be missing.
         importlib.import_module(part).report()
 
 

@@ -14,7 +14,8 @@ def swarm(
 ) -> Iterator[list[Any]]:
     """Gives a started averager for each list of tensors. It averages them in place."""
     with ExitStack() as stack:
-        averagers, peers = [], []
+        averagers = []
+        peers: list[Any] = []
         for tensors, codec in zip(models, codecs, strict=True):
             averagers.append(stack.enter_context(peer(tensors, codec, len(models), peers, **more)))
             peers = peers or averagers[0].dht.get_visible_maddrs()

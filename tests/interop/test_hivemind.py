@@ -1,5 +1,10 @@
 """hivemind's own codecs, and its averagers over its daemon on loopback."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from hivemind import compression as theirs
@@ -141,3 +146,9 @@ def test_bad_input_is_refused():
         message.size[0] += 1
         with pytest.raises(shoestring.CorruptPacket):
             codec.extract(message)
+
+
+def test_the_example_learns():
+    example = Path(__file__).parents[2] / "examples" / "hivemind_peers.py"
+    output = subprocess.check_output([sys.executable, example, "3"], text=True, timeout=200)
+    assert min(map(float, re.search(r"Accuracy (\S+)% and (\S+)%", output).groups())) > 55

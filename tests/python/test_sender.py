@@ -155,3 +155,13 @@ def test_damaged_states_are_corrupt():
     for bad in (b"", packet, state[:-1], state[:50] + b"\xff" + state[51:]):
         with pytest.raises(shoestring.CorruptPacket):
             shoestring.Sender.load(bad)
+
+
+def test_a_new_budget_keeps_the_residual():
+    update = {"w": np.random.default_rng(0).standard_normal((100, 100), np.float32)}
+    sender = shoestring.Sender(ratio=100)
+    first = shoestring.unpack(sender.pack(update))["w"]
+    sender._set_budget(20_000, "fast", {})
+    data = sender.pack({"w": np.zeros_like(first)})
+    assert 19_000 <= len(data) <= 20_000
+    np.testing.assert_allclose(first + shoestring.unpack(data)["w"], update["w"], atol=1e-3)

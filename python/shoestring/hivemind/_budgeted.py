@@ -1,7 +1,6 @@
 """Packets in hivemind's all-reduce, between peers that all have shoestring."""
 
 import math
-import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -51,9 +50,9 @@ class BudgetedCompression(CompressionBase):
     compression_type = runtime_pb2.CompressionType.NONE  # for those who ask; messages have `_Type`
 
     def __init__(self, ratio: int) -> None:
-        if not isinstance(ratio, numbers.Real) or ratio not in range(1, _RATIOS):
+        if ratio not in range(1, _RATIOS):
             raise Error(f"ratio must be a whole number from 1 to {_RATIOS - 1}, not {ratio!r}")
-        self._ratio = int(ratio)
+        self._ratio: int = int(ratio)
         allreduce.serialize_torch_tensor = _serialize
         allreduce.deserialize_torch_tensor = averager.deserialize_torch_tensor = _deserialize
 

@@ -1,0 +1,30 @@
+"""The examples start with torchrun, learn and end cleanly."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from deployment import free_port
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+
+
+@pytest.mark.parametrize(("name", "steps"), [("ddp.py", 20), ("diloco.py", 110)])
+def test_an_example_learns(name, steps):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    done = subprocess.run(
+        [*torchrun, *address, EXAMPLES / name, str(steps)],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stderr
+    accuracy, sent = re.search(r"Accuracy ([\d.]+)%, with ([\d,]+) bytes", done.stdout).groups()
+    assert float(accuracy) > 55
+    assert int(sent.replace(",", "")) <= 26_788
