@@ -1,10 +1,7 @@
-import os
 import random
 import warnings
 
 import pytest
-
-os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)
