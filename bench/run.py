@@ -23,21 +23,12 @@ import speed
 import sweeps
 from corpus.update import Update, read
 
+# Each is a module that is imported only if asked for, since it may need a host that is missing.
+PARTS_APART = ("flower_traffic", "flower_memory", "hivemind_drift", "planner", "activations")
 PARTS = (
-    "bytes",
-    "peers",
-    "speed",
-    "named",
-    "scaling",
-    "memory",
-    "patches",
-    "checkpoint",
-    "training",
-    "flower_traffic",
-    "flower_memory",
-    "links",
-    "diloco",
-    "hivemind_drift",
+    *("bytes", "peers", "speed", "named", "scaling", "memory", "patches", "checkpoint"),
+    *("training", "links", "diloco"),
+    *PARTS_APART,
 )
 STEPS = ("distilgpt2_small_step", "distilgpt2_step")
 BUILD = Path(__file__).parents[1] / "build"
@@ -90,7 +81,7 @@ def _run(part: str, flags: argparse.Namespace) -> None:
         links.report(BUILD / "links.png")
     if part == "diloco":
         links.report_diloco()
-    if part.startswith(("flower", "hivemind")):  # These hosts may be missing.
+    if part in PARTS_APART:
         importlib.import_module(part).report()
 
 

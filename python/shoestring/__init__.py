@@ -53,7 +53,7 @@ for _name in __all__:
 
 
 def __getattr__(name: str) -> Any:
-    """Imports a framework's module, and so the framework, only when it is asked for."""
-    if name in ("flower", "hivemind", "torch"):
+    """Imports a module, and with it any framework, only when it is asked for."""
+    if name in ("flower", "hivemind", "recompute", "torch"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

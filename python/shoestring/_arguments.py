@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from shoestring import _core
 from shoestring._errors import Error
+from shoestring._quantities import parse_size
 
 Data: TypeAlias = bytes | bytearray | memoryview | npt.NDArray[np.uint8]
 Effort: TypeAlias = Literal["best", "fast"]
@@ -77,6 +78,16 @@ def count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 0:
         raise Error(f"{name} must be a whole number, at least 0, not {value!r}")
     return min(operator.index(value), 2**63)
+
+
+def size(name: str, value: Any) -> int:
+    """Takes a number of bytes, or text such as "2GB"."""
+    try:
+        return _byte_count(name, parse_size(value) if isinstance(value, str) else value)
+    except Error:
+        raise
+    except ValueError as error:
+        raise Error(f"{name}: {error}") from None
 
 
 def real(name: str, value: Any) -> float:

@@ -13,6 +13,7 @@ MAY_INCLUDE = {
     "src/codecs": {"shoestring", "base", "kernels", "codecs", "Eigen"},
     "src/packet": {"shoestring", "base", "kernels", "codecs", "packet"},
     "src/exchange": {"shoestring", "base", "kernels", "codecs", "packet", "exchange"},
+    "src/recompute": {"shoestring", "base", "kernels", "recompute"},
     "python/bindings": {"shoestring", "nanobind"},
 }
 

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 import click
 
 import shoestring
-from shoestring._cli import quantities
+from shoestring import _quantities as quantities
 from shoestring._cli.comparison import Comparison
 from shoestring._cli.models import read_base, read_model
 from shoestring._cli.options import PATH, base_option, threads_option
 from shoestring._cli.plots import check_plot_output, plot_option, save_plot
 from shoestring._cli.policies import read_policy
-from shoestring._cli.quantities import Ratio, format_size
 from shoestring._cli.terminal import printable, steps
 from shoestring._compare import trials
+from shoestring._quantities import Ratio, format_size
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

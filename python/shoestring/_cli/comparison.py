@@ -6,9 +6,9 @@ from typing import Any
 
 from rich.table import Table
 
-from shoestring._cli.quantities import format_ratio, format_shape, format_size
 from shoestring._cli.terminal import console, plain_table, printable, say
 from shoestring._compare.trials import Trial
+from shoestring._quantities import format_ratio, format_shape, format_size
 
 _WORST_TENSORS = 5
 

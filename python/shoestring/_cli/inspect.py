@@ -14,9 +14,9 @@ import shoestring
 from shoestring._cli.models import read_base
 from shoestring._cli.models.mapping import map_file
 from shoestring._cli.options import PATH, about, base_option, threads_option
-from shoestring._cli.quantities import format_ratio, format_shape, format_size
 from shoestring._cli.terminal import console, plain_table, printable, say
 from shoestring._packet import describe
+from shoestring._quantities import format_ratio, format_shape, format_size
 
 
 @click.command()

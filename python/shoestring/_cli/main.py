@@ -12,9 +12,9 @@ from shoestring._cli.compare import compare
 from shoestring._cli.demo import demo
 from shoestring._cli.inspect import inspect
 from shoestring._cli.pack import pack
-from shoestring._cli.quantities import join_units
 from shoestring._cli.terminal import printable
 from shoestring._cli.unpack import unpack
+from shoestring._quantities import join_units
 
 
 @click.group(

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from shoestring import Error
-from shoestring._cli.quantities import parse_size
+from shoestring._quantities import parse_size
 
 PATH = click.Path(path_type=Path, readable=False)
 

@@ -10,20 +10,20 @@ import click
 
 import shoestring
 from shoestring import _core
+from shoestring import _quantities as quantities
 from shoestring._arguments import Effort, Roles, pack_options, to_extras
 from shoestring._arrays import base_to_core, to_core
-from shoestring._cli import quantities
 from shoestring._cli.models import check_packet_output, files_of, read_base, read_model
 from shoestring._cli.models.manifest import write_manifest
 from shoestring._cli.models.mapping import map_file
 from shoestring._cli.models.model import Model, Source
 from shoestring._cli.options import PATH, base_option, threads_option
 from shoestring._cli.policies import read_policy
-from shoestring._cli.quantities import Ratio, format_ratio, format_size
 from shoestring._cli.terminal import note, say, steps
 from shoestring._output import replacing
 from shoestring._packet import describe
 from shoestring._policy import policy_to_core
+from shoestring._quantities import Ratio, format_ratio, format_size
 
 _OPTIMIZER_STATE = re.compile(r"^[^/]*optim[^/]*/|(^|/)state/\d+/", re.IGNORECASE)
 

@@ -1,4 +1,4 @@
-"""Training with torch on a byte budget: a hook for DDP, and DiLoCo."""
+"""Training with torch on a byte budget: a hook for DDP, DiLoCo, and recomputation."""
 
 import importlib.util
 
@@ -7,5 +7,6 @@ if importlib.util.find_spec("torch") is None:
 
 from shoestring.torch._ddp import GradientCompression, compress_gradients
 from shoestring.torch._diloco import DiLoCo
+from shoestring.torch._memory.fit import fit_memory
 
-__all__ = ["DiLoCo", "GradientCompression", "compress_gradients"]
+__all__ = ["DiLoCo", "GradientCompression", "compress_gradients", "fit_memory"]

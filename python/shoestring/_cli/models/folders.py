@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from shoestring import Error
 from shoestring._cli.models.formats import read_shard
 from shoestring._cli.models.model import Array, Model, Shard, Storage
-from shoestring._cli.quantities import format_size
+from shoestring._quantities import format_size
 
 INDEX_SUFFIX = ".index.json"
 MOST_OTHER_BYTES = 64 << 20

@@ -1,0 +1,1 @@
+"""Fitting a training step into a budget of activation memory."""

@@ -1,0 +1,49 @@
+"""The allocator's own account of a pass, between marks."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.autograd import profiler
+
+from shoestring import Unsupported
+
+_EVENT = "shoestring.mark"
+
+Label = tuple[str, int]
+Mark = Callable[[Label], None]
+
+
+class Reading(NamedTuple):
+    """In bytes above the level at the start."""
+
+    level: int  # at a mark
+    peak: int  # since the mark before
+
+
+def metered(device: torch.device, work: Callable[[Mark], None]) -> dict[Label, Reading]:
+    """Runs `work`, and gives a reading for each of its marks, in their order.
+
+    Only the profiler sees the scratch memory inside a CPU kernel.
+    """
+    if torch.autograd._profiler_enabled():
+        raise Unsupported("fit_memory cannot measure a new input while torch's profiler is running")
+    names: list[Label] = []
+
+    def mark(name: Label) -> None:
+        names.append(name)
+        with profiler.record_function(_EVENT):
+            pass
+
+    with profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        work(mark)
+
+    readings, level, peak = [], 0, 0
+    for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
+        if event.name() == _EVENT:
+            readings.append(Reading(level, peak))
+            peak = level
+        elif event.name() == "[memory]" and event.device_type().name.lower() == device.type:
+            level += event.nbytes()
+            peak = max(peak, level)
+    return dict(zip(names, readings, strict=True))

@@ -1,0 +1,208 @@
+"""One training step that follows a schedule.
+
+The model builds its usual graph, so gradients are summed in the usual order and each hook fires
+once. Only the tensors that the graph saves are missing, until a backward pass asks for one.
+"""
+
+import threading
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+from shoestring import Error
+from shoestring.recompute import Schedule
+from shoestring.torch._memory.setting import Setting
+from shoestring.torch._memory.stages import Call
+from shoestring.torch._memory.survey import Visit
+from shoestring.torch._memory.tensors import Outputs, detached, tensors_in
+
+
+class Pass(NamedTuple):
+    """A forward operation on one call."""
+
+    kind: str  # "Fe", "CF" or "Fn"
+    call: int
+
+
+class Script(NamedTuple):
+    """A schedule in terms of calls, of which a stage may have several."""
+
+    visits: Sequence[Visit]
+    first: list[Pass]  # one for each call
+    later: list[Pass]
+
+    @classmethod
+    def of(cls, schedule: Schedule, visits: Sequence[Visit]) -> "Script":
+        """Leaves the backward operations to autograd."""
+        starts = [call for call, visit in enumerate(visits) if not visit.joins] + [len(visits)]
+        passes = []
+        for kind, _, number in (op.partition("_") for op in schedule):
+            if kind not in ("L", "B"):
+                first, *rest = range(starts[int(number)], starts[int(number) + 1])
+                passes.append(Pass(kind, first))
+                passes += (Pass("Fe" if kind == "Fe" else "Fn", call) for call in rest)
+        return cls(visits, passes[: len(visits)], passes[len(visits) :])
+
+
+class _Gap:
+    """Stands in the graph for a saved tensor. The graph owns it, and so frees it as usual."""
+
+    def __init__(self, call: int, like: torch.Tensor) -> None:
+        self.call, self.layout = call, (like.shape, like.dtype)
+        self.tensor: torch.Tensor | None = None
+
+
+@dataclass
+class _Record:
+    """What it takes to run a call again."""
+
+    call: Call  # with no history in its leaves, and None for those that are linked
+    links: dict[int, int]
+    needs_grad: dict[int, bool]  # for each leaf that is a tensor
+    versions: dict[int, int]
+    overwritten: Sequence[int]
+    setting: Setting
+    inputs: dict[int, torch.Tensor] = field(default_factory=dict)  # by their place among outputs
+    gaps: list[weakref.ref[_Gap]] = field(default_factory=list)
+
+
+class _HasAll(Exception):
+    """Ends a recomputation whose output nothing needs."""
+
+
+class Step:
+    """A `Handler` for the forward pass. The graph then keeps it alive."""
+
+    def __init__(self, script: Script, device: torch.device) -> None:
+        self._script, self._device = script, device
+        self._records: dict[int, _Record] = {}
+        self._later = deque(script.later)
+        self._calls, self._is_on_script = 0, True
+        self._last = Outputs()
+        self._lock = threading.RLock()
+
+    def __call__(self, call: Call, run: Callable[[], Any]) -> Any:
+        """Runs the call, and drops what it saves unless the script keeps it."""
+        index, visits = self._calls, self._script.visits
+        self._calls += 1
+        if self._is_on_script and (index >= len(visits) or visits[index].module is not call.module):
+            self._is_on_script = False
+            warnings.warn(
+                "other stages run than were measured, so the budget may not hold", stacklevel=1
+            )
+        if not self._is_on_script or self._script.first[index].kind == "Fe":
+            result = run()
+        else:
+            self._records[index] = self._record(call, index)
+            gaps = self._records[index].gaps
+
+            def leave_gap(tensor: torch.Tensor) -> _Gap:
+                gaps.append(weakref.ref(gap := _Gap(index, tensor)))
+                return gap
+
+            with saved_tensors_hooks(leave_gap, self._fill):
+                result = run()
+        self._last = Outputs(result)
+        return result
+
+    def _record(self, call: Call, index: int) -> _Record:
+        visit, links = self._script.visits[index], self._last.links(call.leaves)
+        tensors = {p: leaf for p, leaf in enumerate(call.leaves) if isinstance(leaf, torch.Tensor)}
+        leaves, versions = list(call.leaves), {}
+        for place, tensor in tensors.items():
+            leaves[place] = None if place in links else tensor.detach()
+            if place not in links:
+                if place in visit.overwritten:
+                    leaves[place] = leaves[place].clone()
+                versions[place] = leaves[place]._version
+        needs_grad = {place: tensor.requires_grad for place, tensor in tensors.items()}
+        setting = Setting(self._device, visit.changing_buffers())
+        record = _Record(
+            call._replace(leaves=leaves),
+            links,
+            needs_grad,
+            versions,
+            list(visit.overwritten),
+            setting,
+        )
+        if self._script.first[index].kind == "CF":
+            record.inputs = {source: tensors[place].detach() for place, source in links.items()}
+        return record
+
+    def _fill(self, gap: _Gap) -> torch.Tensor:
+        with self._lock:
+            while gap.tensor is None:
+                if not self._later:
+                    raise Error("an earlier backward pass has failed while it was recomputing")
+                self._run_again(self._later.popleft())
+            return gap.tensor
+
+    def _run_again(self, now: Pass) -> None:
+        if (record := self._records.get(now.call)) is None:
+            return  # The model has stopped short of this call.
+        is_followed = bool(self._later) and self._later[0].call == now.call + 1
+        heir = self._records.get(now.call + 1) if is_followed else None
+        gaps = deque(record.gaps if now.kind == "Fe" else ())
+
+        def save(tensor: torch.Tensor) -> None:
+            if now.kind != "Fe":
+                return
+            gap = gaps.popleft()() if gaps else None
+            if gap is not None:
+                if gap.layout != (tensor.shape, tensor.dtype):
+                    raise _differs(record)
+                gap.tensor = tensor.detach()
+            if not gaps and heir is None:
+                raise _HasAll
+
+        try:
+            with record.setting.again(), torch.enable_grad(), suppress(_HasAll):
+                leaves = _leaves_of(record, is_last_use=now.kind != "CF")
+                with saved_tensors_hooks(save, id):
+                    outputs = tensors_in(record.call.run(leaves))
+                if heir is not None:
+                    heir.inputs = {
+                        source: outputs[source].detach() for source in heir.links.values()
+                    }
+            if gaps:
+                raise _differs(record)
+        except BaseException:
+            self._later.clear()
+            raise
+        if now.kind == "Fe":
+            del self._records[now.call]
+
+
+def _leaves_of(record: _Record, *, is_last_use: bool) -> list[Any]:
+    leaves, made = list(record.call.leaves), {}
+    for place, needs_grad in record.needs_grad.items():
+        tensor = record.inputs[record.links[place]] if place in record.links else leaves[place]
+        if tensor._version != record.versions.get(place, tensor._version):
+            raise Error(
+                f"an input of {type(record.call.module).__name__} was changed in place after the "
+                "stage had run, so it cannot be recomputed; make that change out of place"
+            )
+        # Attention takes another path if its query, key and value are not one object.
+        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, needs_grad
+        if key not in made:
+            made[key] = detached(
+                tensor.clone() if place in record.overwritten else tensor, needs_grad
+            )
+        leaves[place] = made[key]
+    if is_last_use:
+        record.inputs = {}
+    return leaves
+
+
+def _differs(record: _Record) -> Error:
+    return Error(
+        f"{type(record.call.module).__name__} saved other tensors when it was recomputed; a stage "
+        "must depend only on its arguments, weights, buffers and the random state"
+    )

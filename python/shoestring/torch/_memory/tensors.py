@@ -1,0 +1,79 @@
+"""Following tensors from stage to stage without keeping them alive."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree as pytree
+
+# A module's own dict of parameters or buffers, and a name in it.
+Place = tuple[dict[str, Any], str]
+
+
+class Outputs:
+    """What the last stage has given."""
+
+    def __init__(self, result: Any = None) -> None:
+        self._tensors = [(weakref.ref(t), t._version) for t in tensors_in(result)]
+
+    def links(self, leaves: list[Any]) -> dict[int, int]:
+        """Gives, for each leaf that is one of these and unchanged, which one."""
+        return {
+            place: source
+            for place, leaf in enumerate(leaves)
+            for source, (tensor, version) in enumerate(self._tensors)
+            if leaf is not None and leaf is tensor() and leaf._version == version
+        }
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """Looks through tuples, lists and dicts."""
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def storages_of(tensors: Iterable[torch.Tensor]) -> dict[StorageWeakRef, int]:
+    """Gives the memory behind the tensors, each block once, with its bytes."""
+    storages = (t.untyped_storage() for t in tensors if t.layout == torch.strided)
+    return {StorageWeakRef(storage): storage.nbytes() for storage in storages}
+
+
+def detached(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """Gives the same memory with no history. Unlike a leaf, it may be changed in place."""
+    if not requires_grad:
+        return tensor.detach()
+    return _Orphan.apply(torch.empty(0, requires_grad=True), [tensor])
+
+
+@contextmanager
+def swapped(pairs: Iterable[tuple[Place, torch.Tensor]]) -> Iterator[None]:
+    """Puts stand-ins in the places of parameters or buffers."""
+    originals = []
+    try:
+        for (owner, name), tensor in pairs:
+            originals.append((owner, name, owner[name]))
+            owner[name] = tensor
+        yield
+    finally:
+        for owner, name, original in reversed(originals):
+            owner[name] = original
+
+
+def places_in(module: torch.nn.Module, kind: str) -> list[Place]:
+    """Gives those of its "_parameters" or "_buffers", and of its descendants'."""
+    owners = (getattr(inner, kind) for inner in module.modules())
+    return [(owner, name) for owner in owners for name, held in owner.items() if held is not None]
+
+
+class _Orphan(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, anchor: torch.Tensor, hidden: list[torch.Tensor]) -> torch.Tensor:
+        """The list hides the tensor from autograd."""
+        return hidden[0].detach()
+
+    @staticmethod
+    def backward(_: Any, gradient: torch.Tensor) -> tuple[None, None]:
+        """Drops the gradient."""
+        return None, None
