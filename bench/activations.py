@@ -74,7 +74,7 @@ def _variants(model: Any, sample: dict[str, Any]) -> Iterator[tuple[str, Any, in
     peers = {f"`checkpoint_sequential`, {_SEGMENTS} segments": _in_segments(twin())}
     if model.supports_gradient_checkpointing:
         peers["Hugging Face's switch"] = switched = twin()
-        switched.gradient_checkpointing_enable()
+        switched.activation_checkpointing_enable()
     for label, peer in peers.items():
         yield label, peer, 0, (theirs := peak(peer))
         yield fitted("`fit_memory` at that peak", theirs)

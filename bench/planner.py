@@ -25,7 +25,13 @@ def report() -> None:
         work = partial(plan, chain, budget, mode=mode)
         found, peak = peak_of(work)
         ours = statistics.median(_seconds(work) for _ in range(5))
-        cells = [f"{stages:,}", mode, f"{found.overhead:.2%}", f"{1e3 * ours:.1f}", f"{peak / 1e6:.0f}"]
+        cells = [
+            f"{stages:,}",
+            mode,
+            f"{found.overhead:.2%}",
+            f"{1e3 * ours:.1f}",
+            f"{peak / 1e6:.0f}",
+        ]
         if mode != "exact" or stages not in _STATED_SECONDS:
             return [*cells, "", ""]
         theirs = _STATED_SECONDS[stages]
@@ -41,7 +47,9 @@ def _chain(stages: int) -> Chain:
     x = random.integers(10**6, 10**7, stages + 1)
     xbar, ftmp, btmp = (random.integers(0, k * 10**7, stages + 1) for k in (5, 1, 1))
     ftime = random.uniform(1, 10, stages)
-    return Chain(ftime.tolist(), [*(2 * ftime), 0], *(a.tolist() for a in (x, x + xbar, ftmp[1:], x + btmp)))
+    return Chain(
+        ftime.tolist(), [*(2 * ftime), 0], *(a.tolist() for a in (x, x + xbar, ftmp[1:], x + btmp))
+    )
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -38,7 +38,7 @@ def parse_cap(text: str) -> int | Ratio:
 
 def parse_ratio(text: str) -> float:
     """Reads "100" or "100x"."""
-    ratio = _parse_number(text, _TIMES, "a ratio; write it like 100 or 100x")
+    ratio = parse_number(text, _TIMES, "a ratio; write it like 100 or 100x")
     if ratio <= 0:
         raise ValueError(f"a ratio must be above 0, not {text!r}")
     return ratio
@@ -46,12 +46,12 @@ def parse_ratio(text: str) -> float:
 
 def parse_bits(text: str) -> float:
     """Reads "0.5" or "2 bits"."""
-    return _parse_number(text, ("bit", "bits"), "a number of bits; write it like 2 or 0.25")
+    return parse_number(text, ("bit", "bits"), "a number of bits; write it like 2 or 0.25")
 
 
 def parse_decibels(text: str) -> float:
     """Reads "20" or "20dB"."""
-    return _parse_number(text, ("db",), "a level; write it like 20 or 20dB")
+    return parse_number(text, ("db",), "a level; write it like 20 or 20dB")
 
 
 def join_units(arguments: list[str]) -> list[str]:
@@ -60,7 +60,7 @@ def join_units(arguments: list[str]) -> list[str]:
     for argument in arguments:
         is_unit = argument.lower() in (*_BYTES, *_TIMES, "db", "bit", "bits")
         option, _, value = " ".join(joined[-2:]).replace("=", " ").rpartition(" ")
-        takes_unit = option.endswith(("-bytes", "--ratio", "--bits", "--snr"))
+        takes_unit = option.endswith(("-bytes", "--budget", "--ratio", "--bits", "--snr"))
         if is_unit and takes_unit and _split(value)[0] is not None:
             joined[-1] += argument
         else:
@@ -95,7 +95,8 @@ def _split(text: str) -> tuple[Decimal | None, str]:
     return Decimal(re.sub("[,_]", "", match["number"])), match["unit"]
 
 
-def _parse_number(text: str, units: tuple[str, ...], expected: str) -> float:
+def parse_number(text: str, units: tuple[str, ...], expected: str) -> float:
+    """Reads a number with one of these units or none. An error says that it is not `expected`."""
     number, unit = _split(text)
     if number is None or unit not in ("", *units):
         raise ValueError(f"{text!r} is not {expected}")

@@ -16,7 +16,15 @@ def code_in(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/codecs.md", "docs/replicas.md", "docs/flower.md"]
+    "page",
+    [
+        "README.md",
+        "docs/api.md",
+        "docs/codecs.md",
+        "docs/replicas.md",
+        "docs/flower.md",
+        "docs/recompute.md",
+    ],
 )
 def test_examples_run(page):
     if "flwr" in (code := code_in(page)):

@@ -59,6 +59,26 @@ def spectral():
     )
 
 
+def post_norm():
+    """Nothing saves the tensors between these layers."""
+    layers = (nn.TransformerEncoderLayer(16, 2, 256, batch_first=True) for _ in range(6))
+    return nn.Sequential(nn.Unflatten(1, (4, 16)), *layers)
+
+
+class Preactivated(nn.Sequential):
+    """Overwrites its input."""
+
+    def forward(self, hidden):
+        return super().forward(hidden.relu_())
+
+
+def preactivated():
+    def block():
+        return Preactivated(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64))
+
+    return nn.Sequential(nn.Linear(64, 64), *(block() for _ in range(6)))
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -110,6 +130,8 @@ MODELS = [
     frozen_start,
     tied,
     spectral,
+    post_norm,
+    preactivated,
     Transformer,
     Skips,
 ]

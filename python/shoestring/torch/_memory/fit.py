@@ -61,14 +61,14 @@ def fit_memory(
 
 
 class _FittedForward:
-    """Stands as the model's `forward`. Unlike a closure, it is copied and pickled with the model."""
+    """Stands as the model's `forward`. Unlike a closure, it is copied and pickled with it."""
 
     def __init__(
         self, model: nn.Module, budget: int, blocks: list[nn.Module], others: list[nn.Module]
     ) -> None:
         self._model, self._budget, self._blocks, self._others = model, budget, blocks, others
         own = vars(model).get("forward")
-        self._own_forward = own._own_forward if isinstance(own, _FittedForward) else own
+        self._own_forward: Any = own._own_forward if isinstance(own, _FittedForward) else own
         self._plans: dict[Hashable, tuple[recompute.Plan, Script, torch.device]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +132,7 @@ class _FittedForward:
         return {visit.module for visit in visits[start:end]}
 
 
-def _kind_of(leaf: Any) -> Hashable:
+def _kind_of(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad
     return leaf if isinstance(leaf, bool | None) else type(leaf)

@@ -108,7 +108,9 @@ class Trial:
         outside = (m for m in self.model.modules() if id(m) not in inside)
         users.update(p for module in outside for p in module.parameters(False) if p in users)
         shared = [p.nbytes for p, count in users.items() if count > 1 and p.requires_grad]
-        copies = sum(2 * size for visit in visits for size in visit.overwritten.values())
+        # What is overwritten is copied when it is held, and for each recomputation.
+        sizes = [sum(visit.overwritten.values()) for visit in visits]
+        copies = max(sizes) + sum(s for s, v in zip(sizes, visits, strict=True) if not v.is_linked)
         return sum(settings) + 2 * max(settings) + sum(shared) + max(shared, default=0) + copies
 
 

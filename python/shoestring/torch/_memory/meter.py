@@ -1,5 +1,6 @@
 """The allocator's own account of a pass, between marks."""
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ def metered(device: torch.device, work: Callable[[Mark], None]) -> dict[Label, R
     """
     if torch.autograd._profiler_enabled():
         raise Unsupported("fit_memory cannot measure a new input while torch's profiler is running")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
     names: list[Label] = []
 
     def mark(name: Label) -> None:

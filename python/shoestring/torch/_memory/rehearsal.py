@@ -37,10 +37,11 @@ class Rehearsal:
 
     def __call__(self, call: Call, _: Callable[[], Any]) -> Any:
         """Runs the call, and backward if it is its stage's last."""
-        visit, *later = self._visits[self._calls : self._calls + 2] or [None]
-        if visit is None or visit.module is not call.module:
+        coming = self._visits[self._calls : self._calls + 2]
+        if not coming or coming[0].module is not call.module:
             raise Unsupported("the model runs other stages each time that it is given the sample")
         self._calls += 1
+        visit, *later = coming
         stage, ends = len(self.outputs), not (later and later[0].joins)
         if not visit.joins:
             self._mark(("start", stage))
@@ -73,7 +74,8 @@ class Rehearsal:
         self._side_inputs.clear()
 
     def _cut_off(self, call: Call, joins: bool) -> list[Any]:
-        links, leaves, fresh = self._last.links(call.leaves), list(call.leaves), {}
+        links, leaves = self._last.links(call.leaves), list(call.leaves)
+        fresh: dict[int, torch.Tensor] = {}
         for place, leaf in enumerate(call.leaves):
             if joins and place in links:
                 leaves[place] = self._inner[links[place]]

@@ -10,7 +10,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -59,18 +58,51 @@ class _Gap:
         self.tensor: torch.Tensor | None = None
 
 
-@dataclass
 class _Record:
-    """What it takes to run a call again."""
+    """What it takes to run a call again. Inputs from the call before come and go."""
 
-    call: Call  # with no history in its leaves, and None for those that are linked
-    links: dict[int, int]
-    needs_grad: dict[int, bool]  # for each leaf that is a tensor
-    versions: dict[int, int]
-    overwritten: Sequence[int]
-    setting: Setting
-    inputs: dict[int, torch.Tensor] = field(default_factory=dict)  # by their place among outputs
-    gaps: list[weakref.ref[_Gap]] = field(default_factory=list)
+    def __init__(self, call: Call, visit: Visit, links: dict[int, int], setting: Setting) -> None:
+        self.links, self.setting = links, setting
+        self.gaps: list[weakref.ref[_Gap]] = []
+        self.name = type(call.module).__name__
+        self._overwritten = visit.overwritten
+        tensors = {p: leaf for p, leaf in enumerate(call.leaves) if isinstance(leaf, torch.Tensor)}
+        self._needs_grad = {place: tensor.requires_grad for place, tensor in tensors.items()}
+        self._call = call._replace(
+            leaves=[None if p in tensors else x for p, x in enumerate(call.leaves)]
+        )
+        self._held: dict[int, tuple[torch.Tensor, int]] = {}  # with their versions
+        self.hold({place: tensors[place] for place in tensors.keys() - links}, is_in_use=True)
+
+    def hold(self, tensors: dict[int, torch.Tensor], *, is_in_use: bool) -> None:
+        """Keeps inputs, or copies of those that the model is about to overwrite."""
+        for place, tensor in tensors.items():
+            is_at_risk = is_in_use and place in self._overwritten
+            own = tensor.detach().clone() if is_at_risk else tensor.detach()
+            self._held[place] = own, own._version
+
+    def run(self, *, keeps_inputs: bool) -> list[torch.Tensor]:
+        """Gives the outputs."""
+        leaves = self._leaves()
+        if not keeps_inputs:
+            self._held = {p: held for p, held in self._held.items() if p not in self.links}
+        return tensors_in(self._call.run(leaves))
+
+    def _leaves(self) -> list[Any]:
+        leaves, made = list(self._call.leaves), {}
+        for place, (tensor, version) in self._held.items():
+            if tensor._version != version:
+                raise Error(
+                    f"an input of {self.name} was changed in place after the stage had run, so it "
+                    "cannot be recomputed; make that change out of place"
+                )
+            # Attention takes another path if its query, key and value are not one object.
+            key = tensor.data_ptr(), tensor.shape, tensor.stride(), self._needs_grad[place]
+            if key not in made:
+                own = tensor.clone() if place in self._overwritten else tensor
+                made[key] = detached(own, self._needs_grad[place])
+            leaves[place] = made[key]
+        return leaves
 
 
 class _HasAll(Exception):
@@ -114,26 +146,9 @@ class Step:
 
     def _record(self, call: Call, index: int) -> _Record:
         visit, links = self._script.visits[index], self._last.links(call.leaves)
-        tensors = {p: leaf for p, leaf in enumerate(call.leaves) if isinstance(leaf, torch.Tensor)}
-        leaves, versions = list(call.leaves), {}
-        for place, tensor in tensors.items():
-            leaves[place] = None if place in links else tensor.detach()
-            if place not in links:
-                if place in visit.overwritten:
-                    leaves[place] = leaves[place].clone()
-                versions[place] = leaves[place]._version
-        needs_grad = {place: tensor.requires_grad for place, tensor in tensors.items()}
-        setting = Setting(self._device, visit.changing_buffers())
-        record = _Record(
-            call._replace(leaves=leaves),
-            links,
-            needs_grad,
-            versions,
-            list(visit.overwritten),
-            setting,
-        )
+        record = _Record(call, visit, links, Setting(self._device, visit.changing_buffers()))
         if self._script.first[index].kind == "CF":
-            record.inputs = {source: tensors[place].detach() for place, source in links.items()}
+            record.hold({place: call.leaves[place] for place in links}, is_in_use=True)
         return record
 
     def _fill(self, gap: _Gap) -> torch.Tensor:
@@ -164,13 +179,11 @@ class Step:
 
         try:
             with record.setting.again(), torch.enable_grad(), suppress(_HasAll):
-                leaves = _leaves_of(record, is_last_use=now.kind != "CF")
                 with saved_tensors_hooks(save, id):
-                    outputs = tensors_in(record.call.run(leaves))
+                    outputs = record.run(keeps_inputs=now.kind == "CF")
                 if heir is not None:
-                    heir.inputs = {
-                        source: outputs[source].detach() for source in heir.links.values()
-                    }
+                    inputs = {place: outputs[source] for place, source in heir.links.items()}
+                    heir.hold(inputs, is_in_use=False)
             if gaps:
                 raise _differs(record)
         except BaseException:
@@ -180,29 +193,8 @@ class Step:
             del self._records[now.call]
 
 
-def _leaves_of(record: _Record, *, is_last_use: bool) -> list[Any]:
-    leaves, made = list(record.call.leaves), {}
-    for place, needs_grad in record.needs_grad.items():
-        tensor = record.inputs[record.links[place]] if place in record.links else leaves[place]
-        if tensor._version != record.versions.get(place, tensor._version):
-            raise Error(
-                f"an input of {type(record.call.module).__name__} was changed in place after the "
-                "stage had run, so it cannot be recomputed; make that change out of place"
-            )
-        # Attention takes another path if its query, key and value are not one object.
-        key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, needs_grad
-        if key not in made:
-            made[key] = detached(
-                tensor.clone() if place in record.overwritten else tensor, needs_grad
-            )
-        leaves[place] = made[key]
-    if is_last_use:
-        record.inputs = {}
-    return leaves
-
-
 def _differs(record: _Record) -> Error:
     return Error(
-        f"{type(record.call.module).__name__} saved other tensors when it was recomputed; a stage "
+        f"{record.name} saved other tensors when it was recomputed; a stage "
         "must depend only on its arguments, weights, buffers and the random state"
     )

@@ -11,7 +11,14 @@ from torch.utils import _pytree as pytree
 from shoestring import Unsupported
 from shoestring.torch._memory.meter import Mark
 from shoestring.torch._memory.stages import Call
-from shoestring.torch._memory.tensors import Outputs, Place, places_in, storages_of, tensors_in
+from shoestring.torch._memory.tensors import (
+    Outputs,
+    Place,
+    Storages,
+    places_in,
+    storages_of,
+    tensors_in,
+)
 
 _SMALL_BUFFER = 1 << 14  # values. Such a one is taken to change, even if it has not on the sample.
 
@@ -40,47 +47,65 @@ class Survey:
         self.visits: list[Visit] = []
         self._mark = mark
         self._last = Outputs()
-        self._last_saved: set[Any] = set()
-        # For each block of memory that did not come down the chain, the leaves that showed it.
-        self._side_inputs: dict[Any, list[tuple[Visit, int]]] = {}
+        self._stage_saves: Storages = {}  # what the latest stage has made and saved
+        self._takers: dict[Any, list[tuple[Visit, int]]] = {}  # of each storage, by leaf
 
     def __call__(self, call: Call, run: Callable[[], Any]) -> Any:
-        """Runs the stage."""
+        """Runs the call."""
         _check_arguments(call)
         links = self._last.links(call.leaves)
         visit = Visit(call.module, is_linked=bool(links))
         inputs = {p: leaf for p, leaf in enumerate(call.leaves) if isinstance(leaf, torch.Tensor)}
         versions = {place: tensor._version for place, tensor in inputs.items()}
-        for place in inputs.keys() - links.keys():
-            for storage in storages_of([inputs[place]]):
-                self._side_inputs.setdefault(storage, []).append((visit, place))
-        buffers = [owner[name] for owner, name in places_in(call.module, "_buffers")]
-        large = {
-            i: b.to("cpu", copy=True) for i, b in enumerate(buffers) if b.numel() > _SMALL_BUFFER
-        }
+        large = {i: b.to("cpu", copy=True) for i, b in _large_buffers(call.module).items()}
 
-        saved: set[Any] = set()
+        saved: Storages = {}
         self._mark(("start", len(self.visits)))
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.update(storages_of([t])), id):
             result = run()
         self._mark(("end", len(self.visits)))
-
-        written = storages_of(t for place, t in inputs.items() if t._version != versions[place])
-        for storage, nbytes in written.items():
-            for earlier, place in self._side_inputs.get(storage, ()):
-                earlier.overwritten[place] = nbytes
-        after = [owner[name] for owner, name in places_in(call.module, "_buffers")]
-        visit.steady_buffers = {i for i, old in large.items() if torch.equal(old, after[i].cpu())}
-
-        # The chain takes it that an input is kept, stays as it is, and is not also the output.
-        taken = storages_of(inputs[place] for place in links).keys()
-        reused = written.keys() | storages_of(tensors_in(result)).keys()
-        visit.joins = bool(links) and bool(taken & reused or not taken & (saved | self._last_saved))
         _check_result(call, result)
-        self._last_saved = saved | self._last_saved if taken & reused else saved
+
+        after = _large_buffers(call.module)
+        visit.steady_buffers = {
+            i for i in after.keys() & large if torch.equal(large[i], after[i].cpu())
+        }
+        written = storages_of(t for place, t in inputs.items() if t._version != versions[place])
+        taken = storages_of(inputs[place] for place in links)
+        given = storages_of([*inputs.values(), *call.module.parameters(), *call.module.buffers()])
+        made = {storage: nbytes for storage, nbytes in saved.items() if storage not in given}
+        reused = written | storages_of(tensors_in(result))
+        visit.joins = self._should_join(taken, saved, made, reused)
+        self._stage_saves = self._stage_saves | made if visit.joins else made
+
+        for place in inputs.keys() - (links if visit.joins else ()):
+            for storage in storages_of([inputs[place]]):
+                self._takers.setdefault(storage, []).append((visit, place))
+        for storage, nbytes in written.items():
+            for taker, place in self._takers.get(storage, ()):
+                taker.overwritten[place] = nbytes
         self._last = Outputs(result)
         self.visits.append(visit)
         return result
+
+    def _should_join(
+        self, taken: Storages, saved: Storages, made: Storages, reused: Storages
+    ) -> bool:
+        """A chain counts each stage's input as kept, and apart from its output.
+
+        Where that is untrue, joining spares the planner the excess. But it also takes away a place
+        to cut, so it is done only beside a stage or a call that saves little.
+        """
+        is_counted_truly = taken.keys() & (saved | self._stage_saves) and not taken.keys() & reused
+        if not taken or is_counted_truly:
+            return False
+        nbytes = sum(taken.values())
+        return sum(self._stage_saves.values()) < 2 * nbytes or sum(made.values()) < nbytes / 8
+
+
+def _large_buffers(module: nn.Module) -> dict[int, torch.Tensor]:
+    buffers = (owner[name] for owner, name in places_in(module, "_buffers"))
+    return {i: buffer for i, buffer in enumerate(buffers) if buffer.numel() > _SMALL_BUFFER}
 
 
 def _check_arguments(call: Call) -> None:

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 # A module's own dict of parameters or buffers, and a name in it.
 Place = tuple[dict[str, Any], str]
+Storages = dict[Any, int]  # weak references to blocks of memory, and their bytes
 
 
 class Outputs:
@@ -24,8 +25,9 @@ class Outputs:
         return {
             place: source
             for place, leaf in enumerate(leaves)
+            if isinstance(leaf, torch.Tensor)
             for source, (tensor, version) in enumerate(self._tensors)
-            if leaf is not None and leaf is tensor() and leaf._version == version
+            if leaf._version == version and leaf is tensor()
         }
 
 
@@ -34,7 +36,7 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def storages_of(tensors: Iterable[torch.Tensor]) -> dict[StorageWeakRef, int]:
+def storages_of(tensors: Iterable[torch.Tensor]) -> Storages:
     """Gives the memory behind the tensors, each block once, with its bytes."""
     storages = (t.untyped_storage() for t in tensors if t.layout == torch.strided)
     return {StorageWeakRef(storage): storage.nbytes() for storage in storages}

@@ -1,0 +1,71 @@
+"""`shoestring plan`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shoestring import recompute
+from shoestring._cli.options import PATH, about
+from shoestring._cli.plots import check_plot_output, plot_option, save_plot
+from shoestring._cli.profiles import read_profile
+from shoestring._cli.terminal import say
+from shoestring._quantities import format_size, parse_size
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@click.command()
+@click.argument("profile", type=PATH)
+@click.option("--budget", type=parse_size, required=True, metavar="SIZE", help="Such as 2GB.")
+@click.option(
+    "--mode",
+    type=click.Choice(["auto", "exact", "fast"]),
+    default="auto",
+    help="The planner. By default it is exact up to 500 stages.",
+)
+@click.option(
+    "--slots", type=click.IntRange(1), default=500, help="How finely the budget is cut: 500."
+)
+@plot_option("plan.png")
+def plan(profile: Path, budget: int, mode: Any, slots: int, output: Path) -> None:
+    """Plan which activations to recompute, so that a training step fits a budget.
+
+    PROFILE is JSON with the lists ftime, btime, x, xbar, ftmp and btmp. Or it is CSV with those
+    columns, a row for each stage, and a last row for the loss.
+    """
+    check_plot_output(output, keep=[profile])
+    with about(profile):
+        chain = read_profile(profile)
+    found = recompute.plan(chain, budget, mode=mode, slots=slots)
+    curve = recompute.tradeoff(chain, mode=mode, slots=slots)
+    least, roomy = curve[0][0], recompute.plan(chain, 2**63).peak
+
+    say(f"schedule: {found.schedule}")
+    say(f"peak: {found.peak:,} of {budget:,} bytes")
+    say(f"time: {found.time:.4g}, with {found.overhead:.1%} overhead")
+    say(f"planner: {found.mode}, on {len(chain.ftime):,} stages")
+    say(f"budgets: {least:,} bytes at least, and {format_size(roomy)} with no recomputation")
+    save_plot(output, "memory and time", lambda: _draw(found, budget, curve))
+
+
+def _draw(found: recompute.Plan, budget: int, curve: list[tuple[int, float]]) -> "Figure":
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    over_time, by_budget = figure.subplots(1, 2)
+    for label, shown in [("no recomputation", recompute.plan(found.chain, 2**63)), ("plan", found)]:
+        replay = recompute.simulate(found.chain, shown.schedule)
+        over_time.step([0, *replay.ends], [replay.nbytes[0], *replay.nbytes], label=label)
+    over_time.axhline(budget, linestyle=":", color="black", label="budget")
+    over_time.set(xlabel="time", ylabel="memory", ylim=0)
+    over_time.yaxis.set_major_formatter(EngFormatter(unit="B"))
+    over_time.legend()
+
+    by_budget.step(*zip(*curve, strict=True), where="post", marker="." if len(curve) < 50 else "")
+    by_budget.plot(found.peak, found.time, "o", color="C1")
+    by_budget.set(xlabel="budget", ylabel="time of a step")
+    by_budget.xaxis.set_major_formatter(EngFormatter(unit="B"))
+    return figure
