@@ -3,6 +3,7 @@
 import hashlib
 from contextlib import suppress
 from datetime import timedelta
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import numpy.typing as npt
@@ -10,6 +11,9 @@ import torch
 import torch.distributed as dist
 
 from shoestring import Error
+
+# By the group whose ranks they join. They close when it does.
+_CONNECTIONS: WeakKeyDictionary[dist.ProcessGroup, list[object]] = WeakKeyDictionary()
 
 
 class Channel:
@@ -25,15 +29,16 @@ class Channel:
         group = dist.group.WORLD if group is None else group
         if dist.get_rank(group) < 0:
             raise Error("this process is not in the group")
-        members = dist.get_process_group_ranks(group)
-        self._group = dist.new_group(
-            members,
-            _timeout_of(group),
-            "gloo",
-            use_local_synchronization=len(members) < dist.get_world_size(),
+        self.rank: int = dist.get_rank(group)
+        self.ranks: int = dist.get_world_size(group)
+        # `new_group` waits for ranks outside the group. Or else it names the new one by how many
+        # groups this rank is in, and hangs if that differs.
+        earlier = _CONNECTIONS.setdefault(group, [])
+        store = dist.PrefixStore(
+            f"shoestring/{len(earlier)}", dist.distributed_c10d._get_process_group_store(group)
         )
-        self.rank: int = dist.get_rank(self._group)
-        self.ranks = len(members)
+        self._gloo = dist.ProcessGroupGloo(store, self.rank, self.ranks, _timeout_of(group))
+        earlier.append(self._gloo)
 
     def all_to_all(
         self, outgoing: bytes, sent: list[int], received: list[int]
@@ -41,7 +46,7 @@ class Channel:
         """Sends a piece to each rank, and gives the pieces from all."""
         source = torch.from_numpy(np.frombuffer(outgoing, np.uint8).copy())
         incoming = torch.empty(sum(received), dtype=torch.uint8, device="cpu")
-        dist.all_to_all_single(incoming, source, received, sent, self._group)
+        self._gloo.alltoall_base(incoming, source, received, sent).wait()
         return incoming.numpy()
 
     def gather(self, data: bytes) -> list[bytes]:
@@ -55,8 +60,7 @@ class Channel:
     def broadcast(self, tensor: torch.Tensor) -> None:
         """Overwrites the tensor with the first rank's."""
         host = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        first = dist.get_global_rank(self._group, 0)
-        dist.broadcast(host.reshape(-1).view(torch.uint8), first, self._group)
+        self._gloo.broadcast(host.reshape(-1).view(torch.uint8), 0).wait()
         tensor.detach().copy_(host)
 
     def check_same(self, what: str, value: object) -> None:
@@ -66,8 +70,8 @@ class Channel:
             raise Error(f"ranks 0 and {odd[0]} differ in {what}")
 
 
-def _timeout_of(group: dist.ProcessGroup) -> timedelta | None:
-    """A new group does not inherit it, and torch has no public way to ask."""
+def _timeout_of(group: dist.ProcessGroup) -> timedelta:
+    """torch has no public way to ask."""
     with suppress(AttributeError, IndexError, RuntimeError):
         return group._get_backend(group._device_types[0]).options._timeout
-    return None
+    return dist.default_pg_timeout

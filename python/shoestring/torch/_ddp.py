@@ -1,7 +1,5 @@
 """A communication hook for DistributedDataParallel."""
 
-# DDP compares the hook's annotations as objects, so they must not be postponed.
-
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -42,13 +40,17 @@ def compress_gradients(
     Returns:
         The hook's state, for checkpoints.
     """
+    model = getattr(model, "_orig_mod", model)  # from under `torch.compile`
     parameters = _parameters_of(model)
     if scaler is not None and not hasattr(scaler, "get_scale"):
         raise Error(f"scaler must be a GradScaler, not {type(scaler).__name__}")
     settings = Settings(ratio, max_bytes, sharded, effort, threads)
     reducer = Reducer(parameters, Channel(model.process_group), settings)
     state = GradientCompression(reducer, parameters, scaler)
-    model.register_comm_hook(state, _hook)
+    try:  # The model's own method keeps the state in the model, which then cannot be copied.
+        dist._register_comm_hook(model.reducer, state, _hook)
+    except RuntimeError as error:
+        raise Error("this model already has a communication hook") from error
     return state
 
 
@@ -76,7 +78,10 @@ class GradientCompression:
     def _take(self, bucket: dist.GradBucket) -> torch.futures.Future:
         if bucket.index() == 0:
             self._step = _Step(self._reducer, self._scaler.get_scale() if self._scaler else 1.0)
-        names = [self._names[parameter] for parameter in bucket.parameters()]
+        try:
+            names = [self._names[parameter] for parameter in bucket.parameters()]
+        except KeyError:
+            raise Unsupported("freeze parameters before you wrap the model in DDP") from None
         self._step.add(dict(zip(names, bucket.gradients(), strict=True)), bucket.is_last())
         return self._step.done
 
@@ -161,8 +166,8 @@ def _parameters_of(model: DistributedDataParallel) -> dict[str, torch.Tensor]:
     """Gives those that DDP averages, last first, as a backward pass reaches them."""
     if not isinstance(model, DistributedDataParallel):
         raise Error(f"expected a DistributedDataParallel model, not {type(model).__name__}")
-    if getattr(model, "_comm_hooks", None):
-        raise Error("this model already has a communication hook")
+    if getattr(model, "_use_python_reducer", False):
+        raise Unsupported("leave out optimize_ddp='python_reducer', under which DDP has no buckets")
     if getattr(model, "skip_all_reduce_unused_params", False):
         raise Unsupported("leave out skip_all_reduce_unused_params; such parameters take no room")
     for name, module in model.module.named_modules():

@@ -53,8 +53,8 @@ class DiLoCo:
             raise Error("local_steps and outer_lr must be above 0, and outer_momentum in [0, 1)")
         if not isinstance(model, torch.nn.Module):
             raise Error(f"expected a torch.nn.Module, not {type(model).__name__}")
-        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        if not self._parameters:
+        parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        if not parameters:
             raise Error("the model has no parameter that requires a gradient")
 
         self._channel = channel = Channel(group)
@@ -64,7 +64,7 @@ class DiLoCo:
         channel.check_same("their models", layout)
         channel.check_same("DiLoCo's settings", (self._local_steps, self._rate, self._beta))
         settings = Settings(ratio, max_bytes, sharded, effort, threads)
-        self._reducer = Reducer(self._parameters, channel, settings)
+        self._reducer = Reducer(parameters, channel, settings)
         for tensor in tensors.values():
             channel.broadcast(tensor)
 
@@ -72,9 +72,10 @@ class DiLoCo:
         self._buffers = {name: _copy(buffer, buffer.dtype) for name, buffer in buffers.items()}
         self._anchors = {
             name: _copy(parameter, torch.promote_types(parameter.dtype, torch.float32))
-            for name, parameter in self._parameters.items()
+            for name, parameter in parameters.items()
         }
         self._momenta = {name: torch.zeros_like(anchor) for name, anchor in self._anchors.items()}
+        self._loads = _LoadWatch(model)
 
     @property
     def bytes_sent(self) -> int:
@@ -83,6 +84,12 @@ class DiLoCo:
 
     def step(self) -> bool:
         """Counts a local step, and gives whether an outer step has followed. Raises as `sync`."""
+        if self._loads.seen:
+            raise Error(
+                "weights were loaded after DiLoCo was made, and would count as a local step; load "
+                "them before you make it, or load its own state dict too"
+            )
+        self._loads.stop()
         self._steps += 1
         if self._steps < self._local_steps:
             return False
@@ -98,11 +105,15 @@ class DiLoCo:
         """
         if self._steps == 0:
             return
+        parameters = dict(self._model.named_parameters())  # Loading may have replaced them.
+        for name, parameter in parameters.items():
+            if parameter.requires_grad and name not in self._anchors:
+                raise Error(f"{name!r} was not trained when DiLoCo was made; make a new one")
         buffers = _buffers.buffers_of(self._model)
         mean_buffers = _buffers.mean_of(buffers, self._buffers, self._channel)
         for index, names in enumerate(self._reducer.names):
             for name in names:
-                parameter, anchor = self._parameters[name], self._anchors[name]
+                parameter, anchor = parameters[name], self._anchors[name]
                 # The local steps have started from the anchor as it was rounded.
                 start = anchor.to(parameter.dtype).to(anchor.dtype)
                 torch.sub(start, parameter.cpu(), out=self._reducer.inputs[name])
@@ -114,7 +125,7 @@ class DiLoCo:
             # No operation here may be fused, as `alpha=` is on some CPUs, or ranks would drift.
             momentum = self._momenta[name].mul_(self._beta).add_(mean)
             self._anchors[name].sub_((momentum * self._beta).add_(mean).mul_(self._rate))
-            self._parameters[name].copy_(self._anchors[name])
+            parameters[name].copy_(self._anchors[name])
         for name, mean in mean_buffers.items():
             buffers[name].copy_(mean)
         self._buffers, self._steps = {**self._buffers, **mean_buffers}, 0
@@ -138,9 +149,30 @@ class DiLoCo:
             for name, tensor in own.items():
                 tensor.copy_(state[field][name])
         self._steps = steps
+        self._loads.stop()
 
     def _fields(self) -> dict[str, dict[str, torch.Tensor]]:
         return {"anchors": self._anchors, "momenta": self._momenta, "buffers": self._buffers}
+
+
+class _LoadWatch:
+    """Notes a `load_state_dict` on any part of a model, until it is stopped."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.seen = False
+        self._hooks = [part.register_load_state_dict_post_hook(self) for part in model.modules()]
+
+    def __call__(self, *_: object) -> None:
+        self.seen = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # A copy of the model has a watch that nobody reads.
+
+    def stop(self) -> None:
+        """Also forgets what it has seen."""
+        self.seen = False
+        while self._hooks:
+            self._hooks.pop().remove()
 
 
 def _copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Averaging named tensors over ranks: the core's plan, its buffers, and the threads that run it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from itertools import islice
@@ -41,13 +41,13 @@ class _Flat:
 
 @dataclass
 class _Bucket:
-    values: _Flat  # the input, and afterwards the residual that `commit` would keep
+    values: _Flat  # the input, and afterwards the residual that `finish` may keep
     residual: _Flat
     mean: _Flat
 
 
 class Reducer:
-    """Fill a bucket's `inputs`, `start` it, and once all are done take the `means` and `commit`.
+    """Fill a bucket's `inputs`, `start` it, and when all have started, `finish` and take `means`.
 
     Attributes:
         names: Of the tensors in each bucket.
@@ -87,8 +87,10 @@ class Reducer:
         def average() -> bool:
             if prepare:
                 prepare(bucket.values.whole)
-            arrays = (flat.whole.numpy() for flat in (bucket.values, bucket.residual, bucket.mean))
-            return self._plan.average(index, next(arrays), next(arrays), next(arrays), all_to_all)
+            values, residual, mean = (
+                flat.whole.numpy() for flat in (bucket.values, bucket.residual, bucket.mean)
+            )
+            return self._plan.average(index, values, residual, mean, all_to_all)
 
         self._jobs.append(self._pool.submit(average))
 
@@ -131,7 +133,7 @@ class Reducer:
         return _joined(bucket.residual for bucket in self._buckets)
 
 
-def _joined(flats: Any) -> dict[str, torch.Tensor]:
+def _joined(flats: Iterable[_Flat]) -> dict[str, torch.Tensor]:
     return {name: tensor for flat in flats for name, tensor in flat.named.items()}
 
 

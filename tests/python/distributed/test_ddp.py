@@ -1,13 +1,15 @@
 """The DDP hook, on real gloo ranks."""
 
+import copy
+import io
 import os
 import time
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import shoestring
 from ranks import error, flat, loss_of, make_model, needs_gpu, run, through_a_file
@@ -114,13 +116,13 @@ def test_nothing_is_lost_on_a_gpu(count, backend):
 
 def count_bytes(rank, sharded):
     trainer, sent = Trainer(rank, max_bytes=30_000, sharded=sharded, effort="fast"), []
-    all_to_all = dist.all_to_all_single
+    all_to_all = Channel.all_to_all
 
-    def counting(incoming, outgoing, received, sizes, group):
+    def counting(channel, outgoing, sizes, received):
         sent.append(sum(sizes) - sizes[rank])
-        all_to_all(incoming, outgoing, received, sizes, group)
+        return all_to_all(channel, outgoing, sizes, received)
 
-    dist.all_to_all_single = counting
+    Channel.all_to_all = counting
     trainer.gradient(0)
     assert sum(sent) == trainer.hook.bytes_sent
     return sum(sent), len(sent)
@@ -236,6 +238,37 @@ def test_a_tiny_tied_channels_last_model_trains_on_uneven_data():
     assert torch.equal(*run(2, train_odd_model))
 
 
+def copy_the_model(rank):
+    trainer = Trainer(rank, effort="fast")
+    torch.save(trainer.ddp, io.BytesIO())
+    twin = copy.deepcopy(trainer.ddp)
+    compress_gradients(torch.compile(twin, backend="eager"), effort="fast")
+    loss_of(twin, rank, 0).backward()
+    return torch.equal(flat(p.grad for p in twin.parameters()), trainer.gradient(0))
+
+
+def test_a_copy_of_the_model_can_take_a_hook_of_its_own():
+    assert run(2, copy_the_model) == [True, True]
+
+
+class Recomputed(nn.Sequential):
+    def forward(self, inputs):
+        return checkpoint(super().forward, inputs, use_reentrant=False)
+
+
+def chain_two_models(rank):
+    first, second = (Trainer(rank, Recomputed(*make_model()), effort="fast") for _ in range(2))
+    for step in range(2):
+        with torch.autocast("cpu"):
+            loss = second.ddp(first.ddp(torch.full((4, 400), rank + step + 1.0))).sum()
+        loss.backward()
+    return flat(p.grad for trainer in (first, second) for p in trainer.model.parameters())
+
+
+def test_two_checkpointed_models_share_a_backward_pass_under_autocast():
+    assert torch.equal(*run(2, chain_two_models))
+
+
 def lose_a_rank(rank, hangs):
     trainer = Trainer(rank, effort="fast")
     trainer.train(range(2))
@@ -273,6 +306,12 @@ def misuse(rank):
     broken = {name: torch.zeros_like(tensor) for name, tensor in state["residuals"].items()}
     broken["0.bias"] = torch.zeros(3)
     sparse = DistributedDataParallel(nn.Embedding(4, 4, sparse=True))
+    frozen = ddp()
+    frozen.module.bias.requires_grad_(False)
+    compress_gradients(frozen)
+    frozen.module.bias.requires_grad_(True)
+    with pytest.raises((shoestring.Error, RuntimeError), match="freeze parameters before"):
+        frozen(torch.ones(40)).sum().backward()
     for cause, call in [
         ("DistributedDataParallel model", lambda: compress_gradients(nn.Linear(1, 1))),
         ("already has", lambda: compress_gradients(trainer.ddp)),

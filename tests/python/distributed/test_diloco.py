@@ -143,6 +143,48 @@ def test_groups_average_apart():
     assert first == third != second == fourth
 
 
+def train_in_overlapping_groups(rank):
+    groups = [dist.new_group([0, 1]), dist.new_group([1, 2])]
+    model = nn.Linear(4, 4)
+    for group in groups[max(rank - 1, 0) : rank + 1]:
+        DiLoCo(model, 1, group=group).step()
+    return flat(model.parameters())
+
+
+def test_ranks_may_be_in_different_numbers_of_groups():
+    first, second, third = run(3, train_in_overlapping_groups)
+    assert torch.equal(first, second)
+    assert torch.equal(first, third)
+
+
+def change_the_model_late(rank):
+    trainer = Trainer(rank, normed_model(), effort="fast")
+    copy.deepcopy(trainer.model).load_state_dict(normed_model(1).state_dict())
+    state = trainer.diloco.state_dict()
+    trainer.train(range(1))
+
+    model = normed_model()
+    diloco = DiLoCo(model, 1, effort="fast")
+    model[0].load_state_dict(normed_model(1)[0].state_dict(), assign=True)
+    with pytest.raises(shoestring.Error, match="load them before"):
+        diloco.step()
+    diloco.load_state_dict(state)
+    take_local_step(model, torch.optim.SGD(model.parameters(), 0.02), rank, 0)
+    diloco.step()
+    agreed = flat(model.parameters())
+
+    model[0].requires_grad_(False)
+    diloco = DiLoCo(model, 1)
+    model[0].requires_grad_(True)
+    with pytest.raises(shoestring.Error, match=r"'0\.weight' was not trained"):
+        diloco.step()
+    return agreed
+
+
+def test_late_loading_and_unfreezing_do_no_silent_harm():
+    assert torch.equal(*run(2, change_the_model_late))
+
+
 def lose_a_rank(rank):
     trainer = Trainer(rank, make_model(), effort="fast")
     dist.barrier()
