@@ -333,7 +333,7 @@ def test_a_fitted_model_is_copied_and_pickled():
 def test_a_stage_that_has_changed_since_its_forward_pass_is_named():
     _, fitted = tightly_fitted(perceptron)
     loss = fitted(batch()).sum()
-    fitted.eval()
+    fitted[0].requires_grad_(False)
     with pytest.raises(shoestring.Error, match="saved other tensors when it was recomputed"):
         loss.backward()
 

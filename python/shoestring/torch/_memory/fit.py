@@ -18,7 +18,7 @@ from shoestring.torch._memory.setting import autocast_state
 from shoestring.torch._memory.stages import blocks_in, intercepting, named_stages
 from shoestring.torch._memory.step import Script, Step
 from shoestring.torch._memory.survey import Visit
-from shoestring.torch._memory.tensors import tensors_in
+from shoestring.torch._memory.tensors import tensors_within
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -51,6 +51,8 @@ def fit_memory(
         raise Error(f"expected a torch.nn.Module, not {type(model).__name__}")
     if any(map(nn.parameter.is_lazy, chain(inner.parameters(), inner.buffers()))):
         raise Unsupported("the model has lazy modules; run it once first")
+    if any(vars(module).get("gradient_checkpointing") is True for module in inner.modules()):
+        raise Unsupported("the model checkpoints itself; call gradient_checkpointing_disable()")
     nbytes = 2**63 if budget is None else size("budget", budget)
     modules = blocks_in(inner) if stages is None else (named_stages(inner, stages), [])
     forward = _FittedForward(inner, nbytes, *modules)
@@ -100,13 +102,13 @@ class _FittedForward:
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Script, torch.device]:
         """Measures and plans, unless it has for such arguments."""
-        model = self._model
-        first = next(chain(model.parameters(), tensors_in((args, kwargs))), None)
+        model, tensors = self._model, tensors_within((args, kwargs))
+        first = next(chain(model.parameters(), tensors), None)
         device = torch.device("cpu") if first is None else first.device
         leaves, structure = pytree.tree_flatten((args, kwargs))
         key = (
             structure,
-            tuple(map(_kind_of, chain(leaves, model.parameters()))),
+            tuple(map(_kind_of, chain(leaves, tensors, model.parameters()))),
             tuple(module.training for module in model.modules()),
             autocast_state(device),
         )

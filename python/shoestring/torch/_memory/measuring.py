@@ -16,10 +16,10 @@ from shoestring import Error
 from shoestring.recompute import Chain
 from shoestring.torch._memory.meter import Label, Mark, Reading, metered
 from shoestring.torch._memory.rehearsal import Rehearsal
-from shoestring.torch._memory.setting import Setting, same_randomness_after
+from shoestring.torch._memory.setting import leaving_no_trace
 from shoestring.torch._memory.stages import Handler, intercepting
 from shoestring.torch._memory.survey import Survey, Visit
-from shoestring.torch._memory.tensors import detached, places_in, swapped
+from shoestring.torch._memory.tensors import detached, places_in, self_changing_weights, swapped
 
 _TIMED_PASSES = 2
 
@@ -59,7 +59,6 @@ class Trial:
     def _run(self, stages: Sequence[nn.Module], make: Callable[[Mark], Any], observe: Any) -> Any:
         """Gives the handler that `make` has made, and what `observe` has seen."""
         handlers: list[Handler] = []
-        args, kwargs = pytree.tree_map_only(torch.Tensor, _spare_copy, self.arguments)
 
         def work(mark: Mark) -> None:
             handlers.append(handler := make(mark))
@@ -71,13 +70,16 @@ class Trial:
             finally:
                 torch.clear_autocast_cache()
 
-        with swapped(self._stand_ins()), same_randomness_after(self.device), torch.enable_grad():
-            seen = observe(work)
+        with torch.inference_mode(False), torch.enable_grad():
+            args, kwargs = pytree.tree_map_only(torch.Tensor, _spare_copy, self.arguments)
+            with leaving_no_trace(self.device, self.model), swapped(self._stand_ins()):
+                seen = observe(work)
         return handlers[0], seen
 
     def _stand_ins(self) -> list[Any]:
         """Parameters share their memory, but not their gradients or hooks. Ties are kept."""
-        made: dict[torch.Tensor, torch.Tensor] = {}
+        changing = (owner[name] for owner, name in self_changing_weights(self.model))
+        made = {weight: _forgetful(weight.clone()) for weight in changing}
         places = []
         for kind, make in (("_parameters", _forgetful), ("_buffers", torch.clone)):
             for owner, name in places_in(self.model, kind):
@@ -101,7 +103,7 @@ class Trial:
 
     def _unseen_bytes(self, visits: list[Visit]) -> int:
         """Gives what a true step may hold throughout, and a rehearsal does not."""
-        settings = [Setting(self.device, visit.changing_buffers()).nbytes for visit in visits]
+        settings = [visit.setting(self.device).nbytes for visit in visits]
         # A shared weight's first gradient waits for its last, and then both are added.
         users = Counter(p for visit in visits for p in visit.module.parameters())
         inside = {id(inner) for visit in visits for inner in visit.module.modules()}

@@ -1,7 +1,9 @@
 """The allocator's own account of a pass, between marks."""
 
+import gc
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -37,7 +39,13 @@ def metered(device: torch.device, work: Callable[[Mark], None]) -> dict[Label, R
         with profiler.record_function(_EVENT):
             pass
 
-    with profiler.profile(profile_memory=True, use_kineto=True) as profile:
+    # A backward pass that has failed leaves gradients in autograd's queue, for the next to free.
+    torch.zeros((), device=device, requires_grad=True).clone().backward()
+    with ExitStack() as stack:
+        if gc.isenabled():  # Older garbage that is freed meanwhile would lower the readings.
+            gc.disable()
+            stack.callback(gc.enable)
+        profile = stack.enter_context(profiler.profile(profile_memory=True, use_kineto=True))
         work(mark)
 
     readings, level, peak = [], 0, 0

@@ -12,9 +12,16 @@ from torch.utils import _pytree as pytree
 
 from shoestring import Unsupported
 from shoestring.torch._memory.meter import Mark
+from shoestring.torch._memory.setting import cut_attributes
 from shoestring.torch._memory.stages import Call
 from shoestring.torch._memory.survey import Visit
-from shoestring.torch._memory.tensors import Outputs, detached, storages_of, tensors_in
+from shoestring.torch._memory.tensors import (
+    Outputs,
+    detached,
+    storages_of,
+    tensors_in,
+    tensors_within,
+)
 
 
 class Rehearsal:
@@ -47,6 +54,7 @@ class Rehearsal:
             self._mark(("start", stage))
 
         leaves, structure = pytree.tree_flatten(call.run(self._cut_off(call, visit.joins)))
+        cut_attributes(call.module)  # such as a side loss, which the model may use later
         places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         self._inner = [leaves[place] for place in places]
         is_live = [tensor.requires_grad for tensor in self._inner]
@@ -67,9 +75,15 @@ class Rehearsal:
 
     def finish(self, result: Any) -> None:
         """Runs backward from the model's result, which stays alive as a caller's may."""
-        loss = result.get("loss") if isinstance(result, dict) else None
-        scalars = [t for t in tensors_in(result) if t.ndim == 0 and t.requires_grad]
-        _backward([loss] if loss is not None else scalars or tensors_in(result))
+        try:
+            _backward(_roots_of(result))
+        except RuntimeError as error:
+            if "through the graph a second time" not in str(error):
+                raise
+            raise Unsupported(
+                "the model's result depends on a tensor that a stage has passed on by a hook or a "
+                "list, or on an earlier step's graph; have the stage return that tensor"
+            ) from error
         self._mark(("end", 0))
         self._side_inputs.clear()
 
@@ -97,6 +111,14 @@ class Rehearsal:
         _backward(self._inner)
         self._mark(("done", stage))
         return copies
+
+
+def _roots_of(result: Any) -> list[torch.Tensor]:
+    """Gives its loss: one by that name, or its scalars if it starts with one. Else all of it."""
+    loss = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", None)
+    live = [tensor for tensor in tensors_within(result) if tensor.requires_grad]
+    scalars = [tensor for tensor in live if tensor.ndim == 0]
+    return tensors_in(loss) or (scalars if live and live[0].ndim == 0 else live)
 
 
 def _backward(tensors: list[torch.Tensor]) -> None:

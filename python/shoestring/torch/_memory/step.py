@@ -53,8 +53,8 @@ class Script(NamedTuple):
 class _Gap:
     """Stands in the graph for a saved tensor. The graph owns it, and so frees it as usual."""
 
-    def __init__(self, call: int, like: torch.Tensor) -> None:
-        self.call, self.layout = call, (like.shape, like.dtype)
+    def __init__(self, like: torch.Tensor) -> None:
+        self.layout = like.shape, like.dtype
         self.tensor: torch.Tensor | None = None
 
 
@@ -136,7 +136,7 @@ class Step:
             gaps = self._records[index].gaps
 
             def leave_gap(tensor: torch.Tensor) -> _Gap:
-                gaps.append(weakref.ref(gap := _Gap(index, tensor)))
+                gaps.append(weakref.ref(gap := _Gap(tensor)))
                 return gap
 
             with saved_tensors_hooks(leave_gap, self._fill):
@@ -146,7 +146,7 @@ class Step:
 
     def _record(self, call: Call, index: int) -> _Record:
         visit, links = self._script.visits[index], self._last.links(call.leaves)
-        record = _Record(call, visit, links, Setting(self._device, visit.changing_buffers()))
+        record = _Record(call, visit, links, visit.setting(self._device))
         if self._script.first[index].kind == "CF":
             record.hold({place: call.leaves[place] for place in links}, is_in_use=True)
         return record
@@ -178,7 +178,7 @@ class Step:
                 raise _HasAll
 
         try:
-            with record.setting.again(), torch.enable_grad(), suppress(_HasAll):
+            with torch.enable_grad(), record.setting.again(), suppress(_HasAll):
                 with saved_tensors_hooks(save, id):
                     outputs = record.run(keeps_inputs=now.kind == "CF")
                 if heir is not None:

@@ -10,12 +10,13 @@ from torch.utils import _pytree as pytree
 
 from shoestring import Unsupported
 from shoestring.torch._memory.meter import Mark
+from shoestring.torch._memory.setting import Setting
 from shoestring.torch._memory.stages import Call
 from shoestring.torch._memory.tensors import (
     Outputs,
-    Place,
     Storages,
     places_in,
+    self_changing_weights,
     storages_of,
     tensors_in,
 )
@@ -34,10 +35,11 @@ class Visit:
     overwritten: dict[int, int] = field(default_factory=dict)
     steady_buffers: set[int] = field(default_factory=set)  # by position
 
-    def changing_buffers(self) -> list[Place]:
-        """Gives those that a forward pass may change."""
+    def setting(self, device: torch.device) -> Setting:
+        """Gives the present one, with copies of the tensors that a forward pass may change."""
         places = enumerate(places_in(self.module, "_buffers"))
-        return [place for position, place in places if position not in self.steady_buffers]
+        buffers = [place for position, place in places if position not in self.steady_buffers]
+        return Setting(device, self.module, buffers + self_changing_weights(self.module))
 
 
 class Survey:

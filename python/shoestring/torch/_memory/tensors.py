@@ -1,5 +1,6 @@
 """Following tensors from stage to stage without keeping them alive."""
 
+import dataclasses
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -36,6 +37,19 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def tensors_within(tree: Any, depth: int = 3) -> list[torch.Tensor]:
+    """Looks through dataclasses and other objects as well."""
+    found = []
+    for leaf in pytree.tree_leaves(tree):
+        if isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+        elif depth > 0 and not callable(leaf):
+            is_record = dataclasses.is_dataclass(leaf)
+            names = leaf.__dataclass_fields__ if is_record else getattr(leaf, "__dict__", ())
+            found += tensors_within([getattr(leaf, name, None) for name in names], depth - 1)
+    return found
+
+
 def storages_of(tensors: Iterable[torch.Tensor]) -> Storages:
     """Gives the memory behind the tensors, each block once, with its bytes."""
     storages = (t.untyped_storage() for t in tensors if t.layout == torch.strided)
@@ -67,6 +81,12 @@ def places_in(module: torch.nn.Module, kind: str) -> list[Place]:
     """Gives those of its "_parameters" or "_buffers", and of its descendants'."""
     owners = (getattr(inner, kind) for inner in module.modules())
     return [(owner, name) for owner in owners for name, held in owner.items() if held is not None]
+
+
+def self_changing_weights(module: torch.nn.Module) -> list[Place]:
+    """Gives those of embeddings with `max_norm`, which a forward pass scales in place."""
+    owners = (inner for inner in module.modules() if getattr(inner, "max_norm", None) is not None)
+    return [place for owner in owners for place in places_in(owner, "_parameters")]
 
 
 class _Orphan(torch.autograd.Function):

@@ -1,0 +1,157 @@
+"""`fit_memory` on models that keep state, or pass tensors, in less tidy ways."""
+
+import dataclasses
+import gc
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import shoestring
+from peak import peak_of
+from shoestring.torch import fit_memory
+from shoestring.torch._memory.meter import metered
+from test_fit_memory import assert_same, batch, budgets_of, pair_of, tightly_fitted, train
+
+
+@dataclasses.dataclass(slots=True)
+class Box:
+    tensor: torch.Tensor
+
+
+def layer():
+    return nn.Sequential(nn.Linear(64, 64), nn.GELU())
+
+
+class Stack(nn.Module):
+    """`around` is given the model and its input, and does the forward pass."""
+
+    def __init__(self, make=layer, around=lambda model, inputs: model.layers(inputs)):
+        super().__init__()
+        self.layers, self.around = nn.Sequential(*(make() for _ in range(5))), around
+
+    def forward(self, inputs):
+        return self.around(self, inputs)
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+    def __init__(self):
+        super().__init__(64, 64)
+
+    def forward(self, hidden):
+        self.calls += 1
+        hidden = super().forward(hidden).tanh()
+        self.side_loss = hidden.square().mean()
+        return (hidden * self.calls * np.random.rand()).sin()
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (Box, lambda result: result.tensor),
+        (lambda wide: types.SimpleNamespace(wide=wide), lambda result: result.wide),
+        (lambda wide: (wide, wide.new_ones((), requires_grad=True)), lambda result: result[0]),
+    ],
+)
+def test_the_budget_covers_the_backward_pass_from_any_result(wrap, unwrap):
+    model = Stack(around=lambda own, x: wrap(own.layers(x).repeat(1, 16).tanh().exp()))
+    inputs = batch()
+    least = budgets_of(model, inputs)[0]
+    fit_memory(model, inputs, least)
+
+    def step():
+        unwrap(model(inputs)).sum().backward()
+
+    step()
+    assert peak_of(step) <= least
+
+
+def test_a_new_shape_is_seen_inside_a_dataclass():
+    model = fit_memory(Stack(around=lambda own, box: own.layers(box.tensor)), Box(batch()), None)
+    first = model.memory_plan.peak
+    model(Box(batch(rows=1024)))
+    assert model.memory_plan.peak > 1.5 * first
+
+
+def test_attributes_and_numpy_draws_are_replayed_and_left_alone():
+    def around(model, inputs):
+        return model.layers(inputs) + sum(stage.side_loss for stage in model.layers)
+
+    np.random.seed(0)
+    plain, fitted = tightly_fitted(lambda: Stack(Counting, around))
+    assert fitted.memory_plan.overhead > 0
+    assert not hasattr(fitted.layers[0], "side_loss")
+    found = train(fitted), fitted.layers[0].calls, np.random.rand()
+    np.random.seed(0)
+    assert_same(found, (train(plain), 2, np.random.rand()))
+
+
+def test_each_graph_has_the_weight_that_a_hook_made_for_it():
+    def make():
+        return nn.Sequential(nn.utils.spectral_norm(nn.Linear(64, 64)), nn.GELU())
+
+    models = tightly_fitted(lambda: Stack(make))
+    for model in models:
+        (model(batch(0)).sum() + model(batch(1)).sum()).backward()
+    assert_same(*([p.grad for p in model.parameters()] for model in models))
+
+
+def test_the_mode_may_change_before_the_backward_pass():
+    models = tightly_fitted(lambda: Stack(lambda: layer().append(nn.Dropout())))
+    for model in models:
+        torch.manual_seed(1)
+        loss = model(batch()).sum()
+        model.eval()
+        loss.backward()
+    assert_same(*([p.grad for p in model.parameters()] for model in models))
+
+
+def test_an_embedding_with_a_greatest_norm_is_scaled_once():
+    plain, fitted = pair_of(lambda: nn.Sequential(nn.Embedding(99, 64, max_norm=1), Stack()))
+    words = torch.arange(512) % 99
+    fit_memory(fitted, words, budgets_of(fitted, words)[0])
+    assert_same(fitted.state_dict(), plain.state_dict())
+    for model in (plain, fitted):
+        model(words).sum().backward()
+    assert_same(*([(p, p.grad) for p in model.parameters()] for model in (plain, fitted)))
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_fitting_needs_no_gradient_mode(context):
+    model = Stack()
+    wanted = fit_memory(model, batch(), None).memory_plan.peak
+    with context():
+        assert fit_memory(model, batch(), None).memory_plan.peak == wanted
+
+
+def test_older_garbage_does_not_lower_the_measure():
+    garbage = []
+
+    def work(mark):
+        if gc.isenabled():  # as the collector may at any moment
+            garbage.clear()
+        mark(("end", 0))
+
+    peak_of(lambda: garbage.append(torch.zeros(1000)))
+    assert metered(torch.device("cpu"), work)["end", 0].level == 0
+    assert gc.isenabled()
+
+
+def test_what_cannot_be_measured_is_named():
+    seen, switched = [], Stack()
+    switched.layers.gradient_checkpointing = True
+    hooked = Stack(Counting, lambda own, x: own.layers(x) + seen.pop())
+    hooked.layers[1] = nn.TransformerEncoderLayer(64, 2, 64)
+    hooked.layers[1].linear1.register_forward_hook(lambda _, __, output: seen.append(output))
+    for cause, model in [
+        ("gradient_checkpointing_disable", switched),
+        ("by a hook", hooked),
+    ]:
+        with pytest.raises(shoestring.Unsupported, match=cause):
+            fit_memory(model, batch(), None)
+    # The backward pass that has just failed does not lower the next measure.
+    assert budgets_of(Stack(), batch()) == budgets_of(Stack(), batch())
