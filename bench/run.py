@@ -24,7 +24,10 @@ import sweeps
 from corpus.update import Update, read
 
 # Each is a module that is imported only if asked for, since it may need a host that is missing.
-PARTS_APART = ("flower_traffic", "flower_memory", "hivemind_drift", "planner", "activations")
+PARTS_APART = (
+    *("flower_traffic", "flower_memory", "hivemind_drift"),
+    *("planner", "activations", "owners", "shampoo"),
+)
 PARTS = (
     *("bytes", "peers", "speed", "named", "scaling", "memory", "patches", "checkpoint"),
     *("training", "links", "diloco"),

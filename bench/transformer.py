@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
 CONTEXT, BATCH = 64, 8
 _PEAK_RATE = 1e-3
@@ -45,16 +46,19 @@ class Transformer(nn.Module):
             return float(self(_windows()[:128].to(self.tokens.weight.device)))
 
 
-def adamw(
-    model: nn.Module, steps: int
-) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LambdaLR]:
-    """Gives AdamW with a warm-up over a tenth of the steps, and a cosine decay."""
+def adamw(model: nn.Module, steps: int) -> tuple[torch.optim.Optimizer, LambdaLR]:
+    """Gives AdamW and its schedule."""
     optimizer = torch.optim.AdamW(model.parameters(), _PEAK_RATE, (0.9, 0.95), fused=True)
+    return optimizer, schedule(optimizer, steps)
+
+
+def schedule(optimizer: torch.optim.Optimizer, steps: int) -> LambdaLR:
+    """Warms up over a tenth of the steps, and decays as a cosine."""
 
     def share(step: int) -> float:
         return min(10 * (step + 1) / steps, (1 + math.cos(math.pi * step / steps)) / 2)
 
-    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, share)
+    return LambdaLR(optimizer, share)
 
 
 def batches(rank: int, seed: int = 0) -> Iterator[torch.Tensor]:

@@ -3,6 +3,7 @@
 
 #include "shoestring/aggregator.h"
 #include "shoestring/all_reduce.h"
+#include "shoestring/blocking.h"
 #include "shoestring/chain.h"
 #include "shoestring/checkpoint.h"
 #include "shoestring/error.h"
@@ -10,6 +11,7 @@
 #include "shoestring/interop.h"
 #include "shoestring/options.h"
 #include "shoestring/packet.h"
+#include "shoestring/placement.h"
 #include "shoestring/policy.h"
 #include "shoestring/publisher.h"
 #include "shoestring/recompute.h"

@@ -25,6 +25,7 @@ void bind_aggregator(nb::module_& module);
 void bind_publisher(nb::module_& module);
 void bind_all_reduce(nb::module_& module);
 void bind_recompute(nb::module_& module);
+void bind_placement(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 
 using RoleNames = std::variant<std::string, std::map<std::string, std::string>>;

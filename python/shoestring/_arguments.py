@@ -123,6 +123,16 @@ def to_extras(extras: Mapping[str, Any] | None) -> dict[str, Any]:
     }
 
 
+def dtype_name(dtype: Any) -> str:
+    """Takes a dtype of NumPy or torch, or a name."""
+    if isinstance(dtype, str) or str(dtype).startswith("torch."):
+        return text_of(dtype).removeprefix("torch.")
+    try:
+        return str(np.dtype(dtype).name)
+    except TypeError:
+        raise Error(f"{dtype!r} is not a dtype") from None
+
+
 def text_of(value: object) -> str:
     """Gives text that is valid Unicode, whatever the value."""
     return str(value).encode(errors="backslashreplace").decode()

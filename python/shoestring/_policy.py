@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from shoestring import _core
-from shoestring._arguments import Roles, role_names, text_of
+from shoestring._arguments import Roles, dtype_name, role_names, text_of
 from shoestring._arrays import Arrays, base_to_core, to_core
 from shoestring._errors import Error
 
@@ -51,7 +51,7 @@ class Policy:
         """
         position = None if isinstance(key, str) else _count("a tensor's position", key)
         lengths = [_count(f"an axis of tensor {key!r}", length) for length in shape]
-        name = dtype if isinstance(dtype, str) else _dtype_name(dtype)
+        name = dtype_name(dtype)
         return Choice(*self._policy.choose(text_of(key), lengths, name, role, position))
 
     def estimate(
@@ -167,8 +167,3 @@ def _count(what: str, value: Any) -> int:
     ):
         raise Error(f"{what} must be a whole number from 0, not {value!r}")
     return operator.index(value)
-
-
-def _dtype_name(dtype: Any) -> str:
-    text = str(dtype)
-    return text.removeprefix("torch.") if text.startswith("torch.") else np.dtype(dtype).name

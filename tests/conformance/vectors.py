@@ -21,9 +21,13 @@ CODECS = {
 }
 
 
+def recorded(file):
+    return json.loads((FOLDER / f"{file}.json").read_text())
+
+
 def each(file, group="cases"):
     """Runs a test once for every case of a group."""
-    cases = json.loads((FOLDER / f"{file}.json").read_text())[group]
+    cases = recorded(file)[group]
     assert cases, f"{file} has no {group}"
     names = [case.get("name", str(position)) for position, case in enumerate(cases)]
     return pytest.mark.parametrize("case", cases, ids=names)

@@ -9,6 +9,7 @@ from samples import model_pair
 from shoestring._cli.main import main
 
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and OpenMP spins while it waits.
 
 settings.register_profile(
     "seeded",

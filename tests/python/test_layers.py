@@ -14,6 +14,7 @@ MAY_INCLUDE = {
     "src/packet": {"shoestring", "base", "kernels", "codecs", "packet"},
     "src/exchange": {"shoestring", "base", "kernels", "codecs", "packet", "exchange"},
     "src/recompute": {"shoestring", "base", "kernels", "recompute"},
+    "src/placement": {"shoestring", "base", "placement"},
     "python/bindings": {"shoestring", "nanobind"},
 }
 

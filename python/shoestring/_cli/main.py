@@ -12,6 +12,7 @@ from shoestring._cli.compare import compare
 from shoestring._cli.demo import demo
 from shoestring._cli.inspect import inspect
 from shoestring._cli.pack import pack
+from shoestring._cli.place import place
 from shoestring._cli.plan import plan
 from shoestring._cli.terminal import printable
 from shoestring._cli.unpack import unpack
@@ -19,12 +20,12 @@ from shoestring._quantities import join_units
 
 
 @click.group(
-    commands=[pack, unpack, inspect, aggregate, compare, plan, demo],
+    commands=[pack, unpack, inspect, aggregate, compare, plan, place, demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(shoestring.__version__, prog_name="shoestring")
 def commands() -> None:
-    """Train on a byte budget: pack, inspect and aggregate updates, and plan recomputation.
+    """Train on a byte budget: pack model updates, plan recomputation and place optimizer state.
 
     Models are Hugging Face folders, .safetensors or .npz files, or, if torch is installed, .pt,
     .pth, .bin and .ckpt files.

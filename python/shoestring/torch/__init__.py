@@ -1,4 +1,4 @@
-"""Training with torch on a byte budget: a hook for DDP, DiLoCo, and recomputation."""
+"""Training with torch on a byte budget: a hook for DDP, DiLoCo, recomputation and Shampoo."""
 
 import importlib.util
 
@@ -8,5 +8,6 @@ if importlib.util.find_spec("torch") is None:
 from shoestring.torch._ddp import GradientCompression, compress_gradients
 from shoestring.torch._diloco import DiLoCo
 from shoestring.torch._memory.fit import fit_memory
+from shoestring.torch._shampoo.optimizer import Shampoo
 
-__all__ = ["DiLoCo", "GradientCompression", "compress_gradients", "fit_memory"]
+__all__ = ["DiLoCo", "GradientCompression", "Shampoo", "compress_gradients", "fit_memory"]

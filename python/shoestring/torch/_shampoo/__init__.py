@@ -1,0 +1,1 @@
+"""Shampoo and SOAP, with their state shared out among ranks."""

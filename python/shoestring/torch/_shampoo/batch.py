@@ -1,0 +1,76 @@
+"""Blocks that have one owner, one parameter group and one shape, and so are stepped together."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from shoestring.placement import Block, _slices_of
+from shoestring.torch._shampoo.direction import State, fresh_state, update_for
+from shoestring.torch._shampoo.settings import Settings
+
+
+class Tile(NamedTuple):
+    """A block of a parameter."""
+
+    parameter: torch.Tensor
+    merged: tuple[int, ...]
+    block: Block
+
+    @property
+    def key(self) -> str:
+        """Tells it from the parameter's other blocks, under any blocking."""
+        return f"{list(self.block.shape)} at {list(self.block.offsets)} of {list(self.merged)}"
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Gives its part of a contiguous tensor of the parameter's shape, as a view."""
+        return tensor.view(self.merged)[_slices_of(self.block.offsets, self.block.shape)]
+
+
+class Batch:
+    """Every rank knows every batch, but only its owner allocates its state."""
+
+    def __init__(self, group: int, tiles: Sequence[Tile], dtype: torch.dtype) -> None:
+        self.group, self.tiles, self.dtype = group, tiles, dtype
+        self.owner, self.shape = tiles[0].block.owner, tiles[0].block.shape
+        self.state: State = {}
+
+    def allocate(self, arrays: Iterable[str]) -> bool:
+        """Adds what the state lacks, and gives whether it did."""
+        missing = [name for name in arrays if name not in self.state]
+        if missing or not self.state:
+            self.state = fresh_state(self.new_stack(len(self.tiles)), missing) | self.state
+            return True
+        return False
+
+    def new_stack(self, count: int) -> torch.Tensor:
+        """Gives room for this many blocks."""
+        return self.tiles[0].parameter.new_empty(count, *self.shape, dtype=self.dtype)
+
+    def active(self) -> list[int]:
+        """Gives the places of the blocks that have a gradient."""
+        return [place for place, tile in enumerate(self.tiles) if tile.parameter.grad is not None]
+
+    def gather(self, source: Callable[[Any], torch.Tensor]) -> torch.Tensor:
+        """Copies the active blocks of what `source` gives for each parameter."""
+        tiles = [self.tiles[place] for place in self.active()]
+        stack = self.new_stack(len(tiles))
+        for row, tile in zip(stack, tiles, strict=True):
+            row.copy_(tile.of(source(tile.parameter)))
+        return stack
+
+    def step(
+        self,
+        gradient: torch.Tensor,
+        weights: Callable[[Any], torch.Tensor],
+        settings: Settings,
+        step: int,
+    ) -> torch.Tensor:
+        """Gives the active blocks' updates. The others' state stays as it is."""
+        active = self.active()
+        is_whole = len(active) == len(self.tiles)
+        state = self.state if is_whole else {name: t[active] for name, t in self.state.items()}
+        update = update_for(gradient, lambda: self.gather(weights), state, settings, step)
+        for name, part in () if is_whole else state.items():
+            self.state[name][active] = part
+        return update

@@ -1,0 +1,123 @@
+"""One step for a stack of blocks of one shape. The first axis of every tensor is the block."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
+import torch
+
+from shoestring.torch._shampoo.roots import refresh
+from shoestring.torch._shampoo.settings import Settings
+
+State: TypeAlias = dict[str, torch.Tensor]
+
+_THIN = 16
+
+
+def fresh_state(stack: torch.Tensor, arrays: Iterable[str]) -> State:
+    """Gives the state for blocks like these. Bases are inverse roots in Shampoo."""
+    state = {name: torch.zeros_like(stack) for name in arrays}
+    for axis, length in enumerate(stack.shape[1:]):
+        state[f"factor{axis}"] = stack.new_zeros(len(stack), length, length)
+        state[f"basis{axis}"] = basis = stack.new_zeros(len(stack), length, length)
+        basis.diagonal(dim1=1, dim2=2).fill_(1)
+    return state
+
+
+def update_for(
+    gradient: torch.Tensor,
+    weights: Callable[[], torch.Tensor],
+    state: State,
+    settings: Settings,
+    step: int,
+) -> torch.Tensor:
+    """Advances the state, and gives what to add to the weights. It may overwrite `gradient`."""
+    if settings.weight_decay and settings.decay == "l2":
+        gradient.add_(weights(), alpha=settings.weight_decay)
+    filtered = _filtered(gradient, state, settings, step)
+    direction = _preconditioned(gradient, filtered, state, settings, step)
+    if settings.grafting is not None:
+        graft = _graft(gradient, filtered, state, settings, step)
+        if step < settings.start:
+            direction = graft.clone()
+        else:
+            direction.mul_(_norms(graft) / (_norms(direction) + 1e-16))
+    if settings.weight_decay and settings.decay == "decoupled":
+        direction.add_(weights(), alpha=settings.weight_decay)
+    if settings.momentum:
+        direction.mul_(1 - settings.dampening)
+        momentum = state["momentum"].mul_(settings.momentum).add_(direction)
+        if not settings.nesterov:
+            return momentum * -settings.lr
+        direction.add_(momentum, alpha=settings.momentum)
+    return direction.mul_(-settings.lr)
+
+
+def _filtered(gradient: torch.Tensor, state: State, settings: Settings, step: int) -> torch.Tensor:
+    beta1, beta3 = settings.beta1, settings.beta3
+    if beta1 == 0:
+        return gradient
+    correction = 1 - beta3 * beta1 ** (step - 1) if settings.bias_correction else 1
+    filtered = state["mean"] * (beta3 / correction)
+    state["mean"].mul_(beta1).add_(gradient, alpha=1 - beta1)
+    return filtered.add_(gradient, alpha=(1 - beta3) / correction)
+
+
+def _preconditioned(
+    gradient: torch.Tensor, filtered: torch.Tensor, state: State, settings: Settings, step: int
+) -> torch.Tensor:
+    beta2, axes = settings.beta2, gradient.ndim - 1
+    weight = 1 - beta2 if beta2 < 1 else 1
+    correction = 1 - beta2**step if settings.bias_correction and beta2 < 1 else 1
+    is_due = step == settings.start or (step > settings.start and step % settings.frequency == 0)
+    bases = [state[f"basis{axis}"] for axis in range(axes)]
+    for axis, basis in enumerate(bases):
+        rows = gradient.movedim(axis + 1, 1).reshape(len(gradient), basis.shape[1], -1)
+        factors = state[f"factor{axis}"].mul_(beta2).add_(_product(rows, rows.mT), alpha=weight)
+        if is_due:
+            corrected = factors / correction
+            corrected.diagonal(dim1=1, dim2=2).add_(settings.eps)
+            refresh(corrected, basis, axes, settings)
+    if settings.method == "shampoo":
+        return _along_axes(filtered, bases)
+
+    square = state["rotated_square"].mul_(beta2)
+    square.add_(_along_axes(gradient, bases).square_(), alpha=weight)
+    rotated = _along_axes(filtered, bases).div_((square / correction).sqrt_().add_(settings.eps))
+    return _along_axes(rotated, [basis.mT for basis in bases])
+
+
+def _graft(
+    gradient: torch.Tensor, filtered: torch.Tensor, state: State, settings: Settings, step: int
+) -> torch.Tensor:
+    if settings.grafting == "sgd":
+        return filtered
+    square, beta = state["graft_square"], settings.graft_beta2
+    if settings.grafting == "adagrad":
+        square.add_(gradient.square())
+    else:
+        square.mul_(beta).add_(gradient.square(), alpha=1 - beta)
+    correction = 1 - beta**step if settings.grafting == "adam" else 1
+    scale = (square / correction).sqrt_().add_(settings.graft_eps)
+    return torch.div(filtered, scale, out=scale)
+
+
+def _along_axes(stack: torch.Tensor, matrices: list[torch.Tensor]) -> torch.Tensor:
+    """Multiplies each axis by its matrix's transpose. Each product moves that axis to the end."""
+    shape = stack.shape
+    for matrix in matrices:
+        stack = _product(stack.reshape(len(stack), matrix.shape[1], -1).mT, matrix)
+    return stack.view(shape)
+
+
+def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """As `bmm`, with bits that do not depend on the stack, and so on the number of ranks.
+
+    On a CPU, thin products round by their size and by how each matrix is aligned in memory.
+    """
+    if left.is_cpu and min(*left.shape[1:], right.shape[2]) < _THIN:
+        return torch.stack([a.clone() @ b.clone() for a, b in zip(left, right, strict=True)])
+    return torch.bmm(left, right)
+
+
+def _norms(stack: torch.Tensor) -> torch.Tensor:
+    return stack.flatten(1).norm(dim=1).view(-1, *[1] * (stack.ndim - 1))

@@ -1,0 +1,255 @@
+"""The optimizer: placing blocks, stepping them, and saving them."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shoestring import Error, NonFinite, Unsupported, placement
+from shoestring._arguments import size
+from shoestring.torch._saved import check_label, check_tensors, labelled
+from shoestring.torch._shampoo.batch import Batch, Tile
+from shoestring.torch._shampoo.exchange import Exchange
+from shoestring.torch._shampoo.settings import Settings
+
+_LARGEST_NORM = 1e15  # of a block's gradient; its square must add up in float32
+
+
+class Shampoo(torch.optim.Optimizer):
+    """Shampoo or SOAP. Under `torch.distributed`, each block's state lives on one rank alone.
+
+    Every rank must hold the same weights and the same, averaged gradients, as under DDP.
+
+    Args:
+        params: Parameters or groups. A group may set any argument down to `bias_correction`.
+        lr: With the default grafting, AdamW's rate is a good start.
+        betas: For the mean of gradients, and for the factors. A second of 1 sums them.
+        method: "shampoo", "soap_eigh" or "soap_qr".
+        frequency: Steps between refreshes of the preconditioners.
+        start: The first refresh. By default it is the frequency.
+        grafting: Whose length each block's step takes: "adam", "rmsprop", "adagrad", "sgd" or None.
+        graft_beta2: For the mean square of "adam" and "rmsprop".
+        graft_eps: Added to its root.
+        eps: Added to the factors, and in SOAP to the denominator.
+        relative_eps: A floor on Shampoo's eigenvalues, as a share of the largest.
+        beta3: The weight of the mean in the gradient that is preconditioned. By default `betas[0]`.
+        weight_decay: Its strength.
+        decay: "decoupled" or "l2".
+        momentum: On the final direction.
+        dampening: Of that momentum.
+        nesterov: Whether that is Nesterov's.
+        bias_correction: Of the mean and of the factors.
+        block_limit: On a block's axes.
+        min_axes: As in `shoestring.placement.merge_axes`.
+        even: As in `shoestring.placement.cut`.
+        budget: On each rank's state, in bytes or like "2GB". It may lower the limit.
+        ratio: Updates travel as packets of their bytes over this, with error feedback.
+        group: The ranks that share the work. The default is all, once they are initialised.
+
+    Attributes:
+        placement: The `shoestring.placement.Placement` of the groups that it was made with.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.95),
+        *,
+        method: str = "shampoo",
+        frequency: int = 10,
+        start: int | None = None,
+        grafting: str | None = "adam",
+        graft_beta2: float = 0.99,
+        graft_eps: float = 1e-8,
+        eps: float = 1e-12,
+        relative_eps: float = 1e-6,
+        beta3: float | None = None,
+        weight_decay: float = 0.0,
+        decay: str = "decoupled",
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        nesterov: bool = False,
+        bias_correction: bool = True,
+        block_limit: int = 1024,
+        min_axes: int = 2,
+        even: bool = True,
+        budget: int | str | None = None,
+        ratio: float | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        given = locals()
+        defaults = {name: given[name] for name in ("betas", *Settings._fields) if name in given}
+        super().__init__(params, defaults)
+        self._blocking: dict[str, Any] = {"limit": block_limit, "min_axes": min_axes, "even": even}
+        self._room = None if budget is None else size("budget", budget)
+        self._exchange = Exchange(group, ratio)
+        is_double = any(p.dtype == torch.float64 for g in self.param_groups for p in g["params"])
+        self._dtype = torch.float64 if is_double else torch.float32
+        self._batches: list[Batch] = []
+        self.placement = self._place(range(len(self.param_groups)))
+
+    @property
+    def bytes_sent(self) -> int:
+        """This rank's updates in the last step, which each other rank gets."""
+        return self._exchange.bytes_sent
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Places the new group's blocks in what is left of the budget. Call it on every rank."""
+        super().add_param_group(param_group)
+        try:
+            Settings.of(param_group)
+            param_group["step"] = 0
+            if hasattr(self, "placement"):
+                self._place([len(self.param_groups) - 1])
+        except Error:
+            self.param_groups.pop()
+            raise
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step. A parameter with no gradient is left out.
+
+        Raises:
+            NonFinite: On every rank, if a gradient is not finite. Nothing has changed.
+        """
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        with torch.no_grad(), torch.autocast(self._parameters()[0].device.type, enabled=False):
+            self._step([Settings.of(group) for group in self.param_groups])
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """Gives the state of this rank's blocks."""
+        return labelled("Shampoo", **super().state_dict(), block_limit=self.placement.limit)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Takes this rank's state, or a list of all ranks' states from a run of any size.
+
+        If it raises, nothing has changed.
+        """
+        shards = list(state_dict) if isinstance(state_dict, Sequence) else [state_dict]
+        for shard in shards or [None]:
+            check_label("Shampoo", shard)
+        groups = shards[0]["param_groups"]
+        if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
+            raise Error("the saved parameter groups are of other sizes than this optimizer's")
+        if any(shard["param_groups"] != groups for shard in shards):
+            raise Error("these states are not all from one step of one run")
+
+        copies = []
+        for index, parameter in enumerate(self._parameters()):
+            saved = {k: v for shard in shards for k, v in shard["state"].get(index, {}).items()}
+            for key, own in self.state.get(parameter, {}).items():
+                if key not in saved:
+                    raise Error(
+                        f"the saved state lacks the block {key} in parameter {index}; give a list of "
+                        f"every rank's state, and block_limit={shards[0]['block_limit']}"
+                    )
+                arrays = _with_residual_as(own, saved[key])
+                copies += [(own[n], t) for n, t in check_tensors(key, {key: arrays}, own).items()]
+        for own, tensor in copies:
+            own.copy_(tensor)
+        for own_group, saved_group in zip(self.param_groups, groups, strict=True):
+            own_group.update(saved_group, params=own_group["params"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("_batches", "_blocking", "_room", "_exchange", "_dtype", "placement")
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _arrays(self, settings: Settings) -> list[str]:
+        return settings.arrays + ["residual"] * (self._exchange.ratio is not None)
+
+    def _place(self, groups: Sequence[int]) -> placement.Placement:
+        members = [(i, parameter) for i in groups for parameter in self.param_groups[i]["params"]]
+        for index, parameter in enumerate(parameters := self._parameters()):
+            if not parameter.is_floating_point() or parameter.device != parameters[0].device:
+                raise Unsupported(
+                    f"parameter {index} must be a real float, on the first one's device"
+                )
+        arrays = {i: self._arrays(Settings.of(self.param_groups[i])) for i in groups}
+        found = placement.place(
+            [parameter.shape for _, parameter in members],
+            self._exchange.ranks,
+            budget=self._room,
+            copies=[len(arrays[i]) for i, _ in members],
+            dtype=self._dtype,
+            **self._blocking,
+        )
+        self._exchange.check_same("their parameters or blocks", (found, self._exchange.ratio))
+        self._room = None if self._room is None else self._room - found.largest.state
+
+        tiles = defaultdict(list)
+        for block in found.blocks:
+            i, parameter = members[block.parameter]
+            tiles[block.owner, i, block.shape].append(
+                Tile(parameter, found.merged[block.parameter], block)
+            )
+        for (owner, i, _), own in tiles.items():
+            self._batches.append(batch := Batch(i, own, self._dtype))
+            if owner == self._exchange.rank:
+                self._allocate(batch, arrays[i])
+        return found
+
+    def _allocate(self, batch: Batch, arrays: list[str]) -> None:
+        """`state` has views of the batches, by parameter and block."""
+        if batch.allocate(arrays):
+            for place, tile in enumerate(batch.tiles):
+                self.state[tile.parameter][tile.key] = {n: t[place] for n, t in batch.state.items()}
+
+    def _step(self, settings: list[Settings]) -> None:
+        if any(p.grad is not None and p.grad.is_sparse for p in self._parameters()):
+            raise Unsupported("Shampoo takes no sparse gradients; give embeddings sparse=False")
+        # Both give the tensor itself, unless it is in another layout such as channels-last.
+        weights_of = cache(lambda parameter: parameter.contiguous())
+        gradient_of = cache(lambda parameter: parameter.grad.contiguous())
+        batches = [batch for batch in self._batches if batch.active()]
+        own = {b: b.gather(gradient_of) for b in batches if b.owner == self._exchange.rank}
+        self._check_gradients(own)
+
+        for group in self.param_groups:
+            group["step"] += 1
+        for batch, gradient in own.items():
+            self._allocate(batch, self._arrays(settings[batch.group]))
+            step = self.param_groups[batch.group]["step"]
+            own[batch] = batch.step(gradient, weights_of, settings[batch.group], step)
+        for batch, updates in self._exchange.spread(batches, own):
+            for place, update in zip(batch.active(), updates, strict=True):
+                tile = batch.tiles[place]
+                tile.of(weights_of(tile.parameter)).add_(update)
+        for parameter in self._parameters():
+            if parameter.grad is not None and not parameter.is_contiguous():
+                parameter.copy_(weights_of(parameter))
+
+    def _check_gradients(self, own: dict[Batch, torch.Tensor]) -> None:
+        """Each rank looks at its own blocks, and tells the others."""
+        parameters = self._parameters()
+        norms = [gradient.flatten(1).norm(dim=1) for gradient in own.values()]
+        tiles = (batch.tiles[place] for batch in own for place in batch.active())
+        are_sound = (torch.cat(norms) <= _LARGEST_NORM).tolist() if own else []
+        bad = {tile.parameter for tile, sound in zip(tiles, are_sound, strict=True) if not sound}
+        first = next((i for i, p in enumerate(parameters) if p in bad), len(parameters))
+        present = zlib.crc32(bytes(parameter.grad is None for parameter in parameters))
+        reports = [r.split() for r in self._exchange.gather(f"{first} {present}".encode())]
+        if len({report[1] for report in reports}) > 1:
+            raise Error("the ranks differ in which parameters have a gradient")
+        if (first := min(int(report[0]) for report in reports)) < len(parameters):
+            names = [n for g in self.param_groups for n in g.get("param_names", ())]
+            raise NonFinite(
+                f"the gradient of parameter {names[first] if names else first!r} holds a NaN or an "
+                f"infinity, or is longer than {_LARGEST_NORM:.0e}; this step has not been taken"
+            )
+
+
+def _with_residual_as(own: Mapping[str, torch.Tensor], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Lets a run go on with packets or without, whichever it had."""
+    arrays = {name: tensor for name, tensor in saved.items() if name != "residual"}
+    if "residual" in own:
+        arrays["residual"] = saved.get("residual", torch.zeros_like(own["residual"]))
+    return arrays

@@ -1,0 +1,137 @@
+"""Shampoo with its state shared out among real gloo ranks."""
+
+import pytest
+import torch
+from torch import nn
+
+import shoestring
+from ranks import error, flat, run
+from shoestring.torch import Shampoo
+
+MANY_BLOCKS = [(70, 50), (33,), (), (8, 5, 3, 3), (70, 50)]
+FEW_BLOCKS = [(9, 7), (5,)]
+
+
+class Trainer:
+    """Every rank has the same gradients, as under DDP."""
+
+    def __init__(self, shapes=MANY_BLOCKS, **settings):
+        self.weights = [nn.Parameter(torch.ones(shape)) for shape in shapes]
+        settings = {"frequency": 2, "block_limit": 24, "weight_decay": 0.1, **settings}
+        self.optimizer = Shampoo(self.weights, 0.01, **settings)
+
+    def set_gradients(self, step):
+        generator = torch.Generator().manual_seed(step)
+        for weight in self.weights:
+            weight.grad = weight.detach() + torch.randn(weight.shape, generator=generator)
+        if step % 3 == 1:
+            self.weights[0].grad = None
+
+    def train(self, steps):
+        for step in steps:
+            self.set_gradients(step)
+            self.optimizer.step()
+        return flat(self.weights)
+
+
+def train_each_way(_rank):
+    return [
+        Trainer(shapes, method=method, momentum=0.5).train(range(7))
+        for shapes in (MANY_BLOCKS, FEW_BLOCKS)
+        for method in ("shampoo", "soap_eigh", "soap_qr")
+    ]
+
+
+def test_1_2_and_5_ranks_give_identical_weights():
+    (alone,) = run(1, train_each_way)
+    for found in run(2, train_each_way) + run(5, train_each_way):
+        torch.testing.assert_close(found, alone, rtol=0, atol=0)
+
+
+def train_with_packets(_rank):
+    plain, packed = Trainer(), Trainer(ratio=16)
+    weights = [trainer.train(range(30)) for trainer in (plain, packed)]
+    assert 0 < 16 * packed.optimizer.bytes_sent <= plain.optimizer.bytes_sent
+    return weights
+
+
+def test_replicas_stay_identical_with_packets_and_follow_the_exact_run():
+    (plain, packed), *others = run(3, train_with_packets)
+    assert all(torch.equal(packed, other) for _, other in others)
+    assert 0 < error(packed - 1, plain - 1) < 0.1
+
+
+def hold_state(rank, settings):
+    trainer = Trainer(**{"block_limit": 1024, **settings})
+    trainer.train(range(3))
+    optimizer = trainer.optimizer
+    tensors = [
+        t for own in optimizer.state.values() for block in own.values() for t in block.values()
+    ]
+    storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+    assert sum(storages.values()) == optimizer.placement.loads[rank].state
+    return sum(storages.values()), optimizer.placement.limit
+
+
+@pytest.mark.parametrize(
+    ("settings", "budget"),
+    [({}, 70_000), ({"method": "soap_qr", "momentum": 0.9, "ratio": 8}, 100_000)],
+)
+def test_each_rank_holds_what_was_predicted_within_the_budget(settings, budget):
+    for held, limit in run(3, hold_state, {**settings, "budget": budget}):
+        assert budget / 2 < held <= budget
+        assert limit < 70
+
+
+def train_and_save(_rank):
+    trainer = Trainer(method="soap_eigh")
+    trainer.train(range(3))
+    return [weight.detach() for weight in trainer.weights], trainer.optimizer.state_dict()
+
+
+def load_and_train(_rank, saved):
+    trainer = Trainer(method="soap_eigh")
+    with pytest.raises(shoestring.Error, match="every rank's state"):
+        trainer.optimizer.load_state_dict({**saved[0][1], "state": {}})
+    trainer.optimizer.load_state_dict([state for _, state in saved])
+    for weight, values in zip(trainer.weights, saved[0][0], strict=True):
+        weight.detach().copy_(values)
+    return trainer.train(range(3, 7)), Trainer(method="soap_eigh").train(range(7))
+
+
+def test_a_state_loads_at_another_world_size():
+    for resumed, unbroken in run(3, load_and_train, run(2, train_and_save)):
+        assert torch.equal(resumed, unbroken)
+
+
+def meet_bad_gradients(rank):
+    clean, spoiled = Trainer(), Trainer()
+    spoiled.train(range(2))
+    for value in (torch.nan, torch.inf, 1e30):
+        spoiled.set_gradients(2)
+        spoiled.weights[3].grad[0, 0, 0, 0] = value
+        with pytest.raises(shoestring.NonFinite, match="parameter 3"):
+            spoiled.optimizer.step()
+    spoiled.weights[3].grad = torch.ones_like(spoiled.weights[3]) if rank else None
+    with pytest.raises(shoestring.Error, match="differ in which parameters"):
+        spoiled.optimizer.step()
+    return torch.equal(spoiled.train(range(2, 5)), clean.train(range(5)))
+
+
+def test_a_bad_gradient_raises_on_every_rank_and_changes_nothing():
+    assert run(3, meet_bad_gradients) == [True] * 3
+
+
+def fail_to_solve(rank):
+    def failing(_):
+        raise torch.linalg.LinAlgError
+
+    if rank == 1:
+        torch.linalg.eigh = failing
+    return Trainer().train(range(5))
+
+
+def test_ranks_agree_though_one_cannot_solve():
+    first, second = run(2, fail_to_solve)
+    assert first.isfinite().all()
+    assert torch.equal(first, second)

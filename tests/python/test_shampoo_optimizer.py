@@ -1,0 +1,184 @@
+"""Shampoo in one process, and the faults of the original that it must not have."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import shoestring
+from shoestring.torch import Shampoo
+
+METHODS = ["shampoo", "soap_eigh", "soap_qr"]
+CUDA = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+)
+
+
+def make_model():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(32, 20), nn.Linear(20, 20)
+    return nn.Sequential(*layers)
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        inputs = torch.randn(32, 3, 4, 4, generator=torch.Generator().manual_seed(step))
+        inputs = inputs.to(model[0].weight)
+        optimizer.zero_grad()
+        loss = (model(inputs) - inputs.flatten(1)[:, :20]).square().mean()
+        loss.backward()
+        optimizer.step()
+    return float(loss.detach())
+
+
+def assert_same(found, wanted):
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_it_learns_and_a_resumed_run_equals_an_unbroken_one(method, dtype, device):
+    def start():
+        model = make_model().to(device, dtype)
+        settings = {"method": method, "frequency": 3, "block_limit": 16, "ratio": 8}
+        return model, Shampoo(model.parameters(), 0.02, **settings)
+
+    (model, optimizer), (resumed, fresh) = start(), start()
+    first = train(model, optimizer, range(4))
+    torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
+    for part, state in zip((resumed, fresh), torch.load(io.BytesIO(file.getvalue())), strict=True):
+        part.load_state_dict(state)
+    twin = copy.deepcopy((model, optimizer))
+    losses = {train(*run, range(4, 60)) for run in [(model, optimizer), (resumed, fresh), twin]}
+    assert max(losses) < 0.5 * first
+    assert device == "cuda" or len(losses) == 1
+
+
+def test_channels_last_weights_take_the_same_steps():
+    plain, strided = make_model(), make_model().to(memory_format=torch.channels_last)
+    optimizers = [Shampoo(model.parameters(), frequency=1) for model in (plain, strided)]
+    for _ in range(3):
+        for own, other in zip(plain.parameters(), strided.parameters(), strict=True):
+            own.grad = torch.randn_like(own)
+            other.grad = torch.empty_like(other).copy_(own.grad)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert not strided[0].weight.is_contiguous()
+    assert_same(strided.state_dict(), plain.state_dict())
+
+
+def steps_of(gradients, weight=None, **settings):
+    weight = nn.Parameter(torch.zeros_like(gradients[0]) if weight is None else weight)
+    optimizer, weights = Shampoo([weight], **settings), []
+    for gradient in gradients:
+        weight.grad = gradient.clone()
+        optimizer.step()
+        assert torch.equal(weight.grad, gradient)
+        weights.append(weight.detach().clone())
+    return torch.stack(weights)
+
+
+def test_the_mean_is_not_scaled_by_the_rate():
+    found = steps_of([torch.ones(())] * 2, lr=0.5, grafting="sgd", bias_correction=False)
+    assert found.tolist() == pytest.approx([-0.05, -0.145])
+
+
+@pytest.mark.parametrize("settings", [{"decay": "l2"}, {"grafting": "sgd", "betas": (0, 1)}])
+def test_gradients_are_not_written_to(settings):
+    assert (steps_of([torch.ones(3)] * 2, torch.ones(3), weight_decay=0.1, **settings) < 1).all()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_stale_root_of_a_deficient_factor_does_not_blow_up(method):
+    gradients = list(torch.randn(8, 50, generator=torch.Generator().manual_seed(0)))
+    assert steps_of(gradients, lr=0.01, frequency=2, method=method).abs().max() < 0.3
+
+
+def test_the_relative_floor_bounds_the_gain_without_grafting():
+    gradients = list(torch.eye(3, dtype=torch.float64))
+    settings = {"lr": 1, "frequency": 2, "grafting": None, "betas": (0, 1)}
+    assert steps_of(gradients, relative_eps=0, **settings).min() < -1e5
+    assert steps_of(gradients, relative_eps=1e-2, **settings).min() == pytest.approx(-10)
+
+
+def test_float64_weights_get_float64_scalars():
+    found = steps_of([torch.ones((), dtype=torch.float64)], lr=0.1, grafting="sgd")
+    assert found.item() == pytest.approx(-0.1, rel=1e-15)
+
+
+def test_a_block_with_no_gradient_is_left_alone_even_within_a_batch():
+    weights = [nn.Parameter(torch.ones(4, 4)) for _ in range(2)] + [nn.Parameter(torch.ones(0, 3))]
+    optimizer = Shampoo(weights, 0.1, frequency=1, weight_decay=0.1)
+    gradients = list(torch.randn(2, 4, 4, generator=torch.Generator().manual_seed(0)))
+    for weights[1].grad in gradients:
+        optimizer.step()
+    assert torch.equal(weights[0], torch.ones(4, 4))
+    assert not any(state["mean"].any() for state in optimizer.state[weights[0]].values())
+    alone = steps_of(gradients, torch.ones(4, 4), lr=0.1, frequency=1, weight_decay=0.1)
+    assert_same(weights[1].detach(), alone[-1])
+
+
+def test_groups_and_schedulers_set_the_rate():
+    slow, fast, late = (nn.Parameter(torch.zeros(1)) for _ in range(3))
+    optimizer = Shampoo([{"params": [slow]}, {"params": [fast], "lr": 1.0}], 0.1, grafting="sgd")
+    optimizer.add_param_group({"params": [late], "lr": 10.0, "method": "soap_qr"})
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for _ in range(2):
+        optimizer.zero_grad()
+        optimizer.step(lambda: (slow + fast + late).backward())
+        schedule.step()
+    assert [weight.item() for weight in (slow, fast, late)] == pytest.approx([-0.15, -1.5, -15])
+
+
+@pytest.mark.parametrize("fails_in", [(torch.float32,), (torch.float32, torch.float64)])
+def test_a_failed_eigensolve_is_tried_in_float64_and_else_skipped(fails_in, monkeypatch, recwarn):
+    gradients, eigh = list(torch.randn(4, 3, 3)), torch.linalg.eigh
+    wanted = steps_of(gradients, frequency=2)
+
+    def failing(matrices):
+        if matrices.dtype in fails_in:
+            raise torch.linalg.LinAlgError
+        return eigh(matrices)
+
+    monkeypatch.setattr(torch.linalg, "eigh", failing)
+    found = steps_of(gradients, frequency=2)
+    assert found.isfinite().all()
+    assert torch.allclose(found, wanted, atol=1e-5) == (len(fails_in) == 1)
+    assert any("keeps its preconditioner" in str(w.message) for w in recwarn) == (
+        len(fails_in) == 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"graft_beta2": 1}, r"graft_beta2 must be in \[0, 1\)"),
+        ({"lr": -1}, "lr must be"),
+        ({"betas": 0.9}, "pair"),
+        ({"eps": 0}, "eps must be"),
+        ({"frequency": 0}, "frequency"),
+        ({"start": 3}, "at least the frequency"),
+        ({"method": "muon"}, "unknown method"),
+        ({"block_limit": 0}, "limit"),
+        ({"ratio": 0}, "ratio"),
+        ({"budget": "1kB"}, "the least that works"),
+    ],
+)
+def test_bad_settings_are_refused(settings, cause):
+    with pytest.raises(shoestring.Error, match=cause):
+        Shampoo(make_model().parameters(), **settings)
+
+
+def test_a_state_of_other_blocks_is_refused_and_changes_nothing():
+    model = make_model()
+    optimizer, other = (Shampoo(model.parameters(), block_limit=n) for n in (1024, 24))
+    train(model, optimizer, range(2))
+    before = copy.deepcopy(optimizer.state_dict())
+    with pytest.raises(shoestring.Error, match="block_limit=24"):
+        optimizer.load_state_dict(other.state_dict())
+    with pytest.raises(shoestring.Error, match="not the state dict"):
+        optimizer.load_state_dict(torch.optim.Adam(model.parameters()).state_dict())
+    assert_same(optimizer.state_dict()["state"], before["state"])
