@@ -21,7 +21,7 @@ example-flower: setup $(VENV)/test.installed
 test: setup $(VENV)/test.installed
 	$(VENV)/bin/cmake --build $(BUILD)
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 4
 
 # These hosts' pins clash with each other and with Flower's, so each has an environment of its own.
 test-interop: interop-fl4health interop-hivemind

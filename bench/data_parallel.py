@@ -25,19 +25,19 @@ class Job(NamedTuple):
     method: str
     steps: int
     is_timed: bool = False
-    seed: int = 0
+    outer: tuple[float, float] = (0.7, 0.9)  # DiLoCo's rate and momentum
 
 
-def work(job: Job, device: str = "cpu") -> list[tuple[float, float]]:
+def work(job: Job) -> list[tuple[float, float]]:
     """Trains. A curve is pairs of a step and the held-out loss."""
-    model = transformer.Transformer(seed=job.seed).to(device)
-    trained, after_step = _prepared(model, job.method)
+    model = transformer.Transformer()
+    trained, after_step = _prepared(model, job.method, *job.outer)
     optimizer, schedule = transformer.adamw(model, job.steps)
-    batches, figures = transformer.batches(dist.get_rank(), job.seed), []
+    batches, figures = transformer.batches(dist.get_rank()), []
     for step in range(1, job.steps + 1):
         start, sent = time.perf_counter(), _bytes_sent() if job.is_timed else 0
         optimizer.zero_grad()
-        trained(next(batches).to(device)).backward()
+        trained(next(batches)).backward()
         optimizer.step()
         schedule.step()
         after_step()
@@ -48,12 +48,17 @@ def work(job: Job, device: str = "cpu") -> list[tuple[float, float]]:
     return figures
 
 
-def _prepared(model: Any, method: str) -> tuple[Any, Callable[[], object]]:
+def _prepared(
+    model: Any, method: str, rate: float, momentum: float
+) -> tuple[Any, Callable[[], object]]:
     """Gives the model to call, and what to call after each step."""
     if method == "DiLoCo":
-        return model, _PlainDiLoCo(model).step
+        return model, _PlainDiLoCo(model, rate, momentum).step
     if method == "DiLoCo, 100×":
-        return model, shoestring.torch.DiLoCo(model, LOCAL_STEPS, ratio=100).step
+        diloco = shoestring.torch.DiLoCo(
+            model, LOCAL_STEPS, ratio=100, outer_lr=rate, outer_momentum=momentum
+        )
+        return model, diloco.step
     # With several buckets, torch's PowerSGD can mix up its collectives on gloo.
     ddp = DistributedDataParallel(model, bucket_cap_mb=100 if method == "PowerSGD" else None)
     if method == "fp16 hook":
@@ -62,20 +67,17 @@ def _prepared(model: Any, method: str) -> tuple[Any, Callable[[], object]]:
         state = powerSGD_hook.PowerSGDState(None, 1, start_powerSGD_iter=2)
         ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     elif method != "all-reduce":
-        effort: Any = "fast" if "fast" in method else "best"
-        shoestring.torch.compress_gradients(
-            ddp, ratio=100, sharded="sharded" in method, effort=effort
-        )
+        shoestring.torch.compress_gradients(ddp, ratio=100)
     return ddp, lambda: None
 
 
 class _PlainDiLoCo:
     """The paper's method, from torch's own parts."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, rate: float, momentum: float) -> None:
         self._steps, self._parameters = 0, list(model.parameters())
         self._anchors = [parameter.detach().clone() for parameter in self._parameters]
-        self._outer = torch.optim.SGD(self._anchors, 0.7, 0.9, nesterov=True)
+        self._outer = torch.optim.SGD(self._anchors, rate, momentum, nesterov=True)
 
     def step(self) -> None:
         """As `DiLoCo.step`."""

@@ -1,6 +1,7 @@
 """How far replicas drift apart when hivemind's averagers exchange their gradients as packets."""
 
-from typing import Any
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import torch
 from hivemind import compression
@@ -10,22 +11,29 @@ from shoestring.hivemind import BudgetedCompression
 from swarm import average, swarm
 from tables import print_table
 
-_PEERS, _STEPS, _RATIOS = 3, 150, (4, 8, 16, 32, 100)
+_PEERS, _STEPS, _RATIOS = 3, 150, (4, 8, 16, 32)
 
 
 def report() -> None:
     """Prints the loss and the drift at each ratio, beside two of hivemind's own codecs."""
-    codecs = {
-        "NONE": compression.NoCompression(),
-        "UNIFORM_8BIT": compression.Uniform8BitQuantization(),
-        **{f"packets at {ratio}×": BudgetedCompression(ratio) for ratio in _RATIOS},
+
+    def row(name: str, codec: str | int) -> list[str]:
+        # hivemind does not always start again in a process in which it has been shut down.
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            return [name, *pool.submit(_train, codec).result()]
+
+    codecs: dict[str, str | int] = {
+        "NONE": "NoCompression",
+        "UNIFORM_8BIT": "Uniform8BitQuantization",
     }
-    rows = ([name, *_train(codec)] for name, codec in codecs.items())
+    codecs |= {f"packets at {ratio}×": ratio for ratio in _RATIOS}
+    rows = (row(*pair) for pair in codecs.items())
     print_table(["Codec", "Worst peer's loss", "Drift"], rows)
 
 
-def _train(codec: Any) -> list[str]:
+def _train(kind: str | int) -> list[str]:
     """Drift is the farthest peer's distance from the mean, over the way that the mean has come."""
+    codec = BudgetedCompression(kind) if isinstance(kind, int) else getattr(compression, kind)()
     models = [transformer.Transformer(width=128, depth=2) for _ in range(_PEERS)]
     start = _flat(models[0])
     optimizers = [transformer.adamw(model, _STEPS) for model in models]

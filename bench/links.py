@@ -22,6 +22,7 @@ _STEPS = 600
 _PLAIN, _OURS = "all-reduce", "shoestring, 100×"
 _METHODS = (_PLAIN, "fp16 hook", "PowerSGD", _OURS)
 _MBITS = (10, 100, 1000)
+_OUTER = ((1.0, 0.5), (0.7, 0.9))  # DiLoCo's: one for a run this short, and the paper's
 _WARM_UP = 2  # steps: DDP rebuilds its buckets, and PowerSGD starts
 
 Pairs = list[list[float]]
@@ -63,12 +64,13 @@ def report_diloco() -> None:
     """Prints DiLoCo's final loss with and without packets."""
     if not _can_make_links():
         return
-    names = "DiLoCo", "DiLoCo, 100×"
-    losses = [curve[-1][1] for curve in _run([Job(name, _STEPS) for name in names])]
-    rows = (
-        [n, f"{x:.3f}", f"{x / losses[0] - 1:+.1%}"] for n, x in zip(names, losses, strict=True)
-    )
-    print_table(["Method", "Final loss", "Change"], rows)
+
+    def row(outer: tuple[float, float]) -> list[str]:
+        jobs = [Job(name, _STEPS, outer=outer) for name in ("DiLoCo", "DiLoCo, 100×")]
+        whole, packed = (curve[-1][1] for curve in _run(jobs))
+        return [*map(str, outer), f"{whole:.3f}", f"{packed:.3f}", f"{packed / whole - 1:+.1%}"]
+
+    print_table(["Outer rate", "Momentum", "Final loss", "At 100×", "Change"], map(row, _OUTER))
 
 
 def _can_make_links() -> bool:

@@ -27,7 +27,7 @@ def report() -> None:
     losses = {name: [_train(name, rate, steps) for rate in _RATES] for name, steps in runs}
     rows = ([name, str(steps), *(f"{loss:.3f}" for loss in losses[name])] for name, steps in runs)
     print_table(["Final loss", "Steps", *(f"at {rate:g}" for rate in _RATES)], rows)
-    report_packets({name: _RATES[int(np.argmin(losses[name]))] for name in _METHODS})
+    report_packets({"shampoo": _RATES[int(np.argmin(losses["shampoo"]))]})
     report_speed()
 
 

@@ -17,9 +17,9 @@ _PEAK_RATE = 1e-3
 class Transformer(nn.Module):
     """Gives the mean loss on a batch of windows. It is seeded, so all ranks make the same one."""
 
-    def __init__(self, width: int = 256, depth: int = 4, seed: int = 0) -> None:
+    def __init__(self, width: int = 256, depth: int = 4) -> None:
         super().__init__()
-        torch.manual_seed(seed)
+        torch.manual_seed(0)
         self.tokens, self.places = nn.Embedding(256, width), nn.Embedding(CONTEXT, width)
         for embedding in (self.tokens, self.places):
             nn.init.normal_(embedding.weight, std=0.1)
@@ -33,7 +33,7 @@ class Transformer(nn.Module):
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
         """In nats for each byte."""
-        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, windows.device)
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
         hidden = self.tokens(windows[:, :-1]) + self.places.weight
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
@@ -43,7 +43,7 @@ class Transformer(nn.Module):
     def held_out_loss(self) -> float:
         """On 128 windows that no rank trains on."""
         with torch.no_grad():
-            return float(self(_windows()[:128].to(self.tokens.weight.device)))
+            return float(self(_windows()[:128]))
 
 
 def adamw(model: nn.Module, steps: int) -> tuple[torch.optim.Optimizer, LambdaLR]:
@@ -61,9 +61,9 @@ def schedule(optimizer: torch.optim.Optimizer, steps: int) -> LambdaLR:
     return LambdaLR(optimizer, share)
 
 
-def batches(rank: int, seed: int = 0) -> Iterator[torch.Tensor]:
+def batches(rank: int) -> Iterator[torch.Tensor]:
     """Draws one rank's batches without end."""
-    windows, generator = _windows()[128:], torch.Generator().manual_seed(1000 * seed + rank)
+    windows, generator = _windows()[128:], torch.Generator().manual_seed(rank)
     while True:
         yield windows[torch.randint(len(windows), (BATCH,), generator=generator)]
 

@@ -24,6 +24,7 @@ def code_in(page):
         "docs/replicas.md",
         "docs/flower.md",
         "docs/recompute.md",
+        "docs/shampoo.md",
     ],
 )
 def test_examples_run(page):

@@ -13,6 +13,7 @@
 #include "kernels/convert.h"
 #include "kernels/difference.h"
 #include "kernels/members.h"
+#include "kernels/min_plus.h"
 #include "kernels/product.h"
 #include "kernels/quantize.h"
 #include "kernels/rans.h"
@@ -361,6 +362,25 @@ TEST(Twins, Rans) {
       EXPECT_EQ(decode(rans_decode), symbols);
     });
   }
+}
+
+TEST(Twins, MinPlus) {
+  Random random(6);
+  std::vector<Lanes> left(9);
+  std::vector<LaneGroup> right(left.size() + 1);
+  const auto fill = [&](Lanes& lanes) {
+    std::ranges::copy(normal_floats(lanes.size(), random), lanes.begin());
+    lanes.at(random() % lanes.size()) = INFINITY;
+  };
+  std::ranges::for_each(left, fill);
+  for (LaneGroup& group : right) std::ranges::for_each(group, fill);
+  LaneGroup wanted = right.back();
+  scalar::min_plus(left.data(), right.data(), left.size(), wanted);
+  on_every_target([&] {
+    LaneGroup found = right.back();
+    min_plus(left.data(), right.data(), left.size(), found);
+    EXPECT_EQ(found, wanted);
+  });
 }
 
 }  // namespace

@@ -13,8 +13,11 @@ from deployment import free_port
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
-@pytest.mark.parametrize(("name", "steps"), [("ddp.py", 20), ("diloco.py", 110)])
-def test_an_example_learns(name, steps):
+@pytest.mark.parametrize(
+    ("name", "steps", "ratio"),
+    [("ddp.py", 20, 100), ("diloco.py", 110, 100), ("sharded_shampoo.py", 20, 16)],
+)
+def test_an_example_learns(name, steps, ratio):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     done = subprocess.run(
@@ -27,4 +30,4 @@ def test_an_example_learns(name, steps):
     assert done.returncode == 0, done.stderr
     accuracy, sent = re.search(r"Accuracy ([\d.]+)%, with ([\d,]+) bytes", done.stdout).groups()
     assert float(accuracy) > 55
-    assert int(sent.replace(",", "")) <= 26_788
+    assert int(sent.replace(",", "")) <= 2_678_824 / ratio

@@ -112,9 +112,10 @@ def _along_axes(stack: torch.Tensor, matrices: list[torch.Tensor]) -> torch.Tens
 def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """As `bmm`, with bits that do not depend on the stack, and so on the number of ranks.
 
-    On a CPU, thin products round by their size and by how each matrix is aligned in memory.
+    On a CPU, thin and float64 products round by how each matrix is aligned in memory.
     """
-    if left.is_cpu and min(*left.shape[1:], right.shape[2]) < _THIN:
+    is_thin = min(*left.shape[1:], right.shape[2]) < _THIN
+    if left.is_cpu and (is_thin or left.dtype == torch.float64):
         return torch.stack([a.clone() @ b.clone() for a, b in zip(left, right, strict=True)])
     return torch.bmm(left, right)
 
