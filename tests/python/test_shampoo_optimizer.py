@@ -182,3 +182,76 @@ def test_a_state_of_other_blocks_is_refused_and_changes_nothing():
     with pytest.raises(shoestring.Error, match="not the state dict"):
         optimizer.load_state_dict(torch.optim.Adam(model.parameters()).state_dict())
     assert_same(optimizer.state_dict()["state"], before["state"])
+    with pytest.raises(shoestring.Error, match="not the state dict"):
+        optimizer.load_state_dict([])
+
+
+def test_frozen_parameters_hold_no_state_until_they_thaw():
+    model = make_model()
+    model[4].requires_grad_(False)
+    codes = nn.Parameter(torch.ones(999, 999, dtype=torch.int8), requires_grad=False)
+    optimizer = Shampoo([*model.parameters(), codes], budget="100kB")
+    train(model, optimizer, range(2))
+    assert len(optimizer.state) == 4
+    saved, before = optimizer.state_dict(), model[4].requires_grad_().weight.clone()
+    train(model, optimizer, range(2))
+    assert len(optimizer.state) == 6
+    assert not torch.equal(model[4].weight, before)
+    with pytest.raises(shoestring.Error, match="parameter 4 is frozen"):
+        optimizer.load_state_dict(saved)
+    Shampoo([*model.parameters(), codes]).load_state_dict(optimizer.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_given_twice_takes_one_step():
+    weight = nn.Parameter(torch.zeros(1))
+    Shampoo([weight, weight], 1).step(weight.backward)
+    assert weight.item() == pytest.approx(-1)
+
+
+def test_a_scheduler_cannot_outgrow_the_budget():
+    model = make_model()
+    free, bound = (Shampoo(model.parameters(), budget=budget) for budget in (None, "1MB"))
+    free.param_groups[0]["momentum"] = bound.param_groups[0]["momentum"] = 0.9
+    train(model, free, range(1))
+    with pytest.raises(shoestring.Error, match="'momentum', which the budget"):
+        bound.step()
+
+
+def test_a_group_that_runs_out_of_memory_or_budget_is_not_added(monkeypatch):
+    def failing(*_):
+        raise torch.OutOfMemoryError
+
+    optimizer = Shampoo((model := make_model()).parameters(), budget="70kB")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "zeros_like", failing)
+        with pytest.raises(torch.OutOfMemoryError):
+            optimizer.add_param_group({"params": nn.Parameter(torch.ones(30, 30))})
+    optimizer.add_param_group({"params": nn.Parameter(torch.ones(30, 30))})
+    with pytest.raises(shoestring.BudgetTooSmall) as refusal:
+        optimizer.add_param_group({"params": nn.Parameter(torch.ones(30))})
+    assert refusal.value.minimum == optimizer.placement.largest.state + 21_600 + 7_440
+    train(model, optimizer, range(1))
+    assert len(optimizer.param_groups) == 2
+
+
+def test_loading_runs_its_hooks():
+    optimizer, seen = Shampoo(make_model().parameters()), []
+    groups = [{**optimizer.state_dict()["param_groups"][0], "lr": 5}]
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: state | {"param_groups": groups})
+    optimizer.register_load_state_dict_post_hook(lambda own: seen.append(own.param_groups[0]["lr"]))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == [5]
+
+
+def test_a_step_with_no_gradients_sends_nothing():
+    optimizer = Shampoo((model := make_model()).parameters(), ratio=4)
+    train(model, optimizer, range(1))
+    optimizer.zero_grad()
+    optimizer.step()
+    assert optimizer.bytes_sent == 0
+
+
+def test_groups_with_no_parameters_are_refused():
+    with pytest.raises(shoestring.Error, match="all empty"):
+        Shampoo([{"params": []}])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import shoestring
@@ -134,4 +135,25 @@ def fail_to_solve(rank):
 def test_ranks_agree_though_one_cannot_solve():
     first, second = run(2, fail_to_solve)
     assert first.isfinite().all()
+    assert torch.equal(first, second)
+
+
+def thaw_in_a_subgroup(rank):
+    group = dist.new_group([1, 2])
+    if rank == 0:
+        return None
+    weights = [nn.Parameter(torch.ones(9, 7), requires_grad=not i) for i in range(2)]
+    optimizer = Shampoo(weights, block_limit=4, group=group)
+    weights[1].grad = torch.ones(9, 7) if rank == 1 else None
+    with pytest.raises(shoestring.Error, match="differ in which parameters"):
+        optimizer.step()
+    for weight in weights:
+        weight.grad = torch.ones(9, 7)
+    optimizer.step()
+    return flat(weights)
+
+
+def test_the_ranks_of_a_subgroup_place_a_thawed_parameter_together():
+    _, first, second = run(3, thaw_in_a_subgroup)
+    assert (first < 1).all()
     assert torch.equal(first, second)

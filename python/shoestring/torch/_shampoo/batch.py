@@ -1,5 +1,6 @@
 """Blocks that have one owner, one parameter group and one shape, and so are stepped together."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -50,6 +51,10 @@ class Batch:
     def active(self) -> list[int]:
         """Gives the places of the blocks that have a gradient."""
         return [place for place, tile in enumerate(self.tiles) if tile.parameter.grad is not None]
+
+    def active_values(self) -> int:
+        """Gives the number of values in those blocks."""
+        return len(self.active()) * math.prod(self.shape)
 
     def gather(self, source: Callable[[Any], torch.Tensor]) -> torch.Tensor:
         """Copies the active blocks of what `source` gives for each parameter."""

@@ -1,6 +1,5 @@
 """Bringing each owner's updates to every rank, at their true length."""
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -43,6 +42,7 @@ class Exchange:
         self, batches: Sequence[Batch], own: dict[Batch, torch.Tensor]
     ) -> Iterator[tuple[Batch, torch.Tensor]]:
         """Gives each batch's update as it has travelled, on its owner too."""
+        self.bytes_sent = 0
         if self.ratio is not None:
             packets = self.gather(self._pack(own, self.ratio))
         for rank in range(self.ranks):
@@ -61,7 +61,7 @@ class Exchange:
         owner = batches[0].owner
         if self.ranks == 1:
             return [own[batch] for batch in batches]
-        sizes = [len(batch.active()) * math.prod(batch.shape) for batch in batches]
+        sizes = [batch.active_values() for batch in batches]
         if owner == self.rank:
             segment = torch.cat([own.pop(batch).flatten() for batch in batches])
             self.bytes_sent = segment.nbytes
@@ -93,8 +93,10 @@ def _unpack(
     packet: bytes, batches: list[Batch], own: dict[Batch, torch.Tensor]
 ) -> list[torch.Tensor]:
     """Keeps what the packet lacks, if it is this rank's."""
+    nbytes = sum(map(Batch.active_values, batches)) * batches[0].dtype.itemsize
+    unpacked = shoestring.unpack(packet, framework="torch", max_decoded_bytes=nbytes)
     updates = []
-    for batch, rows in zip(batches, shoestring.unpack(packet, framework="torch"), strict=True):
+    for batch, rows in zip(batches, unpacked, strict=True):
         updates.append(update := rows.view(-1, *batch.shape).to(batch.tiles[0].parameter.device))
         if batch in own:
             batch.state["residual"][batch.active()] = own[batch] - update

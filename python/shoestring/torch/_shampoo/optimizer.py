@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shoestring import Error, NonFinite, Unsupported, placement
+from shoestring import BudgetTooSmall, Error, NonFinite, Unsupported, placement
 from shoestring._arguments import size
 from shoestring.torch._saved import check_label, check_tensors, labelled
 from shoestring.torch._shampoo.batch import Batch, Tile
@@ -51,7 +51,8 @@ class Shampoo(torch.optim.Optimizer):
         group: The ranks that share the work. The default is all, once they are initialised.
 
     Attributes:
-        placement: The `shoestring.placement.Placement` of the groups that it was made with.
+        placement: The `shoestring.placement.Placement` of the groups that it was made with,
+            without their frozen parameters.
     """
 
     def __init__(
@@ -86,12 +87,17 @@ class Shampoo(torch.optim.Optimizer):
         defaults = {name: given[name] for name in ("betas", *Settings._fields) if name in given}
         super().__init__(params, defaults)
         self._blocking: dict[str, Any] = {"limit": block_limit, "min_axes": min_axes, "even": even}
-        self._room = None if budget is None else size("budget", budget)
+        self._budget, self._held = None if budget is None else size("budget", budget), 0
         self._exchange = Exchange(group, ratio)
-        is_double = any(p.dtype == torch.float64 for g in self.param_groups for p in g["params"])
+        if not self._parameters():
+            raise Error("the parameter groups are all empty")
+        is_double = any(parameter.dtype == torch.float64 for parameter in self._parameters())
         self._dtype = torch.float64 if is_double else torch.float32
         self._batches: list[Batch] = []
-        self.placement = self._place(range(len(self.param_groups)))
+        self._placed: dict[torch.Tensor, list[str]] = {}  # with the arrays that each has room for
+        trained = [parameter for parameter in self._parameters() if not _is_frozen(parameter)]
+        self.placement = self._place(trained, self._budget)
+        self._blocking["limit"] = self.placement.limit  # so that one limit describes a saved state
 
     @property
     def bytes_sent(self) -> int:
@@ -105,8 +111,8 @@ class Shampoo(torch.optim.Optimizer):
             Settings.of(param_group)
             param_group["step"] = 0
             if hasattr(self, "placement"):
-                self._place([len(self.param_groups) - 1])
-        except Error:
+                self._place([p for p in param_group["params"] if not _is_frozen(p)])
+        except BaseException:
             self.param_groups.pop()
             raise
 
@@ -124,21 +130,41 @@ class Shampoo(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Gives the state of this rank's blocks."""
-        return labelled("Shampoo", **super().state_dict(), block_limit=self.placement.limit)
+        own = {"block_limit": self.placement.limit, "frozen": self._frozen()}
+        return labelled("Shampoo", **super().state_dict(), **own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Takes this rank's state, or a list of all ranks' states from a run of any size.
 
         If it raises, nothing has changed.
         """
-        shards = list(state_dict) if isinstance(state_dict, Sequence) else [state_dict]
-        for shard in shards or [None]:
-            check_label("Shampoo", shard)
+        shards = state_dict if isinstance(state_dict, Sequence) and state_dict else [state_dict]
+        self._load([self._prepared(shard) for shard in shards])
+        for hook in self._optimizer_load_state_dict_post_hooks.values():
+            hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = "_batches _blocking _budget _held _exchange _dtype _placed placement"
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in own.split()}}
+
+    def _prepared(self, shard: Any) -> dict[str, Any]:
+        check_label("Shampoo", shard)
+        prepared = dict(shard)
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            prepared = hook(self, prepared) or prepared
+        return prepared
+
+    def _load(self, shards: list[dict[str, Any]]) -> None:
         groups = shards[0]["param_groups"]
         if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
             raise Error("the saved parameter groups are of other sizes than this optimizer's")
         if any(shard["param_groups"] != groups for shard in shards):
             raise Error("these states are not all from one step of one run")
+        if odd := set(shards[0]["frozen"]) ^ set(self._frozen()):
+            raise Error(
+                f"parameter {min(odd)} is frozen in only one of the saved run and this one; "
+                "set requires_grad as it was saved before making the optimizer"
+            )
 
         copies = []
         for index, parameter in enumerate(self._parameters()):
@@ -146,8 +172,8 @@ class Shampoo(torch.optim.Optimizer):
             for key, own in self.state.get(parameter, {}).items():
                 if key not in saved:
                     raise Error(
-                        f"the saved state lacks the block {key} in parameter {index}; give a list of "
-                        f"every rank's state, and block_limit={shards[0]['block_limit']}"
+                        f"the saved state lacks the block {key} in parameter {index}; give a list "
+                        f"of every rank's state, and block_limit={shards[0]['block_limit']}"
                     )
                 arrays = _with_residual_as(own, saved[key])
                 copies += [(own[n], t) for n, t in check_tensors(key, {key: arrays}, own).items()]
@@ -156,56 +182,86 @@ class Shampoo(torch.optim.Optimizer):
         for own_group, saved_group in zip(self.param_groups, groups, strict=True):
             own_group.update(saved_group, params=own_group["params"])
 
-    def __getstate__(self) -> dict[str, Any]:
-        own = ("_batches", "_blocking", "_room", "_exchange", "_dtype", "placement")
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
-
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _frozen(self) -> list[int]:
+        return [
+            i for i, parameter in enumerate(self._parameters()) if parameter not in self._placed
+        ]
 
     def _arrays(self, settings: Settings) -> list[str]:
         return settings.arrays + ["residual"] * (self._exchange.ratio is not None)
 
-    def _place(self, groups: Sequence[int]) -> placement.Placement:
-        members = [(i, parameter) for i in groups for parameter in self.param_groups[i]["params"]]
-        for index, parameter in enumerate(parameters := self._parameters()):
-            if not parameter.is_floating_point() or parameter.device != parameters[0].device:
-                raise Unsupported(
-                    f"parameter {index} must be a real float, on the first one's device"
-                )
-        arrays = {i: self._arrays(Settings.of(self.param_groups[i])) for i in groups}
+    def _place(
+        self, parameters: list[torch.Tensor], budget: int | None = None
+    ) -> placement.Placement:
+        """If it raises, nothing has changed."""
+        group_of = {p: i for i, group in enumerate(self.param_groups) for p in group["params"]}
+        needs = [self._arrays(Settings.of(group)) for group in self.param_groups]
+        arrays = {parameter: needs[group_of[parameter]] for parameter in parameters}
+        parameters, device = list(arrays), self._parameters()[0].device  # tied ones count once
+        for index, parameter in enumerate(self._parameters()):
+            if parameter in arrays and not (
+                parameter.is_floating_point() and parameter.device == device
+            ):
+                raise Unsupported(f"parameter {index} must be a real float, on {device}")
         found = placement.place(
-            [parameter.shape for _, parameter in members],
+            [parameter.shape for parameter in parameters],
             self._exchange.ranks,
-            budget=self._room,
-            copies=[len(arrays[i]) for i, _ in members],
+            budget=budget,
+            copies=[*map(len, arrays.values())],
             dtype=self._dtype,
             **self._blocking,
         )
         self._exchange.check_same("their parameters or blocks", (found, self._exchange.ratio))
-        self._room = None if self._room is None else self._room - found.largest.state
+        held = self._held + found.largest.state
+        if self._budget is not None and held > self._budget:
+            message = f"with the new parameters, the least budget that works is {held} bytes a rank"
+            raise BudgetTooSmall(message, held)
 
         tiles = defaultdict(list)
         for block in found.blocks:
-            i, parameter = members[block.parameter]
-            tiles[block.owner, i, block.shape].append(
-                Tile(parameter, found.merged[block.parameter], block)
-            )
-        for (owner, i, _), own in tiles.items():
-            self._batches.append(batch := Batch(i, own, self._dtype))
-            if owner == self._exchange.rank:
-                self._allocate(batch, arrays[i])
+            tile = Tile(parameters[block.parameter], found.merged[block.parameter], block)
+            tiles[group_of[tile.parameter], block.owner, block.shape].append(tile)
+        batches = [Batch(group, alike, self._dtype) for (group, _, _), alike in tiles.items()]
+        own = [batch for batch in batches if batch.owner == self._exchange.rank]
+        for batch in own:
+            batch.allocate(needs[batch.group])
+
+        for batch in own:
+            self._show(batch)
+        self._batches += batches
+        self._placed |= arrays
+        self._held = held
         return found
 
-    def _allocate(self, batch: Batch, arrays: list[str]) -> None:
+    def _show(self, batch: Batch) -> None:
         """`state` has views of the batches, by parameter and block."""
-        if batch.allocate(arrays):
-            for place, tile in enumerate(batch.tiles):
-                self.state[tile.parameter][tile.key] = {n: t[place] for n, t in batch.state.items()}
+        for place, tile in enumerate(batch.tiles):
+            self.state[tile.parameter][tile.key] = {n: t[place] for n, t in batch.state.items()}
+
+    def _place_thawed(self) -> None:
+        if frozen := self._frozen():
+            parameters = self._parameters()
+            thawed = [i for i in frozen if parameters[i].grad is not None]
+            self._exchange.check_same("which parameters have a gradient", thawed)
+            if thawed:
+                self._place([parameters[i] for i in thawed])
+
+    def _check_room(self, settings: list[Settings]) -> None:
+        for batch in () if self._budget is None else self._batches:
+            if more := {*settings[batch.group].arrays} - {*self._placed[batch.tiles[0].parameter]}:
+                raise Error(
+                    f"the settings of group {batch.group} now need the state {min(more)!r}, which "
+                    "the budget has no room for; make the optimizer with it in use"
+                )
 
     def _step(self, settings: list[Settings]) -> None:
         if any(p.grad is not None and p.grad.is_sparse for p in self._parameters()):
             raise Unsupported("Shampoo takes no sparse gradients; give embeddings sparse=False")
+        self._check_room(settings)
+        self._place_thawed()
         # Both give the tensor itself, unless it is in another layout such as channels-last.
         weights_of = cache(lambda parameter: parameter.contiguous())
         gradient_of = cache(lambda parameter: parameter.grad.contiguous())
@@ -216,7 +272,8 @@ class Shampoo(torch.optim.Optimizer):
         for group in self.param_groups:
             group["step"] += 1
         for batch, gradient in own.items():
-            self._allocate(batch, self._arrays(settings[batch.group]))
+            if batch.allocate(self._arrays(settings[batch.group])):
+                self._show(batch)
             step = self.param_groups[batch.group]["step"]
             own[batch] = batch.step(gradient, weights_of, settings[batch.group], step)
         for batch, updates in self._exchange.spread(batches, own):
@@ -245,6 +302,11 @@ class Shampoo(torch.optim.Optimizer):
                 f"the gradient of parameter {names[first] if names else first!r} holds a NaN or an "
                 f"infinity, or is longer than {_LARGEST_NORM:.0e}; this step has not been taken"
             )
+
+
+def _is_frozen(parameter: torch.Tensor) -> bool:
+    """A plain tensor, such as a master weight, gets its gradients by hand."""
+    return isinstance(parameter, torch.nn.Parameter) and not parameter.requires_grad
 
 
 def _with_residual_as(own: Mapping[str, torch.Tensor], saved: Mapping[str, Any]) -> dict[str, Any]:

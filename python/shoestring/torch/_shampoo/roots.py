@@ -29,9 +29,8 @@ def _attempt(
     factors: torch.Tensor, bases: torch.Tensor, axes: int, settings: Settings
 ) -> torch.Tensor | None:
     with suppress(torch.linalg.LinAlgError):
-        found = _solve(factors.clone(), bases.to(factors, copy=True), axes, settings).to(
-            bases.dtype
-        )
+        found = _solve(factors.clone(), bases.to(factors, copy=True), axes, settings)
+        found = found.to(bases.dtype)
         if found.isfinite().all():
             return found
     return None

@@ -1,7 +1,7 @@
 """A parameter group's settings."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from shoestring import Error
@@ -66,14 +66,15 @@ class Settings(NamedTuple):
         return [name for name, is_needed in needs.items() if is_needed]
 
     def _check_ranges(self) -> None:
-        for names, holds, rule in [
+        rules: list[tuple[str, Callable[[float], bool], str]] = [
             ("lr relative_eps weight_decay", lambda x: 0 <= x < math.inf, "finite, from 0"),
             ("eps graft_eps", lambda x: 0 < x < math.inf, "finite and above 0"),
             ("beta1 beta3 graft_beta2 momentum dampening", lambda x: 0 <= x < 1, "in [0, 1)"),
             ("beta2", lambda x: 0 < x <= 1, "in (0, 1]"),
             ("frequency", lambda x: x >= 1, "at least 1"),
             ("start", lambda x: x >= self.frequency, "at least the frequency"),
-        ]:
+        ]
+        for names, holds, rule in rules:
             for name in names.split():
                 if not holds(value := getattr(self, name)):
                     raise Error(f"{name} must be {rule}, not {value}")
