@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <string>
+#include <utility>
 
 #include "base/bytes.h"
 #include "base/text.h"
@@ -85,23 +87,30 @@ Estimate estimate(const std::vector<Parameter>& parameters, size_t ranks,
 // State does not fall steadily with the limit, as slivers come and go, so each is tried.
 uint64_t largest_limit(const std::vector<Parameter>& parameters, size_t ranks, PlaceOptions options,
                        uint64_t budget) {
+  const auto state_at = [&](uint64_t limit) {
+    options.blocking.limit = limit;
+    Placement unused;
+    const Problem problem = cut_all(parameters, ranks, options, unused);
+    const Owners owners = greedy(problem, options.method == Method::kGreedy ? kBytes : kState);
+    uint64_t state = 0;
+    for (const Costs& load : problem.loads(owners)) state = std::max(state, load[kState]);
+    return state;
+  };
   const uint64_t first = options.blocking.limit;
+  std::vector<std::pair<double, uint64_t>> bounds;
+  for (uint64_t limit = first; limit >= std::min(first, kLeastLimit); --limit) {
+    options.blocking.limit = limit;
+    const auto [blocks, bound] = estimate(parameters, ranks, options);
+    if (blocks > kMaxBlocks && limit < first) break;
+    if (bound <= static_cast<double>(budget) && state_at(limit) <= budget) return limit;
+    bounds.emplace_back(std::ceil(bound), limit);
+  }
+
+  // Among equal bounds the largest limit comes first, as it has the fewest blocks.
+  std::ranges::stable_sort(bounds, {}, [](const auto& pair) { return pair.first; });
   uint64_t least = UINT64_MAX;
-  // The second pass only finds the least budget, for the error.
-  for (const bool is_hopeless : {false, true}) {
-    for (uint64_t limit = first; limit >= std::min(first, kLeastLimit); --limit) {
-      options.blocking.limit = limit;
-      const auto [blocks, bound] = estimate(parameters, ranks, options);
-      if (blocks > kMaxBlocks && limit < first) break;
-      if (bound > static_cast<double>(is_hopeless ? least - 1 : budget)) continue;
-      Placement unused;
-      const Problem problem = cut_all(parameters, ranks, options, unused);
-      const Owners owners = greedy(problem, options.method == Method::kGreedy ? kBytes : kState);
-      uint64_t state = 0;
-      for (const Costs& load : problem.loads(owners)) state = std::max(state, load[kState]);
-      if (state <= budget) return limit;
-      least = std::min(least, state);
-    }
+  for (const auto& [bound, limit] : bounds) {
+    if (bound < static_cast<double>(least)) least = std::min(least, state_at(limit));
   }
   throw BudgetTooSmall("a budget of " + std::to_string(budget) + " bytes a rank is too small: " +
                            "the least that works is " + std::to_string(least),

@@ -90,7 +90,11 @@ size_t choose_binomially(const Stages& stages, const LeastMemory& least, size_t 
 
   // With c checkpoints and r passes, (c + r choose r) stages can be done.
   double passes = 0;
-  for (double covered = 1; covered < length; covered *= (checkpoints + passes) / passes) ++passes;
+  double covered = 1;
+  while (covered < length) {
+    ++passes;
+    covered *= (checkpoints + passes) / passes;
+  }
   const double ideal = static_cast<double>(s) + (length * passes / (checkpoints + passes));
   const auto miss = [&](size_t j) { return std::abs(static_cast<double>(j) - ideal); };
   size_t choice = s;
