@@ -5,12 +5,11 @@ from typing import TypeAlias
 
 import torch
 
+from shoestring.torch._shampoo.products import add_gram, product
 from shoestring.torch._shampoo.roots import refresh
 from shoestring.torch._shampoo.settings import Settings
 
 State: TypeAlias = dict[str, torch.Tensor]
-
-_THIN = 16
 
 
 def fresh_state(stack: torch.Tensor, arrays: Iterable[str]) -> State:
@@ -72,7 +71,8 @@ def _preconditioned(
     bases = [state[f"basis{axis}"] for axis in range(axes)]
     for axis, basis in enumerate(bases):
         rows = gradient.movedim(axis + 1, 1).reshape(len(gradient), basis.shape[1], -1)
-        factors = state[f"factor{axis}"].mul_(beta2).add_(_product(rows, rows.mT), alpha=weight)
+        factors = state[f"factor{axis}"]
+        add_gram(factors, rows, beta2, weight)
         if is_due:
             corrected = factors / correction
             corrected.diagonal(dim1=1, dim2=2).add_(settings.eps)
@@ -105,19 +105,8 @@ def _along_axes(stack: torch.Tensor, matrices: list[torch.Tensor]) -> torch.Tens
     """Multiplies each axis by its matrix's transpose. Each product moves that axis to the end."""
     shape = stack.shape
     for matrix in matrices:
-        stack = _product(stack.reshape(len(stack), matrix.shape[1], -1).mT, matrix)
+        stack = product(stack.reshape(len(stack), matrix.shape[1], -1).mT, matrix)
     return stack.view(shape)
-
-
-def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """As `bmm`, with bits that do not depend on the stack, and so on the number of ranks.
-
-    On a CPU, thin and float64 products round by how each matrix is aligned in memory.
-    """
-    is_thin = min(*left.shape[1:], right.shape[2]) < _THIN
-    if left.is_cpu and (is_thin or left.dtype == torch.float64):
-        return torch.stack([a.clone() @ b.clone() for a, b in zip(left, right, strict=True)])
-    return torch.bmm(left, right)
 
 
 def _norms(stack: torch.Tensor) -> torch.Tensor:
