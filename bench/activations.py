@@ -17,7 +17,7 @@ from shoestring.torch import fit_memory
 from tables import print_table
 
 _SHARES = (0.75, 0.5, 0.3)
-_SEGMENTS, _REPEATS = 4, 3
+_SEGMENTS, _REPEATS = 4, 5
 
 
 def report(names: tuple[str, ...] = ("GPT-2", "ResNet-50")) -> None:
