@@ -34,7 +34,7 @@ struct PackOptions {
 
 struct UnpackOptions {
   // A packet states the shapes of its tensors that have no twin in a base. It is refused, before
-  // anything is allocated, if those would take more than this.
+  // anything is allocated, if those would take more than this. It also bounds the work of decoding.
   uint64_t max_decoded_bytes = uint64_t{8} << 30;
   int threads = 1;  // the result does not depend on it
 };

@@ -9,6 +9,7 @@
 #include "shoestring/error.h"
 #include "shoestring/extras.h"
 #include "shoestring/interop.h"
+#include "shoestring/interrupt.h"
 #include "shoestring/options.h"
 #include "shoestring/packet.h"
 #include "shoestring/placement.h"

@@ -25,7 +25,7 @@ void bind_aggregator(nb::module_& module) {
            [](const Aggregator& self) {
              return from_extras(without_gil([&] { return self.extras(); }));
            })
-      .def("finish", &Aggregator::finish, nb::call_guard<nb::gil_scoped_release>());
+      .def("finish", &Aggregator::finish, nb::call_guard<ReleasedGil>());
 }
 
 }  // namespace shoestring::python

@@ -24,7 +24,7 @@ void construct(AllReduce* self, const std::vector<Shape>& shapes, size_t rank, s
 bool average(const AllReduce& plan, size_t bucket, const Floats& values, const Floats& residual,
              const Floats& mean, const nb::callable& all_to_all) {
   const auto exchange = [&](ByteSpan outgoing, Sizes sent, Sizes received) {
-    const nb::gil_scoped_acquire acquire;
+    const HeldGil held;
     const auto incoming =
         nb::cast<ByteArray>(all_to_all(to_bytes(outgoing), std::vector(sent.begin(), sent.end()),
                                        std::vector(received.begin(), received.end())));

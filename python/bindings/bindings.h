@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <functional>
 
+#include "gil.h"
 #include "shoestring/shoestring.h"
 
 namespace shoestring::python {
@@ -47,13 +48,6 @@ inline ByteSpan view(const nb::bytes& bytes) {
 }
 
 inline nb::bytes to_bytes(ByteSpan bytes) { return nb::bytes(bytes.data(), bytes.size()); }
-
-// Runs `work` while other Python threads run.
-template <class Work>
-auto without_gil(const Work& work) {
-  const nb::gil_scoped_release release;
-  return work();
-}
 
 // Runs `write` without the GIL, and has it write its packet straight into a bytes object.
 nb::bytes collect_packet(const std::function<void(const PacketAllocator&)>& write);

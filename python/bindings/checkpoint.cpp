@@ -14,7 +14,7 @@ void pack_pieces(const nb::callable& write, const nb::bytes& manifest, const Ten
   const Extras converted = to_extras(extras);
   const PacketWriter writer = [&](ByteSpan piece, size_t done) {
     constexpr size_t kMostCopied = 4 << 20;
-    const nb::gil_scoped_acquire acquire;
+    const HeldGil held;
     for (size_t first = 0; first < piece.size(); first += kMostCopied) {
       write(to_bytes(piece.subspan(first, std::min(kMostCopied, piece.size() - first))), done);
     }

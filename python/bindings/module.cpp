@@ -4,6 +4,7 @@ NB_MODULE(_core, module) {
   namespace python = shoestring::python;
   // A Sender in a global is still alive when the interpreter exits, and is no leak.
   nanobind::set_leak_warnings(false);
+  python::listen_for_ctrl_c();
   python::bind_errors(module);
   python::bind_tensors(module);
   python::bind_policy(module);

@@ -42,7 +42,7 @@ nb::bytes collect_packet(const std::function<void(const PacketAllocator&)>& writ
   nb::object packet;
   without_gil([&] {
     write([&](size_t nbytes) {
-      const nb::gil_scoped_acquire acquire;
+      const HeldGil held;
       packet = nb::steal(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(nbytes)));
       if (!packet.is_valid()) throw nb::python_error();
       return std::span(reinterpret_cast<uint8_t*>(PyBytes_AsString(packet.ptr())), nbytes);
@@ -57,8 +57,7 @@ void bind_packet(nb::module_& module) {
   module.def("unpack", unpack_bytes, "packet"_a, "base"_a.none(), "options"_a);
   module.def("apply", apply_bytes, "packet"_a, "tensors"_a, "threads"_a);
   module.def("inspect", inspect_bytes, "packet"_a, "base"_a.none(), "threads"_a);
-  module.def("fingerprint", fingerprint, "tensors"_a, "threads"_a,
-             nb::call_guard<nb::gil_scoped_release>());
+  module.def("fingerprint", fingerprint, "tensors"_a, "threads"_a, nb::call_guard<ReleasedGil>());
 }
 
 }  // namespace shoestring::python

@@ -35,7 +35,7 @@ Publisher load(const nb::bytes& saved, int threads) {
 
 void bind_publisher(nb::module_& module) {
   using namespace nb::literals;
-  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  const nb::call_guard<ReleasedGil> unlocked;
   nb::class_<Publisher>(module, "Publisher")
       .def("__init__", construct, "initial"_a, "options"_a, "error_feedback"_a, "history"_a)
       .def("publish", publish, "model"_a, "extras"_a)

@@ -21,7 +21,7 @@ enum class Advice : uint8_t { kUseHugePages, kDrop };
 void advise([[maybe_unused]] void* block, [[maybe_unused]] size_t size,
             [[maybe_unused]] Advice advice) {
 #ifdef __linux__
-  static const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   if (std::align(page, page, block, size) == nullptr) return;
   madvise(block, size - (size % page), advice == Advice::kDrop ? MADV_DONTNEED : MADV_HUGEPAGE);
 #endif

@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/interrupt.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
@@ -23,6 +24,7 @@ void parallel_for(size_t count, int threads, const std::function<void(size_t)>& 
     const DefaultFloatMode mode;
     for (size_t index = next++; index < count; index = next++) {
       try {
+        poll_interrupt();
         task(index);
       } catch (...) {
         // Every lower index has started already, so the lowest failure is always seen.

@@ -9,7 +9,8 @@
 namespace shoestring {
 
 // Runs `task(0)` to `task(count - 1)` on up to `threads` threads, each in the default
-// floating-point mode. If tasks throw, the exception of the lowest index comes out.
+// floating-point mode. If tasks throw, the exception of the lowest index comes out. The calling
+// thread may be interrupted before each of its tasks.
 void parallel_for(size_t count, int threads, const std::function<void(size_t)>& task);
 
 // How many of `threads` are worth starting for work on this many values.

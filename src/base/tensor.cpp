@@ -27,15 +27,25 @@ bool is_possible(DType dtype, const Shape& shape) {
   return room > 0 && shape.size() <= kMaxAxes;
 }
 
+void check_tensor_count(size_t count) {
+  if (count <= kMaxTensors) return;
+  throw Unsupported(std::to_string(count) + " tensors are over the limit of " +
+                    std::to_string(kMaxTensors) + "; join small ones");
+}
+
 Tensors checked(const Tensors& tensors) {
+  check_tensor_count(tensors.items.size());
   Tensors named = tensors;
   for (size_t position = 0; position < named.items.size(); ++position) {
     Tensor& tensor = named.items[position];
     if (named.is_list) tensor.name = std::to_string(position);
-    const auto refuse = [&](const char* why) {
+    const auto refuse = [&](const std::string& why) {
       throw Error("tensor " + quote(tensor.name) + " " + why);
     };
     if (!is_utf8(tensor.name)) refuse("has a name that is not UTF-8");
+    if (tensor.name.size() > kMaxNameBytes) {
+      refuse("has a name of over " + std::to_string(kMaxNameBytes) + " bytes");
+    }
     if (!is_possible(tensor.dtype, tensor.shape)) refuse("has too many axes or elements");
     if (tensor.data == nullptr && tensor.nbytes() != 0) refuse("has no data");
     if (!tensor.strides.empty() && tensor.strides.size() != stored_part(tensor).shape.size()) {

@@ -12,6 +12,11 @@
 namespace shoestring {
 
 inline constexpr size_t kMaxAxes = 64;
+inline constexpr size_t kMaxTensors = size_t{1} << 20;
+inline constexpr size_t kMaxNameBytes = 4096;
+
+// Throws Unsupported above kMaxTensors.
+void check_tensor_count(size_t count);
 
 // Whether a tensor of this shape can exist: its axes are few enough, and its size in bytes, with
 // empty axes taken as 1, is below 2^62.

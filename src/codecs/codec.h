@@ -37,14 +37,15 @@ class Sink {
 // Codecs hold no state. No bytes at all is a valid tile in each, and means "as the base".
 class Codec {
  public:
-  virtual ~Codec() = default;
-
   // The smaller the positive `tolerance`, the closer the result; each codec says how.
   virtual Bytes encode(const Update& update, const Tile& tile, double tolerance) const = 0;
 
   // Takes untrusted bytes, and throws CorruptPacket or Unsupported.
   virtual void decode(ByteSpan bytes, const Reference& reference, const Tile& tile,
                       Sink& sink) const = 0;
+
+ protected:
+  ~Codec() = default;  // trivial, so that each codec is a constant
 };
 
 // Permanent. 0 is taken: it marks a tied entry.

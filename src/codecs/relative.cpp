@@ -105,8 +105,8 @@ class Relative final : public Codec {
 }  // namespace
 
 const Codec& relative_codec() {
-  static const Relative codec;
-  return codec;
+  static constexpr Relative kCodec;
+  return kCodec;
 }
 
 }  // namespace shoestring

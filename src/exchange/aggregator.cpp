@@ -4,11 +4,14 @@
 #include <cmath>
 #include <mutex>
 
+#include "base/interrupt.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "base/turns.h"
 #include "exchange/extra_means.h"
 #include "exchange/mean.h"
 #include "exchange/staged_tile.h"
+#include "packet/limits.h"
 #include "packet/read.h"
 #include "shoestring/error.h"
 
@@ -93,6 +96,7 @@ struct Aggregator::State {
       nbytes += static_cast<double>(tensor.nbytes());
     }
     check_decoded_size(nbytes, options.max_decoded_bytes);
+    check_decoding_work(packet, options.max_decoded_bytes);
   }
 
   void finish_tile(const Account& account, const Tile& tile, const Tensor& out) const {
@@ -119,7 +123,7 @@ struct Aggregator::State {
   double total_weight = 0;
   ExtraMeans extras;
   Stage stage;
-  std::mutex mutex;
+  Turns turns;
 };
 
 Divisor parse_divisor(std::string_view name) {
@@ -135,7 +139,7 @@ Aggregator::~Aggregator() = default;
 
 void Aggregator::add(ByteSpan packet, double weight) {
   State& state = *state_;
-  const std::scoped_lock lock(state.mutex);
+  const std::scoped_lock lock(state.turns);
   const DefaultFloatMode mode;
   if (!std::isfinite(weight) || weight < 0) {
     throw Error("a weight must be finite and not negative or NaN, but this one is " +
@@ -153,6 +157,7 @@ void Aggregator::add(ByteSpan packet, double weight) {
   });
   if (weight == 0) return;
 
+  const Uninterrupted to_the_end;
   const std::vector<Mean*> means = state.open_means(read);
   for (size_t i = 0; i < means.size(); ++i) means[i]->begin(weight, read.entries[i].nonnegative);
   for_each_tile(read, tiles, state.options.threads, [&](size_t i) {
@@ -164,13 +169,13 @@ void Aggregator::add(ByteSpan packet, double weight) {
 }
 
 Extras Aggregator::extras() const {
-  const std::scoped_lock lock(state_->mutex);
+  const std::scoped_lock lock(state_->turns);
   return state_->extras.means();
 }
 
 Tensors Aggregator::finish() const {
   State& state = *state_;
-  const std::scoped_lock lock(state.mutex);
+  const std::scoped_lock lock(state.turns);
   const DefaultFloatMode mode;
   if (state.total_weight == 0) {
     throw Error("the total weight is zero: a mean needs a packet with a weight above 0");

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/dtype.h"
+#include "base/interrupt.h"
 #include "base/text.h"
 #include "codecs/decode.h"
 #include "exchange/overlap.h"
@@ -149,6 +150,7 @@ void apply_packet(Packet& packet, const Base& target, int threads) {
   for_each_tile(packet, tiles, threads, [&](size_t i) {
     rehearsals[i].run(packet.entries[tiles[i].entry], tiles[i], room);
   });
+  const Uninterrupted to_the_end;
   write_tangled(packet, tangled, targets, threads);
   for_each_tile(packet, tiles, threads, [&](size_t i) {
     const size_t entry = tiles[i].entry;

@@ -6,8 +6,10 @@
 #include <set>
 
 #include "base/dtype.h"
+#include "base/interrupt.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "base/turns.h"
 #include "codecs/lossless/lossless.h"
 #include "exchange/apply.h"
 #include "exchange/overlap.h"
@@ -122,7 +124,7 @@ struct Publisher::State : PublisherState {
 
   std::unique_ptr<const Base> base;  // the replica
   Bytes copy;                        // of the replica, once a receiver has needed it
-  std::mutex mutex;
+  Turns turns;
 };
 
 Publisher::Publisher(const Tensors& initial, const PublishOptions& options)
@@ -134,7 +136,7 @@ Publisher::~Publisher() = default;
 
 Bytes Publisher::publish(const Tensors& model, const Extras& extras) {
   State& state = *state_;
-  const std::scoped_lock lock(state.mutex);
+  const std::scoped_lock lock(state.turns);
   const DefaultFloatMode mode;
   const Tensors given = checked(model);
   const std::vector<const Tensor*> news = state.assign(given);
@@ -154,6 +156,7 @@ Bytes Publisher::publish(const Tensors& model, const Extras& extras) {
   packer.write(extras, resizing(bytes));
 
   // The replica takes the packet as any receiver does, and so cannot differ from theirs.
+  const Uninterrupted to_the_end;
   Packet packet = read_packet(bytes);
   bind_base(packet, state.base.get());
   if (state.error_feedback) state.keep_shortfall(packet, packer.drafts(), news);
@@ -167,20 +170,20 @@ Bytes Publisher::publish(const Tensors& model, const Extras& extras) {
 }
 
 Tensors Publisher::replica() const {
-  const std::scoped_lock lock(state_->mutex);
+  const std::scoped_lock lock(state_->turns);
   return copy_of(state_->replica);
 }
 
 Tensors Publisher::view() const { return state_->replica; }
 
 uint64_t Publisher::fingerprint() const {
-  const std::scoped_lock lock(state_->mutex);
+  const std::scoped_lock lock(state_->turns);
   return state_->base->id().fingerprint;
 }
 
 std::vector<Bytes> Publisher::catch_up(std::optional<uint64_t> fingerprint) const {
   State& state = *state_;
-  const std::scoped_lock lock(state.mutex);
+  const std::scoped_lock lock(state.turns);
   if (fingerprint == state.base->id().fingerprint) return {};
   uint64_t nbytes = 0;
   for (auto first = state.history.end(); first != state.history.begin();) {
@@ -198,7 +201,7 @@ std::vector<Bytes> Publisher::catch_up(std::optional<uint64_t> fingerprint) cons
 }
 
 Bytes Publisher::save() const {
-  const std::scoped_lock lock(state_->mutex);
+  const std::scoped_lock lock(state_->turns);
   return save_state(*state_);
 }
 

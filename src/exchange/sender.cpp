@@ -5,8 +5,10 @@
 #include <ranges>
 
 #include "base/dtype.h"
+#include "base/interrupt.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "base/turns.h"
 #include "codecs/auto/auto.h"
 #include "exchange/packer.h"
 #include "exchange/sender_state.h"
@@ -29,6 +31,8 @@ std::vector<const Residual*> find_residuals(const SenderState& state, const Tens
     }
     residuals.back() = &residual;
   }
+  const auto newcomers = static_cast<size_t>(std::ranges::count(residuals, nullptr));
+  check_tensor_count(state.residuals.size() + newcomers);
   return residuals;
 }
 
@@ -117,16 +121,21 @@ void give_back(SenderState& state, Packet& packet, const Receipt& receipt) {
   });
 
   // A loaded receipt is untrusted, so every tile is tried before any counts.
-  for (const bool counts : {false, true}) {
-    for_each_tile(packet, tiles, state.options.threads, [&](size_t i) {
-      const ReadEntry& entry = packet.entries[tiles[i].entry];
-      const DecodedTile decoded(entry.codec, tiles[i].bytes, entry.reference, tiles[i].tile);
-      Residual& residual = state.residuals[receipt.items[tiles[i].entry].residual];
-      if (counts) residual.add(entry.reference.dtype, decoded, tiles[i].tile);
-    });
-    for (const CodedTile& coded : tiles)
-      state.residuals[receipt.items[coded.entry].residual].open();
-  }
+  const auto decode = [&](const CodedTile& coded) {
+    const ReadEntry& entry = packet.entries[coded.entry];
+    return DecodedTile(entry.codec, coded.bytes, entry.reference, coded.tile);
+  };
+  for_each_tile(packet, tiles, state.options.threads, [&](size_t i) { decode(tiles[i]); });
+
+  const Uninterrupted to_the_end;
+  const auto residual_of = [&](const CodedTile& coded) -> Residual& {
+    return state.residuals[receipt.items[coded.entry].residual];
+  };
+  for (const CodedTile& coded : tiles) residual_of(coded).open();
+  for_each_tile(packet, tiles, state.options.threads, [&](size_t i) {
+    const DType dtype = packet.entries[tiles[i].entry].reference.dtype;
+    residual_of(tiles[i]).add(dtype, decode(tiles[i]), tiles[i].tile);
+  });
 }
 
 }  // namespace
@@ -134,7 +143,7 @@ void give_back(SenderState& state, Packet& packet, const Receipt& receipt) {
 struct Sender::State : SenderState {
   explicit State(SenderState state) : SenderState(std::move(state)) { check_options(options); }
 
-  std::mutex mutex;
+  Turns turns;
 };
 
 Sender::Sender(const PackOptions& options)
@@ -151,13 +160,14 @@ Bytes Sender::pack(const Tensors& tensors, const Tensors* base, const Extras& ex
 
 void Sender::pack_into(const PacketAllocator& allocate, const Tensors& tensors, const Tensors* base,
                        const Extras& extras) {
-  const std::scoped_lock lock(state_->mutex);
+  const std::scoped_lock lock(state_->turns);
   const DefaultFloatMode mode;
   const Tensors named = checked(tensors);
   const auto opened = open_base(base, state_->options.threads);
   Packer packer(named, opened.get(), state_->options, find_residuals(*state_, named));
   const ByteSpan bytes = packer.write(extras, allocate);
 
+  const Uninterrupted to_the_end;
   Packet packet = read_packet(bytes);
   bind_base(packet, opened.get());
   state_->receipts.push_back(settle(*state_, packet, packer.drafts()));
@@ -166,7 +176,7 @@ void Sender::pack_into(const PacketAllocator& allocate, const Tensors& tensors, 
 }
 
 void Sender::reclaim(ByteSpan packet) {
-  const std::scoped_lock lock(state_->mutex);
+  const std::scoped_lock lock(state_->turns);
   Packet read = read_packet(packet);
   auto& receipts = state_->receipts;
   const auto found = std::ranges::find(receipts.rbegin(), receipts.rend(), checksum_of(packet),
@@ -182,12 +192,12 @@ void Sender::reclaim(ByteSpan packet) {
 
 void Sender::set_options(const PackOptions& options) {
   check_options(options);
-  const std::scoped_lock lock(state_->mutex);
+  const std::scoped_lock lock(state_->turns);
   state_->options = options;
 }
 
 Bytes Sender::save() const {
-  const std::scoped_lock lock(state_->mutex);
+  const std::scoped_lock lock(state_->turns);
   return save_state(*state_);
 }
 

@@ -73,7 +73,7 @@ PackOptions read_options(ByteReader& in) {
 }
 
 Residual read_residual(ByteReader& in) {
-  Tensor tensor{in.text()};
+  Tensor tensor{read_name(in)};
   read_layout(in, tensor);
   Residual residual(tensor);
   residual.is_signed = in.byte() != 0;
@@ -108,7 +108,7 @@ void write_receipt(ByteWriter& out, const Receipt& receipt) {
 
 Receipt read_receipt(ByteReader& in, std::span<const Residual> residuals) {
   Receipt receipt{in.fixed<uint64_t>()};
-  receipt.items.resize(in.count());
+  receipt.items.resize(read_tensor_count(in));
   for (Receipt::Item& item : receipt.items) {
     item.residual = in.varint();
     if (item.residual >= residuals.size()) throw_malformed("a receipt refers to no tensor");
@@ -158,7 +158,7 @@ SenderState load_state(ByteSpan saved) {
   ByteReader in = kEnvelope.open(saved);
   SenderState state{read_options(in)};
   ByteReader receipts(in.sized());
-  for (size_t left = in.count(); left > 0; --left) {
+  for (size_t left = read_tensor_count(in); left > 0; --left) {
     const Residual& residual = state.residuals.emplace_back(read_residual(in));
     if (!state.names.try_emplace(residual.tensor().name, state.names.size()).second) {
       throw_malformed("two residuals have one name");

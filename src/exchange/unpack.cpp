@@ -2,6 +2,7 @@
 
 #include "base/tensor.h"
 #include "codecs/decode.h"
+#include "packet/limits.h"
 #include "packet/read.h"
 #include "shoestring/checkpoint.h"
 #include "shoestring/error.h"
@@ -41,6 +42,7 @@ struct Unpacker {
       if (!entry.slot) nbytes += unpacked_size(entry, sparse);
     }
     check_decoded_size(nbytes, options.max_decoded_bytes);
+    check_decoding_work(packet, options.max_decoded_bytes);
     tiles = open_tiles(packet, sparse, threads);
   }
 

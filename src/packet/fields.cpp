@@ -45,7 +45,25 @@ size_t common_length(const Text& one, const Text& other) {
   return std::min<size_t>(static_cast<size_t>(end - one.begin()), UINT8_MAX);
 }
 
+std::string checked_name(std::string name) {
+  if (name.size() > kMaxNameBytes) {
+    throw_malformed("a name has over " + std::to_string(kMaxNameBytes) + " bytes");
+  }
+  if (!is_utf8(name)) throw_malformed("a name is not UTF-8");
+  return name;
+}
+
 }  // namespace
+
+size_t read_tensor_count(ByteReader& in) {
+  const size_t count = in.count();
+  if (count > kMaxTensors) {
+    throw_malformed("there are over " + std::to_string(kMaxTensors) + " tensors");
+  }
+  return count;
+}
+
+std::string read_name(ByteReader& in) { return checked_name(in.text()); }
 
 void write_layout(ByteWriter& out, const Tensor& tensor) {
   out.byte(static_cast<uint8_t>(tensor.dtype));
@@ -90,8 +108,7 @@ std::string NameCode::read(ByteReader& in) {
   if (start > last_.size() || end > before_last_.size()) throw_malformed("a name borrows too much");
   std::string name = last_.substr(0, start);
   name.append(middle.begin(), middle.end()).append(before_last_, before_last_.size() - end);
-  if (!is_utf8(name)) throw_malformed("a name is not UTF-8");
-  before_last_ = std::exchange(last_, name);
+  before_last_ = std::exchange(last_, checked_name(name));
   return name;
 }
 

@@ -11,6 +11,10 @@
 
 namespace shoestring {
 
+// Each within its limit.
+size_t read_tensor_count(ByteReader& in);
+std::string read_name(ByteReader& in);
+
 // A tensor's dtype and shape.
 void write_layout(ByteWriter& out, const Tensor& tensor);
 void read_layout(ByteReader& in, Tensor& tensor);

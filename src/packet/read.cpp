@@ -98,14 +98,6 @@ void complete(Packet& packet) {
   }
 }
 
-void naming(const Entry& entry, const std::function<void()>& read) {
-  try {
-    read();
-  } catch (const CorruptPacket& error) {
-    throw CorruptPacket("tensor " + quote(entry.tensor.name) + " cannot be read: " + error.what());
-  }
-}
-
 std::shared_ptr<const Positions> positions_of(const Packet& packet, const ReadEntry& entry) {
   const Head& head = entry.head;
   const Tensor& tensor = entry.tensor;
@@ -156,7 +148,7 @@ Packet read_packet(ByteSpan bytes) {
   ByteReader in = kPacketEnvelope.open(bytes);
   Packet packet{read_header(in), {}};
   NameCode names;
-  for (size_t left = in.count(); left > 0; --left) {
+  for (size_t left = read_tensor_count(in); left > 0; --left) {
     packet.entries.push_back(read_entry(in, packet, names));
   }
   in.expect_end();
@@ -196,12 +188,6 @@ void bind_base(Packet& packet, const Base* base) {
   complete(packet);
 }
 
-void check_decoded_size(double nbytes, uint64_t limit) {
-  if (nbytes <= static_cast<double>(limit)) return;
-  throw Unsupported("the tensors would take " + describe(nbytes) + " bytes, over the limit of " +
-                    std::to_string(limit) + "; raise max_decoded_bytes if you trust the packet");
-}
-
 std::vector<CodedTile> open_tiles(Packet& packet, SparseTiles sparse, int threads) {
   open_entries(packet, threads);
   std::vector<CodedTile> tiles;
@@ -222,6 +208,14 @@ uint64_t values_in(std::span<const CodedTile> tiles) {
   uint64_t values = 0;
   for (const CodedTile& coded : tiles) values += coded.tile.count;
   return values;
+}
+
+void naming(const Entry& entry, const std::function<void()>& read) {
+  try {
+    read();
+  } catch (const CorruptPacket& error) {
+    throw CorruptPacket("tensor " + quote(entry.tensor.name) + " cannot be read: " + error.what());
+  }
 }
 
 void for_each_tile(const Packet& packet, std::span<const CodedTile> tiles, int threads,

@@ -39,9 +39,6 @@ void bind_base(Packet& packet, const Base* base);
 // Gives a packet with a base the names, dtypes and shapes of its entries, and nothing else.
 void describe_entries(Packet& packet, const std::function<const Tensor&(size_t entry)>& tensor_of);
 
-// Throws Unsupported if `nbytes` is more than tensors with no twin in a base may take.
-void check_decoded_size(double nbytes, uint64_t limit);
-
 struct CodedTile {
   size_t entry;
   size_t index;  // among that entry's tiles
@@ -58,7 +55,10 @@ std::vector<CodedTile> open_tiles(Packet& packet, SparseTiles sparse, int thread
 
 uint64_t values_in(std::span<const CodedTile> tiles);
 
-// Calls `visit` with each tile's index, on threads, and names the tensor in any CorruptPacket.
+// Calls `read`, and names the tensor in any CorruptPacket.
+void naming(const Entry& entry, const std::function<void()>& read);
+
+// Calls `visit` with each tile's index, on threads and within `naming`.
 void for_each_tile(const Packet& packet, std::span<const CodedTile> tiles, int threads,
                    const std::function<void(size_t)>& visit);
 

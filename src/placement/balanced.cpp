@@ -5,6 +5,8 @@
 
 #include "placement/assign.h"
 
+#include "base/interrupt.h"
+
 namespace shoestring::placement {
 namespace {
 
@@ -16,6 +18,7 @@ Owners least_strain_first(const Problem& problem) {
   std::vector<Costs> loads(std::min(problem.ranks(), owners.size()));
   std::vector<double> strains(loads.size());
   for (const size_t i : problem.largest_first([&](const Costs& c) { return problem.strain(c); })) {
+    poll_interrupt();
     const Costs& item = problem.items()[i];
     double least = std::numeric_limits<double>::infinity();
     for (size_t rank = 0; rank < loads.size(); ++rank) {
@@ -64,6 +67,7 @@ class Search {
   };
 
   bool relieve(size_t rank) {
+    poll_interrupt();
     std::optional<Swap> best;
     double best_gain = 1e-4 * problem_.strain(loads_[rank]);
     for (size_t other = 0; other < loads_.size() && tries_left_ > 0; ++other) {

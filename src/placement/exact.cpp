@@ -1,5 +1,6 @@
 #include <string>
 
+#include "base/interrupt.h"
 #include "placement/assign.h"
 #include "shoestring/error.h"
 
@@ -17,6 +18,7 @@ Owners exact(const Problem& problem) {
   double best_ratio = problem.worst(best);
   Owners owners(items.size());
   std::vector<Costs> loads(std::min(problem.ranks(), items.size()));
+  uint64_t steps = 0;
 
   const auto search = [&](const auto& self, size_t placed, double ratio) -> void {
     if (placed == items.size()) {
@@ -24,6 +26,7 @@ Owners exact(const Problem& problem) {
       best_ratio = ratio;
       return;
     }
+    if (++steps % 1024 == 0) poll_interrupt();
     const Costs& item = items[order[placed]];
     for (auto load = loads.begin(); load != loads.end() && ratio < best_ratio; ++load) {
       const double next = std::max(ratio, problem.worst(*load + item));

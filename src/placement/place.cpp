@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/bytes.h"
+#include "base/interrupt.h"
 #include "base/text.h"
 #include "placement/assign.h"
 #include "placement/axis.h"
@@ -60,6 +61,7 @@ struct Estimate {
 // Takes no time by the number of blocks.
 Estimate estimate(const std::vector<Parameter>& parameters, size_t ranks,
                   const PlaceOptions& options) {
+  poll_interrupt();
   Estimate result;
   double values = 0;
   for (const auto& [shape, copies] : parameters) {
@@ -88,6 +90,7 @@ Estimate estimate(const std::vector<Parameter>& parameters, size_t ranks,
 uint64_t largest_limit(const std::vector<Parameter>& parameters, size_t ranks, PlaceOptions options,
                        uint64_t budget) {
   const auto state_at = [&](uint64_t limit) {
+    poll_interrupt();
     options.blocking.limit = limit;
     Placement unused;
     const Problem problem = cut_all(parameters, ranks, options, unused);

@@ -5,6 +5,8 @@
 #include <tuple>
 #include <vector>
 
+#include "base/interrupt.h"
+
 namespace shoestring::recompute {
 namespace {
 
@@ -45,7 +47,10 @@ ExactTable::ExactTable(const Stages& stages, const Slots& slots)
   }
   AlignedVector<LaneGroup> rests(stages.loss + 1);
   for (size_t layer = 0; layer < layers; ++layer) {
-    for (size_t t = 0; t <= stages.loss; t += kGroup) fill_columns(layer, t, needs, rests);
+    for (size_t t = 0; t <= stages.loss; t += kGroup) {
+      poll_interrupt();
+      fill_columns(layer, t, needs, rests);
+    }
   }
 }
 

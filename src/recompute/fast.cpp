@@ -5,6 +5,8 @@
 #include <tuple>
 #include <utility>
 
+#include "base/interrupt.h"
+
 namespace shoestring::recompute {
 
 template <class Take>
@@ -48,6 +50,7 @@ OnceTable::OnceTable(const Stages& stages, const Slots& slots) : stages_(stages)
   // As s falls so does its reach, so the best split is the minimum over a sliding window.
   std::vector<std::pair<size_t, float>> window(height);
   for (size_t slot = 0; slot <= slots.count; ++slot) {
+    poll_interrupt();
     const auto with_less = [&](size_t taken, size_t s) {
       return taken > slot ? kNever : costs_[((slot - taken) * height) + s];
     };

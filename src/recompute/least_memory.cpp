@@ -1,5 +1,7 @@
 #include "recompute/least_memory.h"
 
+#include "base/interrupt.h"
+
 namespace shoestring::recompute {
 
 LeastMemory::LeastMemory(const Stages& stages)
@@ -8,6 +10,7 @@ LeastMemory::LeastMemory(const Stages& stages)
   const auto alone = [&](size_t stage) { return stages.to_keep(stage, stages.loss); };
   std::vector<int64_t> widest(stages.loss + 1);
   for (size_t t = 0; t <= stages.loss; ++t) {
+    poll_interrupt();
     int64_t hardest = 0;  // of the single stages after s, with their inputs
     for (size_t s = t + 1; s-- > 0;) {
       int64_t least = keeping(s, t);

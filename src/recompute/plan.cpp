@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "base/interrupt.h"
 #include "recompute/exact.h"
 #include "recompute/fast.h"
 #include "shoestring/error.h"
@@ -99,6 +100,7 @@ std::vector<CurvePoint> tradeoff(const Chain& chain, const PlanOptions& options)
 
   std::vector<CurvePoint> points;
   for (int64_t step = 0; step <= steps; ++step) {
+    poll_interrupt();
     const int64_t range = roomy - least;
     const int64_t more = step == 0 ? 0 : (range / steps * step) + (range % steps * step / steps);
     const Plan found = planner.plan(least + more);

@@ -108,8 +108,8 @@ class Auto final : public Codec {
 }  // namespace
 
 const Codec& auto_codec() {
-  static const Auto codec;
-  return codec;
+  static constexpr Auto kCodec;
+  return kCodec;
 }
 
 Bytes encode_auto(const Update& update, const Tile& tile, double step, Tweaks tweaks) {

@@ -231,8 +231,8 @@ class Lossless final : public Codec {
 }  // namespace
 
 const Codec& lossless_codec() {
-  static const Lossless codec;
-  return codec;
+  static constexpr Lossless kCodec;
+  return kCodec;
 }
 
 }  // namespace shoestring

@@ -18,8 +18,8 @@ constexpr int kEntropyCoded = 9;
 constexpr int kKindBits = 4;
 
 const uint8_t* one_context() {
-  static const auto zeros = allocate_zeros<uint8_t>(Tile::kMaxValues);
-  return zeros.get();
+  static std::array<uint8_t, Tile::kMaxValues> zeros;  // As a constant it would fill the binary.
+  return zeros.data();
 }
 
 double sampled_entropy(const uint8_t* plane, size_t count) {

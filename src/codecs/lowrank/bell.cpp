@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/constant.h"
 #include "base/parallel.h"
 
 namespace shoestring {
@@ -58,23 +59,22 @@ uint8_t tabulate(int width, int squarings, Frequencies& table) {
   return static_cast<uint8_t>(symbols);
 }
 
+std::array<Bells, kBellShapes> make_bells() {
+  const DefaultFloatMode mode;
+  constexpr std::array<int, kBellShapes> kSquarings = {1, 2, 3, 5};
+  std::array<Bells, kBellShapes> made{};
+  for (size_t i = 0; i < made.size(); ++i) {
+    for (size_t width = 0; width < kBellWidths; ++width) {
+      made[i].escapes[width] =
+          tabulate(static_cast<int>(width), kSquarings[i], made[i].frequencies[width]);
+    }
+  }
+  return made;
+}
+
 }  // namespace
 
-const Bells& bells_of(size_t shape) {
-  static const auto all = [] {
-    const DefaultFloatMode mode;
-    constexpr std::array<int, kBellShapes> kSquarings = {1, 2, 3, 5};
-    std::array<Bells, kBellShapes> made{};
-    for (size_t i = 0; i < made.size(); ++i) {
-      for (size_t width = 0; width < kBellWidths; ++width) {
-        made[i].escapes[width] =
-            tabulate(static_cast<int>(width), kSquarings[i], made[i].frequencies[width]);
-      }
-    }
-    return made;
-  }();
-  return all[shape];
-}
+const Bells& bells_of(size_t shape) { return Constant<make_bells>::get()[shape]; }
 
 double rounding_at(int width) {
   const double variance = variance_at(width);

@@ -92,6 +92,10 @@ std::shared_ptr<const Product> product_of(Axis first_axis, Factor first, Factor 
   return std::make_shared<const Product>(std::move(first), std::move(second), exponent);
 }
 
+size_t next_rank(RangeDecoder& in, const Tiling& tiling) {
+  return in.number(std::min({kMaxRank, tiling.rows(), tiling.columns()}) - 1) + 1;
+}
+
 }  // namespace
 
 CodedFactors encode_factors(const Subspace& subspace, size_t rank, double step, bool hurried) {
@@ -129,11 +133,16 @@ CodedFactors encode_factors(const Subspace& subspace, size_t rank, double step, 
           left};
 }
 
+size_t read_rank(ByteSpan bytes, const Tiling& tiling) {
+  RangeDecoder in(bytes);
+  return next_rank(in, tiling);
+}
+
 std::shared_ptr<const Product> decode_factors(ByteSpan bytes, const Tiling& tiling) {
   const std::array lines = {tiling.rows(), tiling.columns()};
   const auto [first_axis, second_axis] = in_order(lines[kRows], lines[kColumns]);
   RangeDecoder in(bytes);
-  const size_t rank = in.number(std::min(kMaxRank, lines[first_axis]) - 1) + 1;
+  const size_t rank = next_rank(in, tiling);
   Factor first = read_factor(in, lines[first_axis], rank);
   Factor second = read_factor(in, lines[second_axis], rank);
   const int exponent = in.signed_number(2 * kMaxProductExponent) - kUsualExponent;

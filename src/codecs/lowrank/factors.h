@@ -25,7 +25,8 @@ struct CodedFactors {
 // square of that to the error of the product.
 CodedFactors encode_factors(const Subspace& subspace, size_t rank, double step, bool hurried);
 
-// Takes untrusted bytes, and throws CorruptPacket.
+// Both take untrusted bytes, and throw CorruptPacket.
+size_t read_rank(ByteSpan bytes, const Tiling& tiling);
 std::shared_ptr<const Product> decode_factors(ByteSpan bytes, const Tiling& tiling);
 
 }  // namespace shoestring

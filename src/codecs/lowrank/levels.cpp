@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "base/constant.h"
 #include "base/memory.h"
 #include "codecs/lowrank/bell.h"
 #include "kernels/raw_bits.h"
@@ -100,13 +101,10 @@ Spread read_spread(RangeDecoder& in, size_t lines, size_t rank) {
   return spread;
 }
 
-float bits_of_frequency(uint16_t frequency) {
-  static const auto table = [] {
-    std::array<float, kRansTotal + 1> bits{};
-    for (size_t i = 1; i < bits.size(); ++i) bits[i] = kRansBits - std::log2(static_cast<float>(i));
-    return bits;
-  }();
-  return table[frequency];
+std::array<float, kRansTotal + 1> bits_by_frequency() {
+  std::array<float, kRansTotal + 1> bits{};
+  for (size_t i = 1; i < bits.size(); ++i) bits[i] = kRansBits - std::log2(static_cast<float>(i));
+  return bits;
 }
 
 }  // namespace
@@ -121,13 +119,14 @@ void fit_bells(Spread& spread, const Factor& levels, bool hurried) {
     const size_t k = i % levels.rank;
     sample.emplace_back(spread.width(spread.lines.of_line[line], k), levels[line][k]);
   }
+  const auto& bits_of = Constant<bits_by_frequency>::get();
   const auto cost = [&](size_t shape, int shift) {
     const Bells& bells = bells_of(shape);
     float bits = 0;
     for (const auto& [width, level] : sample) {
       const Coding coding(width + shift, bells);
       const uint8_t symbol = coding.symbol(level);
-      bits += bits_of_frequency(bells.frequencies[coding.bell][symbol]) +
+      bits += bits_of[bells.frequencies[coding.bell][symbol]] +
               static_cast<float>(coding.raw_bits(symbol));
     }
     return bits;

@@ -10,6 +10,9 @@ namespace {
 using Dense = Eigen::MatrixXf;
 using RowMajor = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
 
+// Eigen asks the CPU once, under a lock that a fork must not find taken.
+[[maybe_unused]] const std::ptrdiff_t kCacheSize = Eigen::l1CacheSize();
+
 Dense to_eigen(const Matrix& matrix) {
   const Eigen::Map<const RowMajor> padded(matrix[0], static_cast<Eigen::Index>(matrix.rows()),
                                           static_cast<Eigen::Index>(matrix.stride()));

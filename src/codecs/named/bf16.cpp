@@ -31,8 +31,8 @@ class Bf16 final : public HalfCodec {
 }  // namespace
 
 const ValueCodec& bf16_codec() {
-  static const Bf16 codec;
-  return codec;
+  static constexpr Bf16 kCodec;
+  return kCodec;
 }
 
 }  // namespace shoestring

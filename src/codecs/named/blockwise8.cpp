@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/constant.h"
 #include "base/parallel.h"
 
 namespace shoestring {
@@ -10,20 +11,36 @@ namespace {
 // Each of seven decades has twice the entries of the one below.
 constexpr std::array kDecades = {1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0};
 
-const Stretches& nearest_entries() {
-  static const Stretches rule = [] {
-    const auto border = [](size_t below) {
-      return (dynamic_codebook()[below] + dynamic_codebook()[below + 1]) / 2;
-    };
-    Stretches made{{}, border(0), border(254)};
-    for (size_t i = 0; i < kDecades.size(); ++i) {
-      const auto first = static_cast<float>(1 << i);
-      made.stretches[i] = {border(126 + (size_t{1} << i)), first - 0.5F,
-                           static_cast<float>(first / 0.9 / kDecades[i]), first * 8 / 9};
+Codebook make_codebook() {
+  const DefaultFloatMode mode;
+  Codebook entries{};
+  size_t away = 1;
+  for (const double decade : kDecades) {
+    const size_t count = away;
+    for (size_t j = 0; j < count; ++j, ++away) {
+      const double share =
+          0.1 + (0.9 * (static_cast<double>(j) + 0.5) / static_cast<double>(count));
+      entries[127 + away] = static_cast<float>(decade * share);
+      entries[127 - away] = -entries[127 + away];
     }
-    return made;
-  }();
-  return rule;
+  }
+  entries.front() = -1;
+  entries.back() = 1;
+  return entries;
+}
+
+Stretches nearest_entries() {
+  const DefaultFloatMode mode;
+  const auto border = [](size_t below) {
+    return (dynamic_codebook()[below] + dynamic_codebook()[below + 1]) / 2;
+  };
+  Stretches made{{}, border(0), border(254)};
+  for (size_t i = 0; i < kDecades.size(); ++i) {
+    const auto first = static_cast<float>(1 << i);
+    made.stretches[i] = {border(126 + (size_t{1} << i)), first - 0.5F,
+                         static_cast<float>(first / 0.9 / kDecades[i]), first * 8 / 9};
+  }
+  return made;
 }
 
 float encode_block(Source::Cursor& cursor, size_t first, size_t end, uint8_t* codes) {
@@ -36,7 +53,8 @@ float encode_block(Source::Cursor& cursor, size_t first, size_t end, uint8_t* co
   const float divisor = peak > 0 ? peak : 1;
   for (size_t i = first; i < end; i += kBlock) {
     const size_t count = std::min(kBlock, end - i);
-    climb(cursor.differences(i, count), count, divisor, nearest_entries(), codes + i);
+    climb(cursor.differences(i, count), count, divisor, Constant<nearest_entries>::get(),
+          codes + i);
   }
   return peak;
 }
@@ -65,26 +83,7 @@ class Blockwise8 final : public ByteCodec {
 
 }  // namespace
 
-const Codebook& dynamic_codebook() {
-  static const Codebook codebook = [] {
-    const DefaultFloatMode mode;
-    Codebook entries{};
-    size_t away = 1;
-    for (const double decade : kDecades) {
-      const size_t count = away;
-      for (size_t j = 0; j < count; ++j, ++away) {
-        const double share =
-            0.1 + (0.9 * (static_cast<double>(j) + 0.5) / static_cast<double>(count));
-        entries[127 + away] = static_cast<float>(decade * share);
-        entries[127 - away] = -entries[127 + away];
-      }
-    }
-    entries.front() = -1;
-    entries.back() = 1;
-    return entries;
-  }();
-  return codebook;
-}
+const Codebook& dynamic_codebook() { return Constant<make_codebook>::get(); }
 
 ValueReader blockwise_reader(const Codebook& codebook, const uint8_t* maxima,
                              const uint8_t* codes) {
@@ -101,8 +100,8 @@ ValueReader blockwise_reader(const Codebook& codebook, const uint8_t* maxima,
 }
 
 const ValueCodec& blockwise8_codec() {
-  static const Blockwise8 codec;
-  return codec;
+  static constexpr Blockwise8 kCodec;
+  return kCodec;
 }
 
 }  // namespace shoestring

@@ -114,8 +114,8 @@ class Exp8 final : public ByteCodec {
 }  // namespace
 
 const ValueCodec& exp8_codec() {
-  static const Exp8 codec;
-  return codec;
+  static constexpr Exp8 kCodec;
+  return kCodec;
 }
 
 }  // namespace shoestring

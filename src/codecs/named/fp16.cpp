@@ -54,8 +54,8 @@ class Fp16 final : public HalfCodec {
 }  // namespace
 
 const ValueCodec& fp16_codec() {
-  static const Fp16 codec;
-  return codec;
+  static constexpr Fp16 kCodec;
+  return kCodec;
 }
 
 }  // namespace shoestring

@@ -110,8 +110,8 @@ class MeanStd16 final : public HalfCodec {
 }  // namespace
 
 const ValueCodec& meanstd16_codec() {
-  static const MeanStd16 codec;
-  return codec;
+  static constexpr MeanStd16 kCodec;
+  return kCodec;
 }
 
 }  // namespace shoestring

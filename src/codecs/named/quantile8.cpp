@@ -87,8 +87,8 @@ class Quantile8 final : public ByteCodec {
 }  // namespace
 
 const ValueCodec& quantile8_codec() {
-  static const Quantile8 codec;
-  return codec;
+  static constexpr Quantile8 kCodec;
+  return kCodec;
 }
 
 }  // namespace shoestring

@@ -34,8 +34,8 @@ class Raw final : public ValueCodec {
 }  // namespace
 
 const ValueCodec& raw_codec() {
-  static const Raw codec;
-  return codec;
+  static constexpr Raw kCodec;
+  return kCodec;
 }
 
 }  // namespace shoestring

@@ -106,8 +106,8 @@ class SignSplit8 final : public ByteCodec {
 }  // namespace
 
 const ValueCodec& signsplit8_codec() {
-  static const SignSplit8 codec;
-  return codec;
+  static constexpr SignSplit8 kCodec;
+  return kCodec;
 }
 
 }  // namespace shoestring

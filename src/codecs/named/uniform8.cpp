@@ -73,8 +73,8 @@ class Uniform8 final : public ByteCodec {
 }  // namespace
 
 const ValueCodec& uniform8_codec() {
-  static const Uniform8 codec;
-  return codec;
+  static constexpr Uniform8 kCodec;
+  return kCodec;
 }
 
 }  // namespace shoestring

@@ -19,8 +19,6 @@ using ValueReader = std::function<void(size_t first, size_t count, void* out)>;
 
 class ValueCodec {
  public:
-  virtual ~ValueCodec() = default;
-
   // In bytes, for each value.
   virtual size_t code_size(DType dtype) const = 0;
   virtual size_t side_size(const Layout& layout) const = 0;
@@ -37,6 +35,9 @@ class ValueCodec {
   // Takes untrusted bytes of the right sizes, which must outlive the result.
   virtual ValueReader open(const Layout& layout, const uint8_t* side,
                            const uint8_t* codes) const = 0;
+
+ protected:
+  ~ValueCodec() = default;  // trivial, so that each codec is a constant
 };
 
 const ValueCodec& raw_codec();

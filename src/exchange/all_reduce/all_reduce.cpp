@@ -6,6 +6,7 @@
 #include <numeric>
 #include <string>
 
+#include "base/interrupt.h"
 #include "base/parallel.h"
 #include "exchange/all_reduce/shares.h"
 #include "exchange/all_reduce/slot.h"
@@ -186,6 +187,7 @@ bool AllReduce::average(size_t bucket, std::span<float> values, std::span<const 
                 " values, and so must each of its arrays");
   }
   const DefaultFloatMode mode;
+  const Uninterrupted for_the_other_ranks;
   Round round(plan, plan_->options, values, residual, exchange);
   if (plan.shares.size() > 1) round.sum_own_share();
   return round.spread(mean);

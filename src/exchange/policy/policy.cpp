@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "base/constant.h"
 #include "base/dtype.h"
 #include "base/text.h"
 #include "exchange/policy/rule.h"
@@ -127,6 +128,8 @@ bool suits(const Recipe& recipe, DType dtype) {
          (dtype == DType::kFloat16 && recipe.variant == Variant::kUpstream);
 }
 
+Policy::Rule automatic_rule() { return {}; }
+
 }  // namespace
 
 std::vector<std::string_view> codec_names() {
@@ -145,8 +148,7 @@ Policy::Policy(Rule rule) : rule_(std::make_shared<const Rule>(std::move(rule)))
 }
 
 const Policy::Rule& Policy::rule() const {
-  static const Rule automatic;
-  return rule_ ? *rule_ : automatic;
+  return rule_ ? *rule_ : Constant<automatic_rule>::get();
 }
 
 Choice Policy::choose(const Tensor& tensor, std::optional<Role> role,
