@@ -56,23 +56,35 @@ def as_one_matrix(values: Weights) -> Weights:
 
 
 def report_scaling(repeats: int) -> None:
-    """Prints how the time of the best effort at 100x grows with the size of one matrix."""
+    """Prints how the time of the best effort at 100x grows with a matrix, and with the tensors."""
 
     def jobs(rows: int, columns: int) -> list[Callable[[], object]]:
         encode = partial(ours.encode, {"all": _graded(rows, columns)}, 100, "best")
         return [encode, encode().decode]
 
-    def row(small: tuple[int, int], large: tuple[int, int]) -> list[str]:
-        rates = speeds(jobs(*small) + jobs(*large), 1, repeats)
-        shapes = f"{small[0]:,} × {small[1]:,} to {large[0]:,} × {large[1]:,}"
-        return [shapes, *(f"{rates[i] / rates[i + 2]:.1f}×" for i in range(2))]
+    def tiny(count: int) -> list[Callable[[], object]]:
+        values = np.random.default_rng(0).standard_normal((count, 4, 4), np.float32)
+        data = (encode := partial(shoestring.pack, list(values), ratio=3, threads=1))()
+        return [encode, partial(shoestring.unpack, data, threads=1)]
+
+    def row(name: str, small_and_large: list[Callable[[], object]]) -> list[str]:
+        rates = speeds(small_and_large, 1, repeats)
+        return [name, *(f"{rates[i] / rates[i + 2]:.1f}×" for i in range(2))]
 
     pairs = [
         ((1000, 1000), (3162, 3162)),
         ((2048, 2048), (6476, 6476)),
         ((5000, 768), (50_000, 768)),
     ]
-    print_table(["Ten times the values", "Time to encode", "To decode"], (row(*p) for p in pairs))
+    rows = [
+        row(
+            " to ".join("{:,} × {:,}".format(*shape) for shape in pair),
+            jobs(*pair[0]) + jobs(*pair[1]),
+        )
+        for pair in pairs
+    ]
+    rows.append(row("10,000 tensors of 4 × 4 to 100,000, at 3×", tiny(10_000) + tiny(100_000)))
+    print_table(["Ten times the values", "Time to encode", "To decode"], rows)
 
 
 def _graded(rows: int, columns: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 
 #include <gmock/gmock.h>
 
+#include "kernels/range_coder.h"
 #include "packet/fields.h"
 #include "samples.h"
 #include "shoestring/shoestring.h"
@@ -33,6 +34,24 @@ Bytes empty_entry(DType dtype, const Shape& shape, uint64_t descriptor) {
   return sealed(out.bytes());
 }
 
+// A list of one matrix whose factors state their rank and no more, and of entries tied to it.
+Bytes low_rank_claim(const Shape& shape, size_t rank, uint8_t ties) {
+  RangeEncoder factors;
+  factors.number(rank - 1);
+  ByteWriter payload;
+  payload.sized(factors.finish());
+  ByteWriter out;
+  out.raw(Bytes{Header::kIsList, 0, static_cast<uint8_t>(1 + ties)});
+  write_layout(out, {"", DType::kFloat32, shape});
+  out.varint(0x40);
+  out.sized(payload.bytes());
+  for (int i = 0; i < ties; ++i) {
+    write_layout(out, {"", DType::kFloat32, shape});
+    out.raw(Bytes{0, 0});
+  }
+  return sealed(out.bytes());
+}
+
 TEST(Packet, UnknownNumbersAskForANewerVersion) {
   for (const Bytes& packet :
        {sealed({0, 0, 0}, 2), sealed({64, 0, 0}), sealed({0, 1, 0, 9, 0}),
@@ -52,6 +71,32 @@ TEST(Packet, HugeClaimsAreRefusedBeforeAnythingIsAllocated) {
   const Bytes small = empty_entry(DType::kFloat32, {10}, 0x10);
   EXPECT_EQ(unpack(small, nullptr, {.max_decoded_bytes = 40}).items.at(0).size(), 10);
   EXPECT_THROW(unpack(small, nullptr, {.max_decoded_bytes = 39}), Unsupported);
+}
+
+TEST(Packet, HugeWorkIsRefusedBeforeAnyIsDone) {
+  const auto refused = ThrowsMessage<Unsupported>(HasSubstr("too small for the work"));
+  for (const Bytes& packet : {low_rank_claim({40'000, 40'000}, 256, 0),
+                              low_rank_claim({1 << 24, 64}, 16, 0),
+                              low_rank_claim({4000, 4000}, 256, 100)}) {
+    EXPECT_THAT([&] { unpack(packet); }, refused);
+    EXPECT_THAT([&] { Aggregator().add(packet); }, refused);
+    EXPECT_THAT([&] { CheckpointReader reader(packet); }, refused);
+  }
+  // These get as far as their factors.
+  EXPECT_THROW(unpack(low_rank_claim({4000, 4000}, 256, 0)), CorruptPacket);
+  EXPECT_THROW(unpack(low_rank_claim({4000, 4000}, 256, 100), nullptr,
+                      {.max_decoded_bytes = uint64_t{1} << 40}),
+               CorruptPacket);
+}
+
+TEST(Packet, TensorsAreCountedBeforeTheyAreRead) {
+  ByteWriter out;
+  out.raw(Bytes{Header::kIsList, 0});
+  out.sized(Bytes(kMaxTensors + 1));
+  EXPECT_THAT([&] { unpack(sealed(out.bytes())); },
+              ThrowsMessage<CorruptPacket>(HasSubstr("over 1048576 tensors")));
+  const Tensors many{std::vector<Tensor>(kMaxTensors + 1), true};
+  EXPECT_THAT([&] { pack(many); }, ThrowsMessage<Unsupported>(HasSubstr("limit of 1048576")));
 }
 
 TEST(Packet, ContradictionsAreCorrupt) {
