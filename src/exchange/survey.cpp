@@ -35,7 +35,7 @@ class Sampler {
       goal = as_real<Real>(dtype_, reader.goal, run.count, goal_scratch_);
       found.peak = scan(goal, base, run.count).peak;
     }
-    uint16_t* bin = bins.data() + (next_ / stride_);
+    uint16_t* bin = bins.data() + std::min(next_ / stride_, bins.size());
     size_t i = next_ - run.offset;
     for (; i < run.count; i += stride_) *bin++ = Histogram::bin_of(saturate(goal[i] - base[i]));
     next_ = run.offset + i;
