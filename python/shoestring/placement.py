@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from shoestring import _core
 from shoestring._arguments import count, dtype_name, size, text_of
@@ -15,17 +15,13 @@ __all__ = [
     "aligned_slots",
     "assign",
     "cut",
-    "element_bytes",
     "merge_axes",
     "place",
-    "ranges_of",
-    "select",
     "split",
 ]
 
 _Shape: TypeAlias = tuple[int, ...]
 _Method: TypeAlias = Literal["balanced", "greedy", "exact"]
-_Item = TypeVar("_Item")
 
 
 class Block(NamedTuple):
@@ -150,25 +146,9 @@ def split(array: Any, limit: int, *, even: bool = False) -> list[Any]:
     return [array[_slices_of(*tile)] for tile in cut(array.shape, limit, even=even)]
 
 
-def ranges_of(counts: Iterable[int]) -> list[tuple[int, int]]:
-    """Gives the half-open ranges of groups that follow one another."""
-    return _core.ranges_of(_counts("counts", counts))
-
-
 def aligned_slots(sizes: Iterable[int]) -> list[tuple[int, int]]:
-    """Likewise for a buffer's slots, each rounded up to a multiple of 64 bytes."""
+    """Gives the half-open ranges of a buffer's slots, each rounded up to a multiple of 64 bytes."""
     return _core.aligned_slots(_counts("sizes", sizes))
-
-
-def select(items: Iterable[_Item], mask: Iterable[bool]) -> list[_Item]:
-    """Gives the items at which the mask is true. Their lengths must agree."""
-    listed, flags = _listed("items", items), [*map(bool, _listed("mask", mask))]
-    return [listed[place] for place in _core.selected(len(listed), flags)]
-
-
-def element_bytes(dtype: Any) -> int:
-    """Takes a dtype of NumPy or torch, or its name."""
-    return _core.element_bytes(dtype_name(dtype))
 
 
 def _slices_of(offsets: _Shape, shape: _Shape) -> tuple[Any, ...]:

@@ -1,11 +1,13 @@
 """Meta's Distributed Shampoo: its blocks, its placement and its steps."""
 
+from itertools import compress
+
 import numpy as np
 import pytest
 import torch
 
 import shoestring
-from shoestring import placement
+from shoestring import _core, placement
 from shoestring.torch import Shampoo
 from vectors import each, recorded
 
@@ -25,28 +27,29 @@ def test_tensors_are_cut_alike(case):
 
 @each("blocking", "pairwise")
 def test_ranges_follow_counts(case):
-    assert [list(pair) for pair in placement.ranges_of(case["counts"])] == case["ranges"]
+    assert [list(pair) for pair in _core.ranges_of(case["counts"])] == case["ranges"]
 
 
 @each("blocking", "select")
 def test_a_mask_selects(case):
+    items, mask = case["items"], [*map(bool, case["mask"])]
     if case["kept"] is None:
         with pytest.raises(shoestring.Error, match="cannot select"):
-            placement.select(case["items"], case["mask"])
+            _core.selected(len(items), mask)
     else:
-        assert placement.select(case["items"], case["mask"]) == case["kept"]
+        assert [items[place] for place in _core.selected(len(items), mask)] == case["kept"]
 
 
 def test_element_sizes():
     sizes = recorded("blocking")["dtype_bytes"]
-    assert {name: placement.element_bytes(getattr(torch, name)) for name in sizes} == sizes
+    assert {name: _core.element_bytes(name) for name in sizes} == sizes
 
 
 def check_assignments(costs, case):
     def largest(method):
         owners = placement.assign(costs, case["ranks"], method)
         assert len(owners) == len(costs)
-        return max(sum(placement.select(costs, np.equal(owners, r))) for r in range(case["ranks"]))
+        return max(sum(compress(costs, np.equal(owners, r))) for r in range(case["ranks"]))
 
     assert placement.assign(costs, case["ranks"], "greedy") == case["greedy"]
     assert (case["optimal_max"] or 0) <= largest("balanced") <= largest("greedy")

@@ -78,10 +78,6 @@ def test_blocks_are_views():
     assert array[[0, 0, 6, 6], [0, 4, 0, 4]].tolist() == [0, 1, 2, 3]
 
 
-def test_every_dtype_has_a_size():
-    assert [*map(placement.element_bytes, (np.complex64, "complex128", bool))] == [8, 16, 1]
-
-
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
@@ -96,9 +92,9 @@ def test_every_dtype_has_a_size():
         (lambda: placement.place([(10**9, 10**9)], 2), "more than 2097152 blocks"),
         (lambda: placement.place([(2**40, 2**40)], 2), "beyond any memory"),
         (lambda: placement.aligned_slots([-100]), "sizes"),
-        (lambda: placement.ranges_of([1, -1]), "counts"),
+        (lambda: placement.aligned_slots([1, -1]), "sizes"),
         (lambda: placement.assign([2**63] * 3, 2), "add up"),
-        (lambda: placement.element_bytes("uint4"), "unknown dtype"),
+        (lambda: placement.place([(4,)], 1, dtype="uint4"), "unknown dtype"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(call, cause):
