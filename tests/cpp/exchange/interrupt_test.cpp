@@ -31,7 +31,7 @@ int stop_everywhere(const std::function<void()>& call, const State& state) {
 Tensors model(uint64_t seed) {
   Random random(seed);
   return {{tensor_of("a", {40, 64}, low_rank_floats(40, 64, 2, random)),
-           tensor_of("b", {300}, normal_floats(300, random), DType::kBfloat16)}};
+           tensor_of("b", {300}, normal_floats(300, random), DType::kBFloat16)}};
 }
 
 TEST(Interrupt, LeavesASenderAsItWas) {

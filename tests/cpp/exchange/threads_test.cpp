@@ -17,7 +17,7 @@ constexpr int kThreads = 4;
 Tensors model(uint64_t seed) {
   Random random(seed);
   return {{tensor_of("wide", {40, 4200}, low_rank_floats(40, 4200, 3, random)),
-           tensor_of("half", {200, 500}, update_floats(200, 500, random), DType::kBfloat16),
+           tensor_of("half", {200, 500}, update_floats(200, 500, random), DType::kBFloat16),
            tensor_of("bias", {300}, normal_floats(300, random))}};
 }
 
