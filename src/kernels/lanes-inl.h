@@ -20,6 +20,8 @@ inline constexpr hn::CappedTag<int32_t, 8> kI32;
 inline constexpr hn::CappedTag<uint32_t, 8> kU32;
 inline constexpr size_t kLanes = hn::MaxLanes(kF32);
 
+// Keep vectors in plain arrays. std::array's constructor is not compiled for the target, so on Arm
+// it cannot inline theirs.
 using VecF32 = hn::Vec<decltype(kF32)>;
 using VecI32 = hn::Vec<decltype(kI32)>;
 

@@ -1,6 +1,5 @@
 #include "kernels/product.h"
 
-#include <array>
 #include <numeric>
 #include <type_traits>
 
@@ -40,18 +39,18 @@ HWY_INLINE void cover(size_t length, size_t unit, const Visit& visit, size_t sta
 template <size_t kRows, size_t kVectors>
 HWY_NOINLINE void add_float_patch(Strided left, Rows<const float> right, size_t inner,
                                   Rows<float> out) {
-  std::array<hn::Vec<decltype(kF32)>, kRows * kVectors> sums;
+  hn::Vec<decltype(kF32)> sums[kRows * kVectors];
   HWY_UNROLL(24)
-  for (size_t j = 0; j < sums.size(); ++j) sums[j] = hn::Zero(kF32);
+  for (size_t j = 0; j < kRows * kVectors; ++j) sums[j] = hn::Zero(kF32);
   for (size_t i = 0; i < inner; ++i) {
     HWY_UNROLL(24)
-    for (size_t j = 0; j < sums.size(); ++j) {
+    for (size_t j = 0; j < kRows * kVectors; ++j) {
       sums[j] = hn::MulAdd(hn::Set(kF32, left.from(j / kVectors, i).data[0]),
                            hn::LoadU(kF32, right[i] + (j % kVectors * kLanes)), sums[j]);
     }
   }
   HWY_UNROLL(24)
-  for (size_t j = 0; j < sums.size(); ++j) {
+  for (size_t j = 0; j < kRows * kVectors; ++j) {
     float* place = out[j / kVectors] + (j % kVectors * kLanes);
     hn::StoreU(hn::LoadU(kF32, place) + sums[j], kF32, place);
   }
@@ -88,10 +87,10 @@ HWY_NOINLINE void integer_patch(Rows<const int16_t> left, const int16_t* right, 
   const hn::RebindToSigned<decltype(kF32)> wide;
   const hn::Repartition<int16_t, decltype(kF32)> pairs;
   // Some targets spread a sum over two vectors. The others leave the second alone.
-  std::array<hn::Vec<decltype(wide)>, kRows * kVectors> sums;
-  std::array<hn::Vec<decltype(wide)>, kRows * kVectors> spills;
+  hn::Vec<decltype(wide)> sums[kRows * kVectors];
+  hn::Vec<decltype(wide)> spills[kRows * kVectors];
   HWY_UNROLL(16)
-  for (size_t j = 0; j < sums.size(); ++j) sums[j] = spills[j] = hn::Zero(wide);
+  for (size_t j = 0; j < kRows * kVectors; ++j) sums[j] = spills[j] = hn::Zero(wide);
   // gcc copies every sum at the end of each turn of this loop, so a turn takes several pairs.
   cover<2>(inner, 2, [&](size_t first, auto steps) HWY_ATTR {
     const size_t count = steps;
@@ -99,7 +98,7 @@ HWY_NOINLINE void integer_patch(Rows<const int16_t> left, const int16_t* right, 
     for (size_t step = 0; step < count; ++step) {
       const size_t i = first + (2 * step);
       HWY_UNROLL(16)
-      for (size_t j = 0; j < sums.size(); ++j) {
+      for (size_t j = 0; j < kRows * kVectors; ++j) {
         const auto pair = hn::BitCast(pairs, hn::Set(wide, load<int32_t>(left[j / kVectors] + i)));
         const auto columns = hn::LoadU(
             pairs, right + (i * kPanel) + place_in_panels(0, j % kVectors * kLanes, inner));
@@ -108,7 +107,7 @@ HWY_NOINLINE void integer_patch(Rows<const int16_t> left, const int16_t* right, 
     }
   });
   HWY_UNROLL(16)
-  for (size_t j = 0; j < sums.size(); ++j) {
+  for (size_t j = 0; j < kRows * kVectors; ++j) {
     hn::StoreU(hn::ConvertTo(kF32, hn::RearrangeToOddPlusEven(sums[j], spills[j])), kF32,
                out[j / kVectors] + (j % kVectors * kLanes));
   }

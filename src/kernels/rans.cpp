@@ -160,8 +160,9 @@ void encode_rounds(Encoder& coder, size_t rounds) {
   const uint8_t* HWY_RESTRICT symbols = coder.symbols;
   const int32_t* HWY_RESTRICT table = coder.entries.get();
   uint16_t* HWY_RESTRICT words = coder.words.get() + coder.word_count;
-  std::array<VecI32, kRansStates / kLanes> states;
-  for (size_t i = 0; i < states.size(); ++i) states[i] = hn::LoadU(kI32, &coder.states[i * kLanes]);
+  constexpr size_t kVectors = kRansStates / kLanes;
+  VecI32 states[kVectors];
+  for (size_t i = 0; i < kVectors; ++i) states[i] = hn::LoadU(kI32, &coder.states[i * kLanes]);
 
   // Entries do not depend on the states, so plain loads fetch them ahead, faster than gathers.
   constexpr size_t kAhead = 16 * kRansStates;
@@ -178,13 +179,13 @@ void encode_rounds(Encoder& coder, size_t rounds) {
     for (size_t i = 0; i < count; ++i) entry[i] = table[keys[i]];
     for (size_t round = count / kRansStates; round-- > 0;) {
       HWY_UNROLL(4)
-      for (size_t i = 0; i < states.size(); ++i) {
+      for (size_t i = 0; i < kVectors; ++i) {
         const auto entry = hn::Load(kI32, &entries[(round * kRansStates) + (i * kLanes)]);
         states[i] = encode_lanes(states[i], entry, words);
       }
     }
   }
-  for (size_t i = 0; i < states.size(); ++i) hn::StoreU(states[i], kI32, &coder.states[i * kLanes]);
+  for (size_t i = 0; i < kVectors; ++i) hn::StoreU(states[i], kI32, &coder.states[i * kLanes]);
   coder.word_count = static_cast<size_t>(words - coder.words.get());
 }
 

@@ -1,7 +1,5 @@
 #include "kernels/statistics.h"
 
-#include <array>
-
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -25,9 +23,9 @@ Moments moments_of_floats(const float* values, size_t count, float centre) {
   const hn::CappedTag<double, 4> wide;
   const hn::Rebind<float, decltype(wide)> narrow;
   constexpr size_t kWide = hn::MaxLanes(wide);
-  std::array<hn::Vec<decltype(wide)>, kWays> sums;
-  sums.fill(hn::Zero(wide));
-  auto squares = sums;
+  hn::Vec<decltype(wide)> sums[kWays];
+  hn::Vec<decltype(wide)> squares[kWays];
+  for (size_t way = 0; way < kWays; ++way) sums[way] = squares[way] = hn::Zero(wide);
   for (; i + (kWays * kWide) <= count; i += kWays * kWide) {
     HWY_UNROLL(4)
     for (size_t way = 0; way < kWays; ++way) {
@@ -48,10 +46,10 @@ Moments moments_of_floats(const float* values, size_t count, float centre) {
 
 Bounds bounds_of_floats(const float* values, size_t count, float sign, float floor) {
   const auto infinity = hn::Set(kF32, HUGE_VALF);
-  std::array<VecF32, kWays> lows;
-  std::array<VecF32, kWays> highs;
-  lows.fill(infinity);
-  highs.fill(hn::Neg(infinity));
+  VecF32 lows[kWays];
+  VecF32 highs[kWays];
+  for (VecF32& low : lows) low = infinity;
+  for (VecF32& high : highs) high = hn::Neg(infinity);
   size_t i = 0;
   for (; i + (kWays * kLanes) <= count; i += kWays * kLanes) {
     HWY_UNROLL(4)
