@@ -1,8 +1,13 @@
 cmake_minimum_required(VERSION 3.24)
-project(shoestring LANGUAGES CXX)
+
+file(STRINGS python/shoestring/__init__.py version_line REGEX "^__version__ = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(shoestring VERSION ${version} LANGUAGES CXX)
 
 option(SHOESTRING_PYTHON "Build the Python extension" OFF)
 option(SHOESTRING_TESTS "Build the C++ tests" OFF)
+option(SHOESTRING_FUZZ "Build the fuzzers" OFF)
+option(SHOESTRING_INSTALL "Install the C++ library and its CMake package" ${PROJECT_IS_TOP_LEVEL})
 option(SHOESTRING_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -29,15 +34,34 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 add_library(shoestring::shoestring ALIAS shoestring)
 target_compile_features(shoestring PUBLIC cxx_std_20)
-target_include_directories(shoestring PUBLIC include PRIVATE src)
+target_include_directories(shoestring
+  PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" PRIVATE src)
 target_include_directories(shoestring SYSTEM PRIVATE ${EIGEN_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})
-target_link_libraries(shoestring PRIVATE shoestring_flags hwy::hwy Threads::Threads)
+target_link_libraries(shoestring PRIVATE $<BUILD_INTERFACE:shoestring_flags> Threads::Threads)
+if(hwy_FOUND)
+  target_link_libraries(shoestring PRIVATE hwy::hwy)
+else()
+  # A downloaded Highway goes inside the archive, so that an installed library has no need of it.
+  target_link_libraries(shoestring PRIVATE $<BUILD_INTERFACE:hwy>)
+  target_sources(shoestring PRIVATE $<TARGET_OBJECTS:hwy>)
+endif()
+
+if(SHOESTRING_INSTALL)
+  include(cmake/install.cmake)
+endif()
 
 if(SHOESTRING_PYTHON)
+  set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME python)
   add_subdirectory(python/bindings)
 endif()
 
 if(SHOESTRING_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  # Here for clang-tidy. Its test builds it on its own, against an installed library.
+  add_subdirectory(examples/cpp EXCLUDE_FROM_ALL)
+endif()
+
+if(SHOESTRING_FUZZ)
+  add_subdirectory(tests/fuzz)
 endif()

@@ -29,10 +29,10 @@ if(NOT hwy_FOUND)
   foreach(part CONTRIB EXAMPLES INSTALL TESTS)
     set(HWY_ENABLE_${part} OFF CACHE BOOL "")
   endforeach()
+  set(HWY_FORCE_STATIC_LIBS ON CACHE BOOL "")
   add_subdirectory("${highway_SOURCE_DIR}" highway EXCLUDE_FROM_ALL)
-  if(NOT TARGET hwy::hwy)
-    add_library(hwy::hwy ALIAS hwy)
-  endif()
+  # Its headers are not written for our warnings.
+  set_target_properties(hwy PROPERTIES INTERFACE_SYSTEM_INCLUDE_DIRECTORIES "${highway_SOURCE_DIR}")
 endif()
 
 find_path(XXHASH_INCLUDE_DIR xxhash.h)
