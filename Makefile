@@ -5,7 +5,7 @@ BUILD := build/dev
 PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: demo example-flower test test-interop setup lint format bench clean
+.PHONY: demo example-flower test test-interop test-arm package setup lint format bench clean
 
 demo: setup
 	$(VENV)/bin/shoestring demo
@@ -43,6 +43,21 @@ interop-%: .venv-%/installed
 	$(PIP) install --quiet --requirement $<
 	$(PIP) install --quiet --no-deps fl4health==0.4.2
 	touch $@
+
+test-arm: $(VENV)/build.installed | build/arm/libraries
+	scripts/install-system-packages $(PYTHON) g++-aarch64-linux-gnu qemu-user
+	$(VENV)/bin/cmake -B build/arm -G Ninja --toolchain $(CURDIR)/cmake/aarch64-linux-gnu.cmake \
+	  -DCMAKE_FIND_ROOT_PATH=$(CURDIR)/build/arm/libraries -DSHOESTRING_TESTS=ON
+	$(VENV)/bin/cmake --build build/arm --target shoestring_tests
+	$(VENV)/bin/ctest --test-dir build/arm --output-on-failure
+
+build/arm/libraries:
+	scripts/unpack-arm-libraries $@
+
+package: $(VENV)/package.installed
+	scripts/install-system-packages $(PYTHON) git
+	scripts/build-packages dist
+	scripts/check-packages dist
 
 # One build tree serves the editable package, the C++ tests and clang-tidy.
 setup: $(VENV)/build.installed
