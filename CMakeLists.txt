@@ -62,6 +62,6 @@ if(SHOESTRING_TESTS)
   add_subdirectory(examples/cpp EXCLUDE_FROM_ALL)
 endif()
 
-if(SHOESTRING_FUZZ)
+if(SHOESTRING_TESTS OR SHOESTRING_FUZZ)
   add_subdirectory(tests/fuzz)
 endif()

@@ -1,11 +1,14 @@
 PYTHON ?= python3
 CONDA ?= micromamba
+CLANG ?= 19
+FUZZ_SECONDS ?= 600
 VENV := .venv
 BUILD := build/dev
 PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: demo example-flower test test-interop test-arm package setup lint format bench clean
+.PHONY: demo example-flower test test-interop test-asan test-tsan test-arm fuzz package setup lint \
+  format bench clean
 
 demo: setup
 	$(VENV)/bin/shoestring demo
@@ -28,7 +31,7 @@ test-interop: interop-fl4health interop-hivemind
 
 interop-%: .venv-%/installed
 	.venv-$*/bin/python -m pip install --quiet --config-settings build-dir=build/$* .
-	.venv-$*/bin/python -m pytest -W default tests/interop/test_$*.py
+	.venv-$*/bin/python -m pytest -W default tests/interop/test_$*.py tests/surface -k $*
 
 .venv-hivemind/installed: VENV := .venv-hivemind
 .venv-hivemind/installed: requirements/hivemind.txt | system-packages
@@ -44,11 +47,36 @@ interop-%: .venv-%/installed
 	$(PIP) install --quiet --no-deps fl4health==0.4.2
 	touch $@
 
+SANITIZED := -O1 -g1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all
+ASAN := $(SANITIZED) -fsanitize=address,undefined,float-cast-overflow
+
+test-asan: FLAGS := $(ASAN)
+test-tsan: FLAGS := $(SANITIZED) -fsanitize=thread
+test-tsan: CHOSEN := --tests-regex Thread
+test-asan test-tsan: test-%: $(VENV)/build.installed
+	$(VENV)/bin/cmake -B build/$* -G Ninja -DSHOESTRING_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+	  -DCMAKE_CXX_FLAGS="$(FLAGS)"
+	$(VENV)/bin/cmake --build build/$*
+	$(VENV)/bin/ctest --test-dir build/$* --output-on-failure --parallel 2 $(CHOSEN)
+
+# One after another, or side by side with `make -j`.
+fuzz: fuzz-packet fuzz-state fuzz-recipe fuzz-schedule fuzz-interop
+
+fuzz-%: fuzzers
+	scripts/fuzz build/fuzz $* $(FUZZ_SECONDS)
+
+.PHONY: fuzzers
+fuzzers: $(VENV)/build.installed
+	scripts/install-system-packages $(PYTHON) clang-$(CLANG) libclang-rt-$(CLANG)-dev llvm-$(CLANG)
+	CXX=clang++-$(CLANG) $(VENV)/bin/cmake -B build/fuzz -G Ninja -DSHOESTRING_FUZZ=ON \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(ASAN) -fsanitize=fuzzer-no-link"
+	$(VENV)/bin/cmake --build build/fuzz
+
 test-arm: $(VENV)/build.installed | build/arm/libraries
 	scripts/install-system-packages $(PYTHON) g++-aarch64-linux-gnu qemu-user
 	$(VENV)/bin/cmake -B build/arm -G Ninja --toolchain $(CURDIR)/cmake/aarch64-linux-gnu.cmake \
 	  -DCMAKE_FIND_ROOT_PATH=$(CURDIR)/build/arm/libraries -DSHOESTRING_TESTS=ON
-	$(VENV)/bin/cmake --build build/arm --target shoestring_tests
+	$(VENV)/bin/cmake --build build/arm
 	$(VENV)/bin/ctest --test-dir build/arm --output-on-failure
 
 build/arm/libraries:
@@ -77,7 +105,8 @@ format: $(VENV)/lint.installed
 # The peers' pins stay out of the environment that the tests run in. NNCodec's coder needs none of
 # the frameworks that its package asks for.
 bench: VENV := .venv-bench
-bench: system-packages
+bench:
+	scripts/install-system-packages $(PYTHON) iproute2
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install --quiet --requirement requirements/test.txt
 	$(PIP) install --quiet --requirement requirements/peers.txt || echo "Going on without the peers."
