@@ -54,9 +54,15 @@ PackOptions read_options(ByteReader& in) {
   const uint8_t budget = in.byte();
   if (budget > kSnr) throw_newer("budget number " + std::to_string(budget));
   if (budget == kMaxBytes) options.max_bytes = in.fixed<uint64_t>();
-  if (budget == kRatio) options.ratio = in.fixed<double>();
-  if (budget == kBits) options.bits = in.fixed<double>();
-  if (budget == kSnr) options.snr = in.fixed<double>();
+  if (budget > kMaxBytes) {
+    const auto amount = in.fixed<double>();
+    if (!std::isfinite(amount) || (amount <= 0 && budget != kSnr)) {
+      throw_malformed("a budget is out of range");
+    }
+    if (budget == kRatio) options.ratio = amount;
+    if (budget == kBits) options.bits = amount;
+    if (budget == kSnr) options.snr = amount;
+  }
   options.effort = static_cast<Effort>(in.byte());
   if (options.effort > Effort::kFast) throw_newer("an unknown effort");
   options.policy = read_policy(in);

@@ -440,6 +440,14 @@ def nested(depth):
     return sender(policy=u8(3, 0) * depth + AUTO)
 
 
+def with_indices(distance):
+    return sender(policy=u8(1) + sized(b"raw") + u8(2, 3, distance))
+
+
+def with_names(second):
+    return sender(policy=u8(4, 2) + sized(b"a") + AUTO + sized(second) + AUTO + u8(0))
+
+
 def holding(*arguments, **options):
     return sender(residual(*arguments, **options))
 
@@ -466,6 +474,9 @@ unsupported("effort", lambda n: sender(effort=n), 1, 2, "sender")
 unsupported("policy", lambda tag: sender(policy=u8(tag, 0, 0)), 5, 6, "sender")
 unsupported("role", lambda role: sender(roles=u8(1 + role)), 5, 6, "sender")
 unsupported("policy-role", lambda x: sender(policy=u8(3, 1, x) + AUTO * 2), 5, 6, "sender")
+corrupt("budget", lambda x: sender(budget=u8(2) + f64(x)), 1e-9, 0, "sender")
+corrupt("policy-indices", with_indices, 1, 0, "sender")
+corrupt("policy-names", with_names, b"b", b"a", "sender")
 corrupt("policy-depth", nested, 64, 65, "sender")
 corrupt("name-length", lambda n: holding(b"n" * n), 4096, 4097, "sender")
 corrupt("name-twice", lambda x: sender(residual(b"a"), residual(x)), b"b", b"a", "sender")

@@ -35,7 +35,9 @@ Tensors model_like(Tensors like) {
   if (nbytes >= kMostBytes) return {};
   Tensors model = allocate_tensors(std::move(like));
   for (const Tensor& tensor : model.items) {
-    for (size_t i = 0; i < tensor.nbytes(); ++i) writable(tensor)[i] = (i * i * 37) % 61;
+    for (size_t i = 0; i < tensor.nbytes(); ++i) {
+      writable(tensor)[i] = static_cast<uint8_t>((i * i * 37) % 61);
+    }
   }
   return model;
 }

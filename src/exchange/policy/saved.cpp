@@ -2,8 +2,10 @@
 
 #include <utility>
 
+#include "base/text.h"
 #include "exchange/policy/rule.h"
 #include "packet/fields.h"
+#include "shoestring/error.h"
 
 namespace shoestring {
 namespace {
@@ -51,6 +53,16 @@ struct Writer {
   ByteWriter& out;
 };
 
+// What would be a caller's mistake is damage in a saved state.
+template <class Make>
+Policy well_formed(const Make& make) {
+  try {
+    return make();
+  } catch (const Error& error) {
+    throw_malformed(error.what());
+  }
+}
+
 class Reader {
  public:
   Reader(ByteReader& in, size_t depth) : in_(in), depth_(depth) {
@@ -60,7 +72,7 @@ class Reader {
   Policy read() {
     switch (in_.byte()) {
       case kRecipe:
-        return {in_.text()};
+        return {recipe()};
       case kIndices:
         return indices();
       case kSize:
@@ -82,12 +94,22 @@ class Reader {
     return in_.byte() != 0 ? std::optional(inner()) : std::nullopt;
   }
 
+  std::string recipe() {
+    std::string text = in_.text();
+    try {
+      static_cast<void>(Policy(text));
+    } catch (const Error&) {
+      throw_newer("the recipe " + quote(text));
+    }
+    return text;
+  }
+
   Policy indices() {
-    const std::string codec = in_.text();
+    const std::string codec = recipe();
     Positions positions(in_.count());
     uint64_t last = 0;
     for (uint64_t& position : positions) position = last += in_.varint();
-    return Indices(std::move(positions), codec);
+    return well_formed([&] { return Indices(std::move(positions), codec); });
   }
 
   Policy by_role() {
@@ -105,7 +127,8 @@ class Reader {
       std::string name = in_.text();
       entries.emplace_back(std::move(name), inner());
     }
-    return ByName(std::move(entries), any_inner());
+    const std::optional<Policy> otherwise = any_inner();
+    return well_formed([&] { return ByName(std::move(entries), otherwise); });
   }
 
   Policy by_position() {

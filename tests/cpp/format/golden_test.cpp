@@ -2,6 +2,7 @@
 // refused/ are refused for the reason that their names give.
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
@@ -9,6 +10,7 @@
 #include <optional>
 #include <stdexcept>
 
+#include "base/dtype.h"
 #include "exchange/sender_state.h"
 #include "samples.h"
 #include "shoestring/shoestring.h"
@@ -49,8 +51,23 @@ Tensors residuals_of(ByteSpan saved_sender) {
   for (Residual& residual : load_state(saved_sender).residuals) {
     residual.open();
     const Tensor& like = residual.tensor();
+    const Shape vector{count_values(like.dtype, like.shape)};
     tensors.items.push_back(
-        tensor_of_bytes(like.name, residual.real_type(), like.shape, residual.bytes()));
+        tensor_of_bytes(like.name, residual.real_type(), vector, residual.bytes()));
+  }
+  return tensors;
+}
+
+Tensors made_dense(Tensors tensors) {
+  for (Tensor& tensor : tensors.items) {
+    if (!tensor.positions) continue;
+    const size_t size = size_of(tensor.dtype);
+    const Bytes elements = bytes_of(tensor);
+    Bytes all(tensor.size() * size);
+    for (size_t i = 0; i < tensor.positions->size(); ++i) {
+      std::copy_n(&elements[i * size], size, &all[(*tensor.positions)[i] * size]);
+    }
+    tensor = tensor_of_bytes(tensor.name, tensor.dtype, tensor.shape, all);
   }
   return tensors;
 }
@@ -60,7 +77,7 @@ Tensors contents_of(const Path& path, const std::optional<Tensors>& base) {
   const Bytes bytes = read_file(path);
   if (path.extension() == ".sender") return residuals_of(bytes);
   if (path.extension() == ".publisher") return Publisher::load(bytes).replica();
-  return unpack(bytes, base ? &*base : nullptr);
+  return made_dense(unpack(bytes, base ? &*base : nullptr));
 }
 
 std::map<Path, uint64_t> read_pins() {

@@ -1,0 +1,42 @@
+"""Checkpoints of format version 1 load bit for bit, and their runs go on as they did then."""
+
+from collections.abc import Mapping
+
+import pytest
+import torch
+
+import shoestring
+from golden_runs import FOLDER, KINDS, go_on, resumed
+from ranks import run
+
+PINS = {
+    "ddp": "3c816afae0df8468",
+    "diloco": "4081957d92d6f192",
+    "shampoo": "e123744336c9e658",
+    "soap_eigh": "3cde1e2d5794df1e",
+    "soap_qr": "5b08452ebb514ec7",
+}
+
+
+def tensors_in(tree, path=""):
+    if isinstance(tree, torch.Tensor):
+        yield path, tree.clone()
+    for key, branch in tree.items() if isinstance(tree, Mapping) else ():
+        yield from tensors_in(branch, f"{path}/{key}")
+
+
+def resume(rank, kind):
+    saved = torch.load(FOLDER / f"{kind}.pt")
+    is_sharded = kind not in ("ddp", "diloco")
+    state = [own["state"] for own in saved] if is_sharded else saved[rank]["state"]
+    training = resumed(kind, saved[rank]["model"], state)
+    loaded = dict(tensors_in(training.owner.state_dict(), "" if is_sharded else str(rank)))
+    torch.testing.assert_close(go_on(training), saved[rank]["later"], rtol=0, atol=1e-5)
+    return loaded
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [*((kind, 2) for kind in KINDS), ("shampoo", 1)])
+def test_a_checkpoint_resumes(kind, ranks):
+    loaded = {name: tensor for own in run(ranks, resume, kind) for name, tensor in own.items()}
+    assert any(tensor.any() for name, tensor in loaded.items() if "residual" in name)
+    assert shoestring.fingerprint(loaded) == PINS[kind]
