@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from shoestring.torch import fit_memory
 from tables import print_table
 
 _SHARES = (0.75, 0.5, 0.3)
-_SEGMENTS, _REPEATS = 4, 5
+_SEGMENTS, _ROUNDS = 4, 3
+_SLACKS = (1.01, 1.005, 1.0)
 
 
 def report(names: tuple[str, ...] = ("GPT-2", "ResNet-50")) -> None:
@@ -27,14 +29,16 @@ def report(names: tuple[str, ...] = ("GPT-2", "ResNet-50")) -> None:
     for name in names:
         model, sample = _load(name)
         variants = list(_variants(model, sample))
-        times = [[_step(variant, sample) for _, variant, *_ in variants] for _ in range(_REPEATS)]
+        times = [
+            [_steady(variant, sample) for _, variant, *_ in variants] for _ in range(_ROUNDS)
+        ]
         rows = (
             [
                 label,
-                f"{budget / 1e6:,.0f}" if budget else "",
-                f"{peak / 1e6:,.0f}",
+                f"{budget / 1e6:,.1f}" if budget else "",
+                f"{peak / 1e6:,.1f}",
                 f"{variant.memory_plan.time:.2f}" if budget else "",
-                f"{statistics.median(own):.2f}",
+                f"{statistics.median(chain(*own)):.2f}",
             ]
             for (label, variant, budget, peak), *own in zip(variants, *times, strict=True)
         )
@@ -77,7 +81,16 @@ def _variants(model: Any, sample: dict[str, Any]) -> Iterator[tuple[str, Any, in
         switched.activation_checkpointing_enable()
     for label, peer in peers.items():
         yield label, peer, 0, (theirs := peak(peer))
-        yield fitted("`fit_memory` at that peak", theirs)
+        # A plan's own account is a little high, so equal peaks need a slightly larger budget.
+        for slack in _SLACKS:
+            if (ours := fitted("`fit_memory` at that peak", int(slack * theirs)))[-1] <= theirs:
+                break
+        yield ours
+
+
+def _steady(model: Any, sample: dict[str, Any]) -> list[float]:
+    """Leaves out a first step, whose page faults depend on the heap that another model left."""
+    return [_step(model, sample) for _ in range(3)][1:]
 
 
 def _step(model: Any, sample: dict[str, Any]) -> float:
