@@ -29,9 +29,7 @@ def report(names: tuple[str, ...] = ("GPT-2", "ResNet-50")) -> None:
     for name in names:
         model, sample = _load(name)
         variants = list(_variants(model, sample))
-        times = [
-            [_steady(variant, sample) for _, variant, *_ in variants] for _ in range(_ROUNDS)
-        ]
+        times = [[_steady(variant, sample) for _, variant, *_ in variants] for _ in range(_ROUNDS)]
         rows = (
             [
                 label,

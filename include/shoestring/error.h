@@ -44,7 +44,7 @@ class NonFinite : public Error {
   using Error::Error;
 };
 
-// The input is well formed, but beyond a limit or written by a newer shoestring.
+// The input is well formed, but too large to take, or written by a newer shoestring.
 class Unsupported : public Error {
  public:
   using Error::Error;

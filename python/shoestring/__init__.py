@@ -54,6 +54,6 @@ for _name in __all__:
 
 def __getattr__(name: str) -> Any:
     """Imports a module, and with it any framework, only when it is asked for."""
-    if name in ("flower", "hivemind", "placement", "recompute", "torch"):
+    if name in ("fl4health", "flower", "hivemind", "placement", "recompute", "torch"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -30,10 +30,18 @@ def apply(data: Data, tensors: Arrays, *, threads: int | None = None) -> None:
     targets = dict(named_items(tensors, "tensors"))
     on_host = {name: _writable(name, array) for name, array in targets.items()}
     arrays = on_host if isinstance(tensors, Mapping) else list(on_host.values())
-    _core.apply(to_bytes(data), to_core(arrays), thread_count(threads))
-    for name, target in targets.items():
-        if is_torch(target):
-            _announce(target, on_host[name])
+
+    def announce() -> None:
+        for name, target in targets.items():
+            if is_torch(target):
+                _announce(target, on_host[name])
+
+    try:
+        _core.apply(to_bytes(data), to_core(arrays), thread_count(threads))
+        announce()
+    except KeyboardInterrupt:
+        announce()  # The host's copies are all old or all new, and the tensors must follow them.
+        raise
 
 
 def _writable(name: str, array: Any) -> Any:

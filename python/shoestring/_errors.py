@@ -33,4 +33,4 @@ class NonFinite(Error):
 
 
 class Unsupported(Error):
-    """The input is well formed, but beyond a limit or written by a newer shoestring."""
+    """The input is well formed, but too large to take, or written by a newer shoestring."""

@@ -73,9 +73,14 @@ def host_view(array: Any) -> tuple[Any, str | None]:
     )
 
 
+def is_packable(dtype: np.dtype[Any]) -> bool:
+    """Says whether it is a type of number, other than a long double."""
+    return is_extension(dtype) or (dtype.kind in "biufc" and dtype.char not in "gG")
+
+
 def _numpy_view(array: npt.NDArray[Any]) -> tuple[Any, str]:
     dtype = array.dtype
-    if not is_extension(dtype) and (dtype.kind not in "biufc" or dtype.char in "gG"):
+    if not is_packable(dtype):
         raise Unsupported(f"has the dtype {dtype}, which cannot be packed")
     if not dtype.isnative or any(stride % dtype.itemsize for stride in array.strides):
         array = array.astype(dtype.newbyteorder("="), order="C")

@@ -1,5 +1,7 @@
 #include "base/hash.h"
 
+#include <random>
+
 #include "base/hash_avx2.h"
 
 #define XXH_INLINE_ALL
@@ -21,6 +23,14 @@ bool has_avx2() {
 
 uint64_t hash(ByteSpan data) {
   return has_avx2() ? avx2::hash(data.data(), data.size()) : XXH3_64bits(data.data(), data.size());
+}
+
+size_t NameHash::operator()(std::string_view name) const {
+  static const uint64_t seed = [] {
+    std::random_device device;
+    return std::uniform_int_distribution<uint64_t>()(device);
+  }();
+  return XXH3_64bits_withSeed(name.data(), name.size(), seed);
 }
 
 struct Hasher::State : XXH3_state_t {};

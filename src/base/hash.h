@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 
 #include "shoestring/tensor.h"
 
@@ -11,7 +12,12 @@ namespace shoestring {
 
 uint64_t hash(ByteSpan data);
 
-// The same hash, of bytes that come in pieces.
+// For tables of names. Its seed is random, so a stranger cannot choose names that collide.
+struct NameHash {
+  size_t operator()(std::string_view name) const;
+};
+
+// `hash` of bytes that come in pieces.
 class Hasher {
  public:
   Hasher();

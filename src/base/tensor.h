@@ -7,6 +7,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "base/hash.h"
 #include "shoestring/tensor.h"
 
 namespace shoestring {
@@ -29,7 +30,7 @@ Tensors checked(const Tensors& tensors);
 // A sparse tensor's elements as a vector. Any other tensor as it is.
 Tensor stored_part(const Tensor& tensor);
 
-using NameIndex = std::unordered_map<std::string, size_t>;
+using NameIndex = std::unordered_map<std::string, size_t, NameHash>;
 NameIndex index_names(const Tensors& tensors);
 
 // Turns names, dtypes and shapes into a result for the caller: row-major tensors of zeros that own

@@ -59,6 +59,7 @@ struct Aggregator::State {
 
   // Throws unless the packet belongs with the base and the packets so far.
   void admit(Packet& packet) const {
+    extras.admit(packet.header.extras);
     if (packet.header.base) {
       bind_base(packet, base.get());
       for (const Entry& entry : packet.entries) {
@@ -80,6 +81,7 @@ struct Aggregator::State {
     if (!is_first && is_list != packet.header.is_list) {
       throw Error("packets of lists and packets of named tensors cannot be averaged together");
     }
+    size_t count = accounts.size();
     double nbytes = 0;
     for (const Account& account : accounts) nbytes += static_cast<double>(account.tensor.nbytes());
     for (const Entry& entry : packet.entries) {
@@ -93,8 +95,10 @@ struct Aggregator::State {
         throw Error("unknown name: tensor " + quote(tensor.name) + " is not in the first packet; " +
                     "if senders cover different tensors, give a base or the divisor \"tensor\"");
       }
+      ++count;
       nbytes += static_cast<double>(tensor.nbytes());
     }
+    check_tensor_count(count);
     check_decoded_size(nbytes, options.max_decoded_bytes);
     check_decoding_work(packet, options.max_decoded_bytes);
   }

@@ -11,6 +11,8 @@ namespace shoestring {
 
 class ExtraMeans {
  public:
+  // Throws Unsupported if their new names would take the means past their limit.
+  void admit(const Extras& extras) const;
   // `weight` is above 0.
   void add(const Extras& extras, double weight);
   Extras means() const;
@@ -26,6 +28,7 @@ class ExtraMeans {
 
   std::vector<Running> all_;
   NameIndex names_;
+  size_t nbytes_ = 0;
 };
 
 }  // namespace shoestring

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/dtype.h"
+#include "base/hash.h"
 #include "base/tensor.h"
 #include "base/text.h"
 #include "shoestring/error.h"
@@ -113,7 +114,7 @@ std::string NameCode::read(ByteReader& in) {
 }
 
 void write_extras(ByteWriter& out, const Extras& extras) {
-  std::unordered_set<std::string_view> names;
+  std::unordered_set<std::string_view, NameHash> names;
   out.varint(extras.size());
   for (const auto& [name, extra] : extras) {
     if (!names.insert(name).second) throw Error("two extras are named " + quote(name));
@@ -130,7 +131,7 @@ void write_extras(ByteWriter& out, const Extras& extras) {
 
 Extras read_extras(ByteReader& in) {
   Extras extras;
-  std::unordered_set<std::string> names;
+  std::unordered_set<std::string, NameHash> names;
   for (size_t left = in.count(); left > 0; --left) {
     std::string name = in.text();
     if (!names.insert(name).second) throw_malformed("two extras have one name");

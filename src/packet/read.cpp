@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "base/dtype.h"
+#include "base/hash.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "codecs/lowrank/factors.h"
@@ -60,7 +61,7 @@ ReadEntry read_entry(ByteReader& in, const Packet& packet, NameCode& names) {
 
 // The checks that need names, dtypes and shapes.
 void complete(Packet& packet) {
-  std::unordered_set<std::string_view> names;
+  std::unordered_set<std::string_view, NameHash> names;
   for (ReadEntry& entry : packet.entries) {
     const Tensor& tensor = entry.tensor;
     const auto refuse = [&](const char* why) {

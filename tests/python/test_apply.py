@@ -52,6 +52,12 @@ def test_a_full_copy_clears_what_is_zero_or_sparse():
     assert live["other"].tolist() == [1, 1]
 
 
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="GPU")),
+]
+
+
 def tied_model(seed):
     torch.manual_seed(seed)
     model = torch.nn.Sequential(
@@ -62,13 +68,7 @@ def tied_model(seed):
 
 
 @pytest.mark.parametrize("setting", SETTINGS[:2], ids=str)
-@pytest.mark.parametrize(
-    "device",
-    [
-        "cpu",
-        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="GPU")),
-    ],
-)
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_live_model_keeps_its_memory_and_its_ties(setting, device):
     model = tied_model(0).to(device)
     data = shoestring.pack(tied_model(1).state_dict(), model.state_dict(), **setting)
@@ -77,6 +77,19 @@ def test_a_live_model_keeps_its_memory_and_its_ties(setting, device):
     shoestring.apply(data, model.state_dict())
     assert shoestring.fingerprint(model.state_dict()) == wanted
     assert model[2].weight.data_ptr() == place
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_ctrl_c_at_the_end_leaves_no_tensor_behind(monkeypatch, device):
+    def interrupted(*arguments, whole=shoestring._core.apply):
+        whole(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(shoestring._core, "apply", interrupted)
+    weights = [torch.ones(3, device=device), torch.ones(3, device=device)]
+    with pytest.raises(KeyboardInterrupt):
+        shoestring.apply(shoestring.pack([torch.zeros(3), torch.zeros(3)]), weights)
+    assert all(weight._version > 0 and not weight.any() for weight in weights)
 
 
 def test_autograd_sees_the_change():

@@ -310,10 +310,15 @@ def test_old_and_recompressed_torch_files_are_read(run):
         [[[1, {}, None, "a.safetensors"]], {"\ud800": 0}],
         [[[1, {}, None, "a.safetensors"]], {"a": 0, "a/b": 0}],
         [[[1, {}, ["dict", None, None, ["w", 1]], "a.pt"]], {}],
+        [[[1, {}, None, "a.safetensors"]], {"a": 0, "a-b": 0, "a/b/c": 0}],
+        [[[1, {}, None, "a.safetensors"]], {"negative": -(10**30)}],
+        [[[1, {}, None, "a.safetensors"]], {"a/" * 100_000 + "deep": 0}],
+        [[[1, {}, None, "a.safetensors"]], dict.fromkeys(range(2**16), 0)],
+        [[[1, {"long": " " * 2**24}, None, "a.safetensors"]], {}],
         [[], {}],
         7,
     ],
-    ids=str,
+    ids=lambda description: str(description)[:70],
 )
 def test_a_manifest_is_not_trusted(run, description):
     manifest = zlib.compress(json.dumps(description).encode() + b"\n")[2:-4]
@@ -326,6 +331,12 @@ def test_a_manifest_is_not_trusted(run, description):
         )
     assert "malformed" in run("unpack u.shoe -o out", fails=True)
     assert not Path("out").exists()
+
+
+def test_no_packet_is_written_whose_manifest_would_be_refused(run):
+    torch.save({"w": torch.ones(2), "notes": " " * 2**24}, "wordy.pt")
+    assert "over 16 MiB" in run("pack wordy.pt -o wordy.shoe", fails=True)
+    assert not Path("wordy.shoe").exists()
 
 
 @pytest.mark.parametrize("command", ["pack new -o out", "unpack u.shoe -o out"])

@@ -46,6 +46,28 @@ def test_huge_claims_are_refused_within_little_memory_and_work():
     """)
 
 
+def test_new_extras_cannot_grow_an_aggregator_for_ever():
+    def packet(name, value):
+        return shoestring.pack([np.full(2, value)], extras={name * 20_000_000: 1})
+
+    total = shoestring.Aggregator()
+    total.add(packet("a", 1.0))
+    total.add(packet("a", 3.0))
+    with pytest.raises(shoestring.Unsupported, match="extras would take over 64 MiB"):
+        total.add(packet("b", 9.0))
+    assert total.finish()[0].tolist() == [2, 2]
+
+
+def test_a_policy_may_have_64_above_it_even_if_it_is_empty():
+    policy = shoestring.ByName({})
+    for _ in range(64):
+        policy = shoestring.ByRole(default=policy)
+    saved = shoestring.Sender(policy=policy).save()
+    assert shoestring.Sender.load(saved).save() == saved
+    with pytest.raises(shoestring.Error, match="at most 64 deep"):
+        shoestring.ByRole(default=policy)
+
+
 def test_a_hundred_thousand_tiny_tensors():
     rows = np.random.default_rng(0).standard_normal((100_000, 2, 2), np.float32)
     model = {f"layer.{i}": row for i, row in enumerate(rows)}

@@ -10,7 +10,7 @@ import numpy as np
 from flwr.common import Array
 
 from shoestring import Error, Sparse, inspect, pack, unpack
-from shoestring._views import is_extension
+from shoestring._views import is_packable
 from shoestring.fl4health import ParameterPackerWithLayerNames, SparseCooParameterPacker
 from shoestring.flower._records import Tensors, Values, make_array, to_array, view_of
 
@@ -35,7 +35,7 @@ class Cargo:
         if is_list and len(listed) == len(arrays) and (named := _by_last_names(listed)):
             return named
         items = {
-            name: values if values is not None and _is_numeric(values) else arrays[name]
+            name: values if values is not None and is_packable(values.dtype) else arrays[name]
             for name, values in views.items()
         }
         return cls("list" if is_list else "named", items)
@@ -95,11 +95,11 @@ def pack_exactly(items: Mapping[str, Item]) -> bytes:
     return pack({**items, **contents}, extras=labels)
 
 
-def unpack_exactly(packet: bytes) -> dict[str, Item]:
+def unpack_exactly(packet: bytes, max_decoded_bytes: int | None = None) -> dict[str, Item]:
     """Undoes `pack_exactly`."""
     if not packet:
         return {}
-    items: dict[str, Item] = unpack(packet)
+    items: dict[str, Item] = unpack(packet, max_decoded_bytes=max_decoded_bytes)
     try:
         for name, label in inspect(packet).extras.items():
             dtype, shape, stype = json.loads(label)
@@ -114,18 +114,13 @@ def _by_last_names(arrays: list[Values]) -> Cargo | None:
         return None
     with suppress(Error):
         layers, names = ParameterPackerWithLayerNames().unpack_parameters(arrays)
-        if all(map(_is_numeric, layers)):
+        if all(is_packable(layer.dtype) for layer in layers):
             return Cargo("layers", dict(zip(names, layers, strict=True)))
     with suppress(Error):
         values, (indices, shapes, names) = SparseCooParameterPacker().unpack_parameters(arrays)
         sparse = map(Sparse, values, indices, map(tuple, shapes))
         return Cargo("coo", dict(zip(names, sparse, strict=True)))
     return None
-
-
-def _is_numeric(values: Values) -> bool:
-    dtype = values.dtype
-    return is_extension(dtype) or (dtype.kind in "biufc" and dtype.char not in "gG")
 
 
 def _positions(count: int) -> list[str]:

@@ -5,7 +5,6 @@ The note is apart, so that nodes which need the same packets are sent the very s
 
 import dataclasses
 import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, get_args
@@ -28,6 +27,7 @@ LOST_THE_MODEL = "shoestring: this node does not hold the model that the patch i
 OWN = "own-"  # starts the token of a stream that is for one node alone
 
 _VERSION = 1
+_MOST_ERROR = 1e200  # so that a sum of errors is finite
 _Note = TypeVar("_Note", bound="Note")
 
 
@@ -118,7 +118,7 @@ class Answer(Note):
 
     def is_sound(self) -> bool:
         """As `Note.is_sound`."""
-        return super().is_sound() and len(self.sizes) == 2 and 0 <= self.error < math.inf
+        return super().is_sound() and len(self.sizes) == 2 and 0 <= self.error < _MOST_ERROR
 
 
 def picks_of(cargo: Cargo, tensors: Sequence[str], exact: Sequence[str]) -> list[int] | None:

@@ -10,12 +10,14 @@ import numpy as np
 from flwr.common import Array
 
 import shoestring
-from shoestring import Aggregator, CorruptPacket, Error, NonFinite, Sparse
+from shoestring import Aggregator, CorruptPacket, Error, NonFinite, Sparse, WrongBase
 from shoestring.flower._cargo import Cargo, Item, unpack_exactly
 from shoestring.flower._offer import Offer, blend
 from shoestring.flower._parcel import Answer
 from shoestring.flower._records import Tensors
 from shoestring.flower._twins import gap, is_float
+
+_EXACT_ROOM = 64 << 20  # bytes that a reply may decode to, however small it and the model are
 
 
 class Clipping(NamedTuple):
@@ -34,7 +36,7 @@ class Update:
         self.offer, self.mean = offer, mean
         self.packet, self._exact = note.split(data)
         self._note, self._clipping = note, clipping
-        exact = unpack_exactly(self._exact)
+        exact = self._unpack_exact()
         _check_finite(exact)
         self.names = self._names_in_packet()
         cargo = note.cargo({name: offer.base[name] for name in self.names}, exact)
@@ -49,16 +51,24 @@ class Update:
         decoded = shoestring.unpack(self.packet, self.offer.base) if self.packet else {}
         exempt = self._clipping.exempt if self._clipping else ()
         settled = self.offer.settle(decoded, self.scale, exempt)
-        return self._note.cargo(settled, unpack_exactly(self._exact)).arrays()
+        return self._note.cargo(settled, self._unpack_exact()).arrays()
+
+    def _unpack_exact(self) -> dict[str, Item]:
+        model = sum(values.nbytes for values in self.offer.base.values())
+        return unpack_exactly(self._exact, _EXACT_ROOM + 8 * (model + len(self._exact)))
 
     def _names_in_packet(self) -> list[str]:
         if not self.packet:
             return []
-        entries = shoestring.inspect(self.packet, self.offer.base).entries
-        for entry in entries:
-            if entry.name not in self.offer.base or entry.codec == "sparse":
+        info = shoestring.inspect(self.packet, self.offer.base)
+        if info.base_fingerprint is None:
+            raise WrongBase("the packet is not a difference from the server's model")
+        for entry in info.entries:
+            twin = self.offer.base.get(str(entry.name))
+            fits = twin is not None and (twin.dtype.name, twin.shape) == (entry.dtype, entry.shape)
+            if not fits or entry.codec == "sparse":
                 raise Error(f"tensor {entry.name!r} is not a difference from the server's model")
-        return [str(entry.name) for entry in entries]
+        return [str(entry.name) for entry in info.entries]
 
     def _scale_within(self, clipping: Clipping, exact: dict[str, Item]) -> float:
         """Rounding and the residual can carry a clipped update past its bound again."""

@@ -16,13 +16,13 @@ namespace {
 
 constexpr std::string_view kGlobCharacters = "*?[";
 
-size_t depth_of(const std::optional<Policy>& policy) { return policy ? policy->rule().depth : 0; }
+size_t depth_of(const Policy& policy) { return policy.rule().depth; }
 
 template <class Entries>
 size_t depth_over(const Entries& entries, const std::optional<Policy>& otherwise) {
-  size_t depth = depth_of(otherwise);
-  for (const auto& [key, policy] : entries) depth = std::max(depth, depth_of(policy));
-  return depth + 1;
+  size_t depth = otherwise ? 1 + depth_of(*otherwise) : 0;
+  for (const auto& [key, policy] : entries) depth = std::max(depth, 1 + depth_of(policy));
+  return depth;
 }
 
 Policy::Rule by_names(std::vector<std::pair<std::string, Policy>> entries,

@@ -1,4 +1,4 @@
-"""Runs whose checkpoints are kept in tests/format/torch. As a program, it adds those that lack.
+"""Runs that are kept in tests/format/checkpoints. As a program, it adds those that are missing.
 
 A file is a list with an item for each of two ranks: its "model" and its "state" in mid-run, and its
 weights two steps "later". Those steps exchange exact updates and refresh no preconditioner, so
@@ -13,7 +13,7 @@ from torch import nn
 import shoestring.torch
 from ranks import flat, run
 
-FOLDER = Path(__file__).parents[2] / "format/torch"
+FOLDER = Path(__file__).parents[2] / "format/checkpoints"
 KINDS = ["ddp", "diloco", "shampoo", "soap_eigh", "soap_qr"]
 
 

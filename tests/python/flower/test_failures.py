@@ -88,12 +88,11 @@ def test_large_state_goes_to_disk_by_itself(tmp_path, monkeypatch):
     assert not any(reply.has_error() for reply in network.replies)
 
 
-def with_packet(reply, data):
+def with_packet(reply, packet, exact=b""):
+    data = packet + exact
     (array,) = reply.content["arrays"].values()
     reply.content["arrays"]["shoestring"] = Array("uint8", (len(data),), array.stype, data)
-    note = json.loads(reply.content["shoestring"]["shoestring"])
-    reply.content["shoestring"]["shoestring"] = json.dumps({**note, "sizes": [len(data), 0]})
-    return reply
+    return noting(sizes=[len(packet), len(exact)])(reply)
 
 
 def flipped(reply):
@@ -112,15 +111,23 @@ def foreign(reply):
     return with_packet(reply, shoestring.pack(optimum(1), optimum(2), ratio=20))
 
 
+def baseless(reply):
+    return with_packet(reply, shoestring.pack({"fc.bias": np.zeros(10**6, "f4")}))
+
+
+def inflating(reply):
+    return with_packet(reply, b"", shoestring.pack({"x": np.broadcast_to(np.int64(0), 10**7)}))
+
+
 def garbled(reply):
     reply.content["shoestring"]["shoestring"] = "{"
     return reply
 
 
-def picking(picks):
+def noting(**fields):
     def meddle(reply):
         note = json.loads(reply.content["shoestring"]["shoestring"])
-        reply.content["shoestring"]["shoestring"] = json.dumps({**note, "picks": picks})
+        reply.content["shoestring"]["shoestring"] = json.dumps(note | fields)
         return reply
 
     return meddle
@@ -141,8 +148,11 @@ def weighing(weight):
         (infinite, "NonFinite"),
         (foreign, "WrongBase"),
         (garbled, "note beside the packets is damaged"),
-        (picking(0), "note beside the packets is damaged"),
-        (picking([0]), "note leaves out"),
+        (baseless, "not a difference"),
+        (inflating, "over the limit"),
+        (noting(error=10**400), "note beside the packets is damaged"),
+        (noting(picks=0), "note beside the packets is damaged"),
+        (noting(picks=[0]), "note leaves out"),
         (weighing(-1), "weight is -1"),
         (weighing(float("nan")), "weight is nan"),
     ],

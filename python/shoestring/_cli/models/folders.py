@@ -13,6 +13,7 @@ from shoestring._quantities import format_size
 INDEX_SUFFIX = ".index.json"
 MOST_OTHER_BYTES = 64 << 20
 _MOST_OTHER_FILES = 200
+_LONGEST_PATH = 1024
 
 # The first of these that matches tells where the tensors are, in the order that transformers tries.
 _WEIGHTS = (
@@ -51,7 +52,7 @@ def read_folder(folder: Path, index: Path | None = None) -> Model:
 
 def stays_inside(name: str) -> bool:
     """Says whether this is a plain path within a folder, with no hidden part such as .git."""
-    is_plain = name.isprintable() and "\\" not in name
+    is_plain = len(name) <= _LONGEST_PATH and name.isprintable() and "\\" not in name
     return is_plain and all(part and not part.startswith(".") for part in name.split("/"))
 
 

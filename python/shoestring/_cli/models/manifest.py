@@ -4,11 +4,11 @@ import hashlib
 import io
 import json
 import zlib
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from shoestring import CorruptPacket
+from shoestring import CorruptPacket, Unsupported
 from shoestring._arguments import text_of
 from shoestring._cli.models import trees
 from shoestring._cli.models.folders import MOST_OTHER_BYTES, stays_inside
@@ -17,6 +17,8 @@ from shoestring._cli.models.model import Shard, Storage
 
 _RAW_DEFLATE = -15
 _MOST_BYTES = 4 * MOST_OTHER_BYTES
+_MOST_JSON_BYTES = 16 << 20
+_MOST_PATHS = 1 << 16
 # Files this small travel even if the base has them, since they differ between copies of one base.
 _SMALL_FILE = 4096
 
@@ -35,6 +37,10 @@ def write_manifest(storage: Storage, base: Storage | None) -> bytes:
             files[name] = len(content)
             contents.append(content)
     text = json.dumps([shards, files], separators=(",", ":")).encode()
+    if len(text) > _MOST_JSON_BYTES:
+        raise Unsupported("the metadata and plain values beside the tensors take over 16 MiB")
+    if len(shards) + len(files) > _MOST_PATHS:
+        raise Unsupported(f"the folder has over {_MOST_PATHS:,} files")
     deflater = zlib.compressobj(9, wbits=_RAW_DEFLATE)
     return deflater.compress(b"".join([text, b"\n", *contents])) + deflater.flush()
 
@@ -52,13 +58,16 @@ def read_manifest(
 def _read(manifest: bytes, names: list[str], known: dict[str, bytes]) -> tuple[Storage, list[str]]:
     inflater = zlib.decompressobj(_RAW_DEFLATE)
     data = io.BytesIO(inflater.decompress(manifest, _MOST_BYTES))
-    listed_shards, listed_files = json.loads(data.readline())
+    _require((line := data.readline(_MOST_JSON_BYTES + 1)).endswith(b"\n"))
+    listed_shards, listed_files = json.loads(line)
+    _require(len(listed_shards) + len(listed_files) <= _MOST_PATHS)
     unassigned = iter(names)
     shards = [Shard(list(islice(unassigned, count)), *rest) for count, *rest in listed_shards]
     files, missing = {}, []
     for name, size in listed_files.items():
         if not isinstance(size, str):
-            files[name] = data.read(min(size, _MOST_BYTES))
+            _require(0 <= size <= _MOST_BYTES)
+            files[name] = data.read(size)
             _require(len(files[name]) == size)
         elif name in known and _digest(known[name]) == size:
             files[name] = known[name]
@@ -72,8 +81,10 @@ def _read(manifest: bytes, names: list[str], known: dict[str, bytes]) -> tuple[S
         trees.beside_tensors(shard.tree)  # raises if it cannot be walked
     if storage.is_folder:
         paths = [*(shard.file for shard in shards), *listed_files]
-        _require(len(set(paths)) == len(paths) and all(map(stays_inside, paths)))
-        _require(not {str(folder) for path in paths for folder in Path(path).parents} & set(paths))
+        _require(all(map(stays_inside, paths)))
+        # No path is another one, or a folder of it. With its slash it would sort just before that.
+        ordered = sorted(path + "/" for path in paths)
+        _require(not any(later.startswith(path) for path, later in pairwise(ordered)))
         _require(all(is_named_as_model(Path(shard.file)) for shard in shards))
     else:
         _require(len(shards) == 1 and not listed_files)
