@@ -46,7 +46,8 @@ class Aggregator {
   Tensors finish() const;
 
   // The weighted mean of each extra among the packets that have it, as doubles. Bools count as 0
-  // and 1, and lists go item by item. Text, and lists whose lengths differ, are left out.
+  // and 1, and lists go item by item. Text, and lists whose lengths differ, are left out, and so
+  // are new names once the means take 64 MiB.
   Extras extras() const;
 
  private:

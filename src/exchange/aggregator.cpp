@@ -59,7 +59,6 @@ struct Aggregator::State {
 
   // Throws unless the packet belongs with the base and the packets so far.
   void admit(Packet& packet) const {
-    extras.admit(packet.header.extras);
     if (packet.header.base) {
       bind_base(packet, base.get());
       for (const Entry& entry : packet.entries) {

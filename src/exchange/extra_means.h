@@ -11,8 +11,6 @@ namespace shoestring {
 
 class ExtraMeans {
  public:
-  // Throws Unsupported if their new names would take the means past their limit.
-  void admit(const Extras& extras) const;
   // `weight` is above 0.
   void add(const Extras& extras, double weight);
   Extras means() const;

@@ -90,6 +90,86 @@ def test_attributes_and_numpy_draws_are_replayed_and_left_alone():
     assert_same(found, (train(plain), 2, np.random.rand()))
 
 
+class Drifting(nn.Linear):
+    """Writes in place to an attribute and to a frozen weight."""
+
+    def __init__(self):
+        super().__init__(64, 64)
+        self.calls = torch.zeros(())
+        self.average = nn.Parameter(torch.ones(64), requires_grad=False)
+
+    def forward(self, hidden):
+        self.calls += 1
+        self.average.lerp_(hidden.detach().abs().mean(0), 0.1)
+        return (super().forward(hidden).tanh() * (self.average + self.calls)).sin()
+
+
+def test_writes_to_attributes_and_weights_are_replayed_and_left_alone():
+    plain, fitted = tightly_fitted(lambda: Stack(Drifting))
+    assert fitted.memory_plan.overhead > 0
+    assert_same(fitted.state_dict(), plain.state_dict())
+    assert_same(train(fitted), train(plain))
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_a_large_buffer_that_changes_only_later(is_in_place):
+    class Halving(Counting):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("queue", torch.ones(20_000))
+
+        def forward(self, hidden):
+            hidden = (super().forward(hidden) * self.queue[:64].clone()).sin()
+            if self.calls == 2:
+                self.queue = self.queue.mul_(0.5) if is_in_place else self.queue * 0.5
+            return hidden
+
+    def seeded(model):
+        np.random.seed(0)
+        return train(model)
+
+    plain, fitted = tightly_fitted(lambda: Stack(Halving))
+    if is_in_place:
+        with pytest.raises(shoestring.Error, match="'queue' in Halving was changed in place"):
+            seeded(fitted)
+    else:
+        assert_same(seeded(fitted), seeded(plain))
+
+
+def test_a_weight_that_changes_before_the_backward_pass_is_named():
+    _, fitted = tightly_fitted(Stack)
+    loss = fitted(batch()).sum()
+    with torch.no_grad():
+        fitted.layers[0][0].bias.mul_(2)
+    with pytest.raises(shoestring.Error, match=r"'bias' in \w+ was changed in place"):
+        loss.backward()
+
+
+def test_a_stage_may_take_a_sparse_tensor():
+    class Spreading(nn.Linear):
+        def forward(self, hidden, edges):
+            return super().forward(torch.sparse.mm(edges, hidden)).tanh().sin()
+
+    def around(model, hidden):
+        for stage in model.layers:
+            hidden = stage(hidden, edges)
+        return hidden
+
+    edges = torch.eye(512).roll(1, 0).to_sparse()
+    plain, fitted = tightly_fitted(lambda: Stack(lambda: Spreading(64, 64), around))
+    assert fitted.memory_plan.overhead > 0
+    assert_same(train(fitted), train(plain))
+
+
+def test_inputs_that_grow_unseen_are_warned_of():
+    _, fitted = tightly_fitted(
+        lambda: Stack(around=lambda own, x: own.layers(x.repeat(getattr(own, "times", 1), 1)))
+    )
+    fitted.times = 2
+    with pytest.warns(UserWarning, match="larger than was measured"):
+        fitted(batch())
+
+
 def test_each_graph_has_the_weight_that_a_hook_made_for_it():
     def make():
         return nn.Sequential(nn.utils.spectral_norm(nn.Linear(64, 64)), nn.GELU())

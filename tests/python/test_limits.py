@@ -52,10 +52,9 @@ def test_new_extras_cannot_grow_an_aggregator_for_ever():
 
     total = shoestring.Aggregator()
     total.add(packet("a", 1.0))
-    total.add(packet("a", 3.0))
-    with pytest.raises(shoestring.Unsupported, match="extras would take over 64 MiB"):
-        total.add(packet("b", 9.0))
+    total.add(packet("b", 3.0))
     assert total.finish()[0].tolist() == [2, 2]
+    assert [name[0] for name in total.extras] == ["a"]
 
 
 def test_a_policy_may_have_64_above_it_even_if_it_is_empty():

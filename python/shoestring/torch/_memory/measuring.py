@@ -19,7 +19,14 @@ from shoestring.torch._memory.rehearsal import Rehearsal
 from shoestring.torch._memory.setting import leaving_no_trace
 from shoestring.torch._memory.stages import Handler, intercepting
 from shoestring.torch._memory.survey import Survey, Visit
-from shoestring.torch._memory.tensors import detached, places_in, self_changing_weights, swapped
+from shoestring.torch._memory.tensors import (
+    SMALL,
+    detached,
+    places_in,
+    self_changing_weights,
+    state_in,
+    swapped,
+)
 
 _TIMED_PASSES = 2
 
@@ -77,12 +84,14 @@ class Trial:
         return handlers[0], seen
 
     def _stand_ins(self) -> list[Any]:
-        """Parameters share their memory, but not their gradients or hooks. Ties are kept."""
-        changing = (owner[name] for owner, name in self_changing_weights(self.model))
-        made = {weight: _forgetful(weight.clone()) for weight in changing}
+        """Large parameters share their memory, but not their gradients or hooks. Ties are kept."""
+        weights = places_in(self.model, "_parameters")
+        small = [(owner, name) for owner, name in weights if owner[name].numel() <= SMALL]
+        copied = (owner[name] for owner, name in small + self_changing_weights(self.model))
+        made = {weight: _forgetful(weight.clone()) for weight in copied}
         places = []
-        for kind, make in (("_parameters", _forgetful), ("_buffers", torch.clone)):
-            for owner, name in places_in(self.model, kind):
+        for kind, make in ((weights, _forgetful), (state_in(self.model), torch.clone)):
+            for owner, name in kind:
                 if owner[name] not in made:
                     made[owner[name]] = make(owner[name])
                 places.append(((owner, name), made[owner[name]]))

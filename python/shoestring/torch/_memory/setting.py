@@ -9,32 +9,47 @@ import numpy as np
 import torch
 from torch import nn
 
-from shoestring.torch._memory.tensors import Place, detached, swapped
+from shoestring import Error
+from shoestring.torch._memory.tensors import Place, detached, swapped, version_of
 
 _PLAIN = int, float, str, type(None), torch.Tensor
 
 
 class Setting:
-    """The random state, the autocast state, a module's plain attributes and these buffers, now."""
+    """The random state, the autocast state, a module's plain attributes and its tensors, now.
 
-    def __init__(self, device: torch.device, module: nn.Module, buffers: Iterable[Place]) -> None:
+    Those that are `steady` are not copied, and so must not be written to.
+    """
+
+    def __init__(
+        self, device: torch.device, module: nn.Module, copied: list[Place], steady: list[Place]
+    ) -> None:
         self._device, self._module = device, module
         self._attributes = [
             (vars(inner), set(vars(inner)), _plain_attributes(inner)) for inner in module.modules()
         ]
         self._random = _random_state(device)
         self._autocast = autocast_state(device)
-        self._buffers = [((owner, name), owner[name].clone()) for owner, name in buffers]
+        self._copies = [((owner, name), owner[name].clone()) for owner, name in copied]
+        self._steady = [((owner, name), owner[name]) for owner, name in steady]
+        self._versions = [version_of(tensor) for _, tensor in self._steady]
 
     @property
     def nbytes(self) -> int:
         """What it holds on the device."""
-        tensors = [self._random[1], *(tensor for _, tensor in self._buffers)]
+        tensors = [self._random[1], *(tensor for _, tensor in self._copies)]
         return sum(tensor.nbytes for tensor in tensors if tensor.device == self._device)
 
     @contextmanager
     def again(self) -> Iterator[None]:
         """Goes back to it for a while. What happens meanwhile leaves no trace."""
+        for ((_, name), tensor), version in zip(self._steady, self._versions, strict=True):
+            if version_of(tensor) != version:
+                raise Error(
+                    f"{name!r} in {type(self._module).__name__} was changed in place during or "
+                    "after its forward pass, which therefore cannot be recomputed; make that "
+                    "change out of place, or after the backward pass"
+                )
         with ExitStack() as stack:
             stack.enter_context(leaving_no_trace(self._device, self._module))
             for own, names, values in self._attributes:
@@ -42,7 +57,8 @@ class Setting:
             _set_random_state(self._device, self._random)
             for kind, is_enabled, dtype in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, is_enabled, cache_enabled=False))
-            stack.enter_context(swapped((place, t.clone()) for place, t in self._buffers))
+            stack.enter_context(swapped(self._steady))
+            stack.enter_context(swapped((place, t.clone()) for place, t in self._copies))
             yield
 
 

@@ -20,6 +20,11 @@ class Call(NamedTuple):
     leaves: list[Any]
     structure: Any
 
+    @property
+    def input_values(self) -> int:
+        """Of all its tensors."""
+        return sum(leaf.numel() for leaf in self.leaves if isinstance(leaf, torch.Tensor))
+
     def run(self, leaves: Sequence[Any]) -> Any:
         """Runs it on these leaves."""
         args, kwargs = pytree.tree_unflatten(leaves, self.structure)

@@ -97,7 +97,9 @@ class _Record:
                     "cannot be recomputed; make that change out of place"
                 )
             # Attention takes another path if its query, key and value are not one object.
-            key = tensor.data_ptr(), tensor.shape, tensor.stride(), self._needs_grad[place]
+            is_dense = tensor.layout == torch.strided
+            memory = (tensor.data_ptr(), tensor.stride()) if is_dense else place
+            key = memory, tensor.shape, self._needs_grad[place]
             if key not in made:
                 own = tensor.clone() if place in self._overwritten else tensor
                 made[key] = detached(own, self._needs_grad[place])
@@ -128,6 +130,11 @@ class Step:
             self._is_on_script = False
             warnings.warn(
                 "other stages run than were measured, so the budget may not hold", stacklevel=1
+            )
+        if self._is_on_script and call.input_values > visits[index].input_values:
+            warnings.warn(
+                "a stage's input is larger than was measured, so the budget may not hold",
+                stacklevel=1,
             )
         if not self._is_on_script or self._script.first[index].kind == "Fe":
             result = run()

@@ -13,15 +13,15 @@ from shoestring.torch._memory.meter import Mark
 from shoestring.torch._memory.setting import Setting
 from shoestring.torch._memory.stages import Call
 from shoestring.torch._memory.tensors import (
+    SMALL,
     Outputs,
     Storages,
     places_in,
-    self_changing_weights,
+    state_in,
     storages_of,
     tensors_in,
+    version_of,
 )
-
-_SMALL_BUFFER = 1 << 14  # values. Such a one is taken to change, even if it has not on the sample.
 
 
 @dataclass
@@ -30,16 +30,21 @@ class Visit:
 
     module: nn.Module
     is_linked: bool  # It takes an output of the call before.
+    input_values: int
     joins: bool = False  # It and the call before are one stage of the chain.
     # The leaves that it or later calls write to, with their bytes.
     overwritten: dict[int, int] = field(default_factory=dict)
-    steady_buffers: set[int] = field(default_factory=set)  # by position
+    # The weights and the large state that it has changed on the sample, by owner's id and name.
+    changing: set[tuple[int, str]] = field(default_factory=set)
 
     def setting(self, device: torch.device) -> Setting:
         """Gives the present one, with copies of the tensors that a forward pass may change."""
-        places = enumerate(places_in(self.module, "_buffers"))
-        buffers = [place for position, place in places if position not in self.steady_buffers]
-        return Setting(device, self.module, buffers + self_changing_weights(self.module))
+        weights, state = places_in(self.module, "_parameters"), state_in(self.module)
+        small = {(id(owner), name) for owner, name in state if owner[name].numel() <= SMALL}
+        at_risk = small | self.changing
+        copied = [(owner, name) for owner, name in weights + state if (id(owner), name) in at_risk]
+        steady = [(o, name) for o, name in weights + state if (id(o), name) not in at_risk]
+        return Setting(device, self.module, copied, steady)
 
 
 class Survey:
@@ -56,10 +61,10 @@ class Survey:
         """Runs the call."""
         _check_arguments(call)
         links = self._last.links(call.leaves)
-        visit = Visit(call.module, is_linked=bool(links))
+        visit = Visit(call.module, bool(links), call.input_values)
         inputs = {p: leaf for p, leaf in enumerate(call.leaves) if isinstance(leaf, torch.Tensor)}
         versions = {place: tensor._version for place, tensor in inputs.items()}
-        large = {i: b.to("cpu", copy=True) for i, b in _large_buffers(call.module).items()}
+        changes = _watch(call.module)
 
         saved: Storages = {}
         self._mark(("start", len(self.visits)))
@@ -68,10 +73,7 @@ class Survey:
         self._mark(("end", len(self.visits)))
         _check_result(call, result)
 
-        after = _large_buffers(call.module)
-        visit.steady_buffers = {
-            i for i in after.keys() & large if torch.equal(large[i], after[i].cpu())
-        }
+        visit.changing = changes()
         written = storages_of(t for place, t in inputs.items() if t._version != versions[place])
         taken = storages_of(inputs[place] for place in links)
         given = storages_of([*inputs.values(), *call.module.parameters(), *call.module.buffers()])
@@ -105,9 +107,22 @@ class Survey:
         return sum(self._stage_saves.values()) < 2 * nbytes or sum(made.values()) < nbytes / 8
 
 
-def _large_buffers(module: nn.Module) -> dict[int, torch.Tensor]:
-    buffers = (owner[name] for owner, name in places_in(module, "_buffers"))
-    return {i: buffer for i, buffer in enumerate(buffers) if buffer.numel() > _SMALL_BUFFER}
+def _watch(module: nn.Module) -> Callable[[], set[tuple[int, str]]]:
+    """Gives a way to ask which of its weights and large state have changed since."""
+    weights = {(id(owner), name): owner[name] for owner, name in places_in(module, "_parameters")}
+    state = {(id(owner), name): owner[name] for owner, name in state_in(module)}
+    large = {key: tensor for key, tensor in state.items() if tensor.numel() > SMALL}
+    versions = {key: version_of(tensor) for key, tensor in (weights | large).items()}
+    # A write through `.data` shows only in the values.
+    values = {k: t.to("cpu", copy=True) for k, t in large.items() if t.layout == torch.strided}
+
+    def changes() -> set[tuple[int, str]]:
+        counted = {
+            k for k, tensor in (weights | large).items() if version_of(tensor) != versions[k]
+        }
+        return counted | {k for k, old in values.items() if not torch.equal(old, large[k].cpu())}
+
+    return changes
 
 
 def _check_arguments(call: Call) -> None:

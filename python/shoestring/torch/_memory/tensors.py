@@ -10,9 +10,11 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
-# A module's own dict of parameters or buffers, and a name in it.
+# A module's own dict of parameters, buffers or attributes, and a name in it.
 Place = tuple[dict[str, Any], str]
 Storages = dict[Any, int]  # weak references to blocks of memory, and their bytes
+
+SMALL = 1 << 14  # values. Up to this size, copying a tensor is cheaper than knowing if it changes.
 
 
 class Outputs:
@@ -56,6 +58,11 @@ def storages_of(tensors: Iterable[torch.Tensor]) -> Storages:
     return {StorageWeakRef(storage): storage.nbytes() for storage in storages}
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts the changes made in place, where torch keeps count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def detached(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     """Gives the same memory with no history. Unlike a leaf, it may be changed in place."""
     if not requires_grad:
@@ -81,6 +88,16 @@ def places_in(module: torch.nn.Module, kind: str) -> list[Place]:
     """Gives those of its "_parameters" or "_buffers", and of its descendants'."""
     owners = (getattr(inner, kind) for inner in module.modules())
     return [(owner, name) for owner in owners for name, held in owner.items() if held is not None]
+
+
+def state_in(module: torch.nn.Module) -> list[Place]:
+    """Gives those of its buffers, and of the tensors with no gradient among its attributes."""
+    return places_in(module, "_buffers") + [
+        (vars(inner), name)
+        for inner in module.modules()
+        for name, held in vars(inner).items()
+        if isinstance(held, torch.Tensor) and not held.requires_grad
+    ]
 
 
 def self_changing_weights(module: torch.nn.Module) -> list[Place]:
