@@ -53,8 +53,7 @@ void compare_readers(ByteSpan packet, const Tensors* base) {
   const Tensors live = checked(base != nullptr ? copy_of(*base) : allocate_tensors(dense));
   if (!is_accepted([&] { shoestring::apply(packet, live); })) return;
   const NameIndex places = index_names(live);
-  const Tensors named = checked(dense);
-  for (const Tensor& tensor : named.items) {
+  for (const Tensor& tensor : dense.items) {
     require(have_equal_bits(live.items[places.at(tensor.name)], tensor), "apply and unpack agree");
   }
 }
