@@ -47,7 +47,7 @@ interop-%: .venv-%/installed
 	$(PIP) install --quiet --no-deps fl4health==0.4.2
 	touch $@
 
-SANITIZED := -O1 -g1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all
+SANITIZED := -Og -g1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all
 ASAN := $(SANITIZED) -fsanitize=address,undefined,float-cast-overflow
 
 test-asan: FLAGS := $(ASAN)
