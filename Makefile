@@ -47,7 +47,8 @@ interop-%: .venv-%/installed
 	$(PIP) install --quiet --no-deps fl4health==0.4.2
 	touch $@
 
-SANITIZED := -Og -g1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all
+# At -Og, gcc cannot do the inlining that xxHash asks for.
+SANITIZED := -Og -g1 -DXXH_NO_INLINE_HINTS=1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all
 ASAN := $(SANITIZED) -fsanitize=address,undefined,float-cast-overflow
 
 test-asan: FLAGS := $(ASAN)
