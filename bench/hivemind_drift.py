@@ -1,7 +1,7 @@
 """How far replicas drift apart when hivemind's averagers exchange their gradients as packets."""
 
 from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from multiprocessing import get_context, set_start_method
 
 import torch
 from hivemind import compression
@@ -33,6 +33,7 @@ def report() -> None:
 
 def _train(kind: str | int) -> list[str]:
     """Drift is the farthest peer's distance from the mean, over the way that the mean has come."""
+    set_start_method("fork", force=True)  # A spawned process would spawn hivemind's, which fails.
     codec = BudgetedCompression(kind) if isinstance(kind, int) else getattr(compression, kind)()
     models = [transformer.Transformer(width=128, depth=2) for _ in range(_PEERS)]
     start = _flat(models[0])
