@@ -48,17 +48,17 @@ TEST(Interrupt, LeavesAnAggregatorAsItWas) {
   Aggregator total;
   total.add(pack(model(1)));
   const Bytes packet = pack(model(2), nullptr, {.ratio = 10});
-  EXPECT_GT(stop_everywhere([&] { total.add(packet); }, [&] { return fingerprint(total.finish()); }),
-            2);
+  EXPECT_GT(
+      stop_everywhere([&] { total.add(packet); }, [&] { return fingerprint(total.finish()); }), 2);
 }
 
 TEST(Interrupt, LeavesBothEndsOfAPatchAsTheyWere) {
   const Tensors receiver = copy_of(model(1));
   Publisher publisher(receiver, {.pack = {.ratio = 10}, .error_feedback = true});
   Bytes patch;
-  EXPECT_GT(
-      stop_everywhere([&] { patch = publisher.publish(model(2)); }, [&] { return publisher.save(); }),
-      2);
+  EXPECT_GT(stop_everywhere([&] { patch = publisher.publish(model(2)); },
+                            [&] { return publisher.save(); }),
+            2);
   EXPECT_GT(stop_everywhere([&] { shoestring::apply(patch, receiver); },
                             [&] { return fingerprint(receiver); }),
             2);

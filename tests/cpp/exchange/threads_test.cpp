@@ -45,9 +45,10 @@ auto round_with(PackOptions options, int threads) {
 }
 
 TEST(Threads, ChangeNoResult) {
-  for (const PackOptions& options :
-       {PackOptions{}, {.ratio = 50}, {.snr = 10, .effort = Effort::kFast},
-        {.policy = "topk(0.1)+quantile8"}}) {
+  for (const PackOptions& options : {PackOptions{},
+                                     {.ratio = 50},
+                                     {.snr = 10, .effort = Effort::kFast},
+                                     {.policy = "topk(0.1)+quantile8"}}) {
     EXPECT_TRUE(round_with(options, kThreads) == round_with(options, 1));
   }
 }

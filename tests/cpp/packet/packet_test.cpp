@@ -75,9 +75,9 @@ TEST(Packet, HugeClaimsAreRefusedBeforeAnythingIsAllocated) {
 
 TEST(Packet, HugeWorkIsRefusedBeforeAnyIsDone) {
   const auto refused = ThrowsMessage<Unsupported>(HasSubstr("too small for the work"));
-  for (const Bytes& packet : {low_rank_claim({40'000, 40'000}, 256, 0),
-                              low_rank_claim({1 << 24, 64}, 16, 0),
-                              low_rank_claim({4000, 4000}, 256, 100)}) {
+  for (const Bytes& packet :
+       {low_rank_claim({40'000, 40'000}, 256, 0), low_rank_claim({1 << 24, 64}, 16, 0),
+        low_rank_claim({4000, 4000}, 256, 100)}) {
     EXPECT_THAT([&] { unpack(packet); }, refused);
     EXPECT_THAT([&] { Aggregator().add(packet); }, refused);
     EXPECT_THAT([&] { CheckpointReader reader(packet); }, refused);
