@@ -58,7 +58,7 @@ class Policy {
 
 // By the number of elements.
 struct BySize : Policy {
-  BySize(uint64_t threshold, Policy less, Policy greater_equal);
+  BySize(uint64_t threshold, const Policy& less, const Policy& greater_equal);
 };
 
 struct ByRole : Policy {

@@ -11,6 +11,7 @@ using Dense = Eigen::MatrixXf;
 using RowMajor = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
 
 // Eigen asks the CPU once, under a lock that a fork must not find taken.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): it only reads CPUID.
 [[maybe_unused]] const std::ptrdiff_t kCacheSize = Eigen::l1CacheSize();
 
 Dense to_eigen(const Matrix& matrix) {

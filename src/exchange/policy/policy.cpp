@@ -174,7 +174,7 @@ Choice Policy::choose(const Tensor& tensor, std::optional<Role> role,
   return {(recipe.indices ? "indices+" : "") + recipe.text, ratio};
 }
 
-BySize::BySize(uint64_t threshold, Policy less, Policy greater_equal)
+BySize::BySize(uint64_t threshold, const Policy& less, const Policy& greater_equal)
     : Policy(Rule{SizeRule{threshold, less, greater_equal},
                   1 + std::max(depth_of(less), depth_of(greater_equal))}) {}
 

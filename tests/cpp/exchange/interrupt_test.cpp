@@ -8,7 +8,7 @@
 namespace shoestring {
 namespace {
 
-struct Stopped {};
+struct Stopped : std::exception {};
 
 // Stops `call` at its first check, then at its second, and so on until it gets through. Gives how
 // often it was stopped.
