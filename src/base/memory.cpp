@@ -1,6 +1,7 @@
 #include "base/memory.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdint>
 #include <new>
 
@@ -60,6 +61,18 @@ std::shared_ptr<uint8_t> share_zeros(size_t nbytes) {
 
 void prefer_huge_pages(void* block, size_t nbytes) {
   if (nbytes >= kHuge) advise(block, nbytes, Advice::kUseHugePages);
+}
+
+bool is_read_only([[maybe_unused]] const void* address) {
+#ifdef MADV_POPULATE_WRITE
+  const size_t offset = reinterpret_cast<uintptr_t>(address) % sysconf(_SC_PAGESIZE);
+  void* page = const_cast<char*>(static_cast<const char*>(address)) - offset;
+  // An older kernel, or a device's memory, refuses both.
+  return madvise(page, 1, MADV_POPULATE_WRITE) != 0 && errno == EINVAL &&
+         madvise(page, 1, MADV_POPULATE_READ) == 0;
+#else
+  return false;
+#endif
 }
 
 void release(Bytes& bytes) {

@@ -56,6 +56,9 @@ std::shared_ptr<uint8_t> share_zeros(size_t nbytes);
 // For memory that is about to be written for the first time. Does nothing to a small block.
 void prefer_huge_pages(void* block, size_t nbytes);
 
+// Whether a write to `address` is known to fault. Only Linux tells, from 5.14 on.
+bool is_read_only(const void* address);
+
 // Empties `bytes` and hands its pages to the system at once, which `free` would not do.
 void release(Bytes& bytes);
 

@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "base/interrupt.h"
+#include "base/memory.h"
 #include "base/text.h"
 #include "codecs/decode.h"
 #include "exchange/overlap.h"
@@ -73,6 +74,14 @@ bool are_alike(const Packet& packet, size_t one, size_t other) {
           first.slot.has_value() == second.slot.has_value());
 }
 
+// torch does not know that a tensor lies in a read-only map, so the system is asked.
+void check_writable(const Tensor& tensor) {
+  if (tensor.nbytes() != 0 && is_read_only(tensor.data)) {
+    throw Unsupported("tensor " + quote(tensor.name) +
+                      " is in read-only memory; give a writable copy, or use unpack");
+  }
+}
+
 void overwrite(const Tensors& targets, const Tensors& sources) {
   for (size_t i = 0; i < targets.items.size(); ++i) {
     const Tensor& target = targets.items[i];
@@ -128,6 +137,7 @@ void apply_packet(Packet& packet, const Base& target, int threads) {
   for (const std::vector<size_t>& group : group_by_memory(targets)) {
     if (std::ranges::all_of(group, [&](size_t i) { return is_unchanged(packet.entries[i]); }))
       continue;
+    for (const size_t i : group) check_writable(targets[i]);
     const size_t first = group[0];
     const bool is_plain = std::ranges::all_of(group, [&](size_t i) {
       return is_same_view(targets[first], targets[i]) && are_alike(packet, first, i);

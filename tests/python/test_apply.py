@@ -1,5 +1,9 @@
 """Patching tensors where they lie."""
 
+import platform
+import re
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +11,7 @@ import torch
 import shoestring
 from samples import DTYPES, assert_same_bits, bfloat16_step, copied, model_pair, noise, normal
 
+LINUX = tuple(map(int, re.findall(r"\d+", platform.release()))) if sys.platform == "linux" else ()
 SETTINGS = [
     {},
     {"ratio": 4},
@@ -148,6 +153,23 @@ def test_what_cannot_be_written_is_named(array):
     with pytest.raises(shoestring.Unsupported, match="'odd'"):
         shoestring.apply(shoestring.pack({"first": np.ones(3)}), live)
     assert not live["first"].any()
+
+
+@pytest.mark.skipif(LINUX < (5, 14), reason="the system does not tell what is read-only")
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_torch_tensor_in_a_map_is_patched_unless_that_is_read_only(tmp_path):
+    np.save(tmp_path / "mapped.npy", np.zeros(3))
+    data = shoestring.pack({"first": np.ones(3), "mapped": np.ones(3)})
+    live = {"first": np.zeros(3)}
+
+    live["mapped"] = torch.from_numpy(np.load(tmp_path / "mapped.npy", mmap_mode="r"))
+    with pytest.raises(shoestring.Unsupported, match="'mapped' is in read-only memory"):
+        shoestring.apply(data, live)
+    assert not live["first"].any()
+
+    live["mapped"] = torch.from_numpy(np.load(tmp_path / "mapped.npy", mmap_mode="r+"))
+    shoestring.apply(data, live)
+    assert np.load(tmp_path / "mapped.npy").all()
 
 
 def test_a_full_copy_of_another_model_changes_nothing():
