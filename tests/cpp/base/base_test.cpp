@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/bytes.h"
+#include "base/hash.h"
 #include "base/parallel.h"
 #include "base/tensor.h"
 #include "base/text.h"
@@ -18,6 +19,13 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
+
+TEST(NameHash, IsStableButNotThePublicHash) {
+  const std::string name = "layer.weight";
+  EXPECT_EQ(NameHash()(name), NameHash()("layer.weight"));
+  EXPECT_NE(NameHash()(name), NameHash()("layer.bias"));
+  EXPECT_NE(NameHash()(name), hash(Bytes(name.begin(), name.end())));
+}
 
 TEST(Bytes, VarintsRoundTripAtEveryLength) {
   for (int bits = 0; bits < 64; ++bits) {
