@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -55,6 +56,16 @@ def test_it_learns_and_a_resumed_run_equals_an_unbroken_one(method, dtype, devic
     losses = {train(*run, range(4, 60)) for run in [(model, optimizer), (resumed, fresh), twin]}
     assert max(losses) < 0.5 * first
     assert device == "cuda" or len(losses) == 1
+
+
+def test_a_pickled_optimizer_still_saves_its_steps():
+    model = make_model()
+    optimizer = Shampoo(model.parameters(), block_limit=16)
+    train(model, optimizer, range(2))
+    twin_model, twin = pickle.loads(pickle.dumps((model, optimizer)))
+    train(model, optimizer, range(2, 4))
+    train(twin_model, twin, range(2, 4))
+    assert_same(twin.state_dict()["state"], optimizer.state_dict()["state"])
 
 
 def test_channels_last_weights_take_the_same_steps():
@@ -179,6 +190,8 @@ def test_a_state_of_other_blocks_is_refused_and_changes_nothing():
     before = copy.deepcopy(optimizer.state_dict())
     with pytest.raises(shoestring.Error, match="block_limit=24"):
         optimizer.load_state_dict(other.state_dict())
+    with pytest.raises(shoestring.Error, match="keeps 'momentum'"):
+        optimizer.load_state_dict(Shampoo(model.parameters(), momentum=0.5).state_dict())
     with pytest.raises(shoestring.Error, match="not the state dict"):
         optimizer.load_state_dict(torch.optim.Adam(model.parameters()).state_dict())
     assert_same(optimizer.state_dict()["state"], before["state"])

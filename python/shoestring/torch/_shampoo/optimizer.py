@@ -145,7 +145,15 @@ class Shampoo(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         own = "_batches _blocking _budget _held _exchange _dtype _placed placement"
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in own.split()}}
+        kept = {name: getattr(self, name) for name in own.split()}
+        return {**super().__getstate__(), **kept, "state": defaultdict(dict)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Makes the views anew, since `pickle` would turn them into copies."""
+        super().__setstate__(state)
+        for batch in self._batches:
+            if batch.owner == self._exchange.rank:
+                self._show(batch)
 
     def _prepared(self, shard: Any) -> dict[str, Any]:
         check_label("Shampoo", shard)
@@ -173,9 +181,15 @@ class Shampoo(torch.optim.Optimizer):
                 if key not in saved:
                     raise Error(
                         f"the saved state lacks the block {key} in parameter {index}; give a list "
-                        f"of every rank's state, and block_limit={shards[0]['block_limit']}"
+                        f"of every rank's state, block_limit={shards[0]['block_limit']}, and "
+                        "`min_axes` and `even` as in that run"
                     )
                 arrays = _with_residual_as(own, saved[key])
+                if unshared := arrays.keys() ^ own.keys():
+                    raise Error(
+                        f"only one of the saved run and this one keeps {min(unshared)!r}; make the "
+                        "optimizer with that run's method, betas, grafting and momentum"
+                    )
                 copies += [(own[n], t) for n, t in check_tensors(key, {key: arrays}, own).items()]
         for own, tensor in copies:
             own.copy_(tensor)
