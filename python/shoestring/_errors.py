@@ -17,7 +17,7 @@ class BudgetTooSmall(Error):
     """The headers and what must travel exactly do not fit the cap.
 
     Attributes:
-        minimum: The smallest ``max_bytes`` with which the same call succeeds.
+        minimum: The smallest ``max_bytes`` or ``budget`` with which the same call succeeds.
     """
 
     def __init__(self, message: str, minimum: int) -> None:

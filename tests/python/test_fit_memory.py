@@ -260,7 +260,7 @@ def test_a_new_shape_is_planned_once():
     for count, plan in [(512, first), (640, larger)]:
         fitted(batch(rows=count))
         assert fitted.memory_plan is plan
-    with pytest.raises(shoestring.BudgetTooSmall):
+    with pytest.raises(shoestring.BudgetTooSmall, match="differs from fit_memory's sample"):
         fitted(batch(rows=8192))
     with torch.no_grad():
         assert fitted(batch(rows=8192)).shape == (8192, 64)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 
-from shoestring import Error, Unsupported, recompute
+from shoestring import BudgetTooSmall, Error, Unsupported, recompute
 from shoestring._arguments import size
 from shoestring.torch._memory.measuring import Trial
 from shoestring.torch._memory.setting import autocast_state
@@ -33,7 +33,7 @@ def fit_memory(
     """Makes the model recompute as little as keeps a training step's activations within a budget.
 
     It changes the model in place, and gives it back. `model.memory_plan` is then the
-    `shoestring.recompute.Plan` that was last followed.
+    `shoestring.recompute.Plan` that was last followed. Under DDP it is on `model.module`.
 
     Args:
         model: In the mode that it will be trained in.
@@ -77,7 +77,11 @@ class _FittedForward:
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
         kwargs = self.completed(args, kwargs)
-        script, device = self.script_for(args, kwargs)
+        try:
+            script, device = self.script_for(args, kwargs)
+        except BudgetTooSmall as error:
+            cause = f"this call differs from fit_memory's sample and does not fit: {error}"
+            raise BudgetTooSmall(cause, error.minimum) from None
         stages = [visit.module for visit in script.visits] if script.later else []
         with intercepting(stages, Step(script, device)):
             return self.__wrapped__(*args, **kwargs)
