@@ -80,6 +80,7 @@ def test_a_folders_packet_is_an_ordinary_one_within_its_cap(folders):
     assert 0.95 * nbytes(new) / 50 <= len(data) <= nbytes(new) / 50
     folders("aggregate u.shoe --base old -o mean")
     assert contents("mean").keys() == contents("old").keys()
+    assert "the file 'config.json'" in folders.notes
     found = shoestring.fingerprint(read_model(Path("mean")).arrays)
     assert found == shoestring.fingerprint(shoestring.unpack(data, old))
     assert "other files take" in folders("pack new --ratio 50 -o x", fails=True)
@@ -236,6 +237,7 @@ def test_nested_weights_meet_a_plain_base_and_what_is_lost_is_named(run):
     assert entries[-1].role == "optimizer"
     run("unpack u.shoe --base old.safetensors -o out.safetensors")
     assert "cannot hold: 'epoch'" in run.notes
+    assert "do not resume" in run.notes
 
 
 class AttributeDict(dict):
@@ -270,6 +272,21 @@ def test_a_base_lends_its_structure_but_neither_its_ties_nor_its_losses(run):
         assert "from the base: 'epoch'" in run.notes
         assert "lacks: 'best'" in run.notes
         assert [x[0] for x in torch.load("out.pt")["model"].values()] == [1, 2]
+
+
+def test_a_mean_with_no_base_is_stored_as_its_first_packet_was(folders):
+    for epoch in (1, 3):
+        torch.save({"model": {"w": torch.full((3,), float(epoch))}, "epoch": epoch}, "in.pt")
+        folders(f"pack in.pt -o {epoch}.shoe")
+    folders("aggregate 1.shoe 3.shoe -o mean.pt")
+    assert "taken from 1.shoe: 'epoch'" in folders.notes
+    assert torch.load("mean.pt")["model"]["w"].tolist() == [2, 2, 2]
+    folders("aggregate 1.shoe 3.shoe -o mean.npz")
+    assert "lacks: 'epoch'" in folders.notes
+
+    folders("pack new -o u.shoe")
+    folders("aggregate u.shoe u.shoe -o mean")
+    assert contents("mean") == contents("new")
 
 
 def test_a_stale_index_is_passed_over_and_an_empty_folder_is_filled(folders, monkeypatch):

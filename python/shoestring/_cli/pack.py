@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +14,14 @@ from shoestring._arguments import Effort, Roles, pack_options, to_extras
 from shoestring._arrays import base_to_core, to_core
 from shoestring._cli.models import check_packet_output, files_of, read_base, read_model
 from shoestring._cli.models.manifest import write_manifest
-from shoestring._cli.models.mapping import map_file
 from shoestring._cli.models.model import Model, Source
+from shoestring._cli.optimizers import optimizer_state, warn_if_lossy
 from shoestring._cli.options import PATH, base_option, threads_option
 from shoestring._cli.policies import read_policy
 from shoestring._cli.terminal import note, say, steps
 from shoestring._output import replacing
-from shoestring._packet import describe
 from shoestring._policy import policy_to_core
 from shoestring._quantities import Ratio, format_ratio, format_size
-
-_OPTIMIZER_STATE = re.compile(r"^[^/]*optim[^/]*/|(^|/)state/\d+/", re.IGNORECASE)
 
 
 def _finite_float(text: str) -> float:
@@ -45,17 +41,13 @@ def _parse_extra(text: str) -> tuple[str, Any]:
         return name, value
 
 
-def _optimizer_state(model: Model) -> list[str]:
-    return [name for name in model.arrays if _OPTIMIZER_STATE.search(name)]
-
-
 def _gather_roles(texts: tuple[str, ...], model: Model) -> Roles:
     if len(texts) == 1 and "=" not in texts[0]:
         return texts[0]
     if not all("=" in text for text in texts):
         raise click.UsageError("give --roles one role for all tensors, or NAME=ROLE each time")
     given = {name: role for name, _, role in (text.rpartition("=") for text in texts)}
-    return dict.fromkeys(_optimizer_state(model), "optimizer") | given
+    return dict.fromkeys(optimizer_state(model.arrays), "optimizer") | given
 
 
 @click.command()
@@ -175,20 +167,8 @@ def pack(
     note("not packed", new.lost)
     if old:
         _note_changes(new, old)
-    if _has_lossy_optimizer(output, new):
-        say(
-            "warning: the optimizer's state is not exact. Second moments can come back as 0, so do "
-            "not resume training with it; to resume, pack with no budget",
-            stderr=True,
-        )
+    warn_if_lossy(output, list(new.arrays))
     say(f"{output}: {format_size(new.nbytes)} in {size:,} bytes ({format_ratio(new.nbytes, size)})")
-
-
-def _has_lossy_optimizer(packet: Path, model: Model) -> bool:
-    if not (state := set(_optimizer_state(model))):
-        return False
-    entries = zip(model.arrays, describe(map_file(packet), None, 1).entries, strict=True)
-    return any(name in state and e.codec not in ("lossless", "raw", "tied") for name, e in entries)
 
 
 def _note_changes(new: Model, old: Model) -> None:

@@ -13,6 +13,7 @@ from shoestring._cli import models
 from shoestring._cli.models.manifest import read_manifest
 from shoestring._cli.models.mapping import array_at, map_file
 from shoestring._cli.models.model import Array, Layout, Model, Source
+from shoestring._cli.optimizers import warn_if_lossy
 from shoestring._cli.options import (
     PATH,
     about,
@@ -78,6 +79,7 @@ def unpack(
             lost = models.write_model(output, storage, source)
             note(f"{output} cannot hold", lost + [f"the file {name!r}" for name in missing])
 
+    warn_if_lossy(packet, list(source.layouts))
     count = len(source.layouts)
     lack = f"; the packet lacks {left_out} of the base's" if left_out else ""
     say(f"{output}: {count:,} tensor{'s' * (count != 1)}{lack}")

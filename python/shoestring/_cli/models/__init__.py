@@ -41,15 +41,20 @@ def write_like(path: Path, base: Model | None, base_path: Path | None, source: S
     """Writes tensors that come with no word on their storage as their base is, and says so."""
     if base and base.lost and base_path and path.exists() and path.samefile(base_path):
         raise Error(f"cannot write {path}: it is the base, which would lose {base.lost[0]}")
-    names = list(source.layouts)
-    storage = Storage([Shard(names, base.storage.metadata if base else {})])
-    if base and set(base.arrays) == set(names):
-        storage = base.storage
-    lost = write_model(path, storage, source)
-    taken = [f"the metadata {key!r}" for key in storage.metadata]
-    taken += [part for shard in storage.shards for part in beside_tensors(shard.tree)]
-    note("taken from the base", [item for item in taken if item not in lost])
+    lost = write_borrowing(path, base.storage if base else None, "the base", source)
     note(f"{path} lacks", lost + (base.lost if base else []))
+
+
+def write_borrowing(path: Path, lent: Storage | None, lender: str, source: Source) -> list[str]:
+    """As `write_model`, with another model's storage as far as that fits. It notes what it took."""
+    names = list(source.layouts)
+    storage = Storage([Shard(names, lent.metadata if lent else {})])
+    if lent and set(lent.names) == set(names):
+        storage = lent
+    lost = write_model(path, storage, source)
+    taken, unwritten = dict.fromkeys(_beside_tensors(storage)), set(lost)
+    note(f"taken from {lender}", [item for item in taken if item not in unwritten])
+    return lost + [item for item in _beside_tensors(lent or storage) if item not in taken]
 
 
 def check_packet_output(path: Path, *, keep: Iterable[Path | None]) -> None:
@@ -95,8 +100,17 @@ def write_model(path: Path, storage: Storage, source: Source) -> list[str]:
     return [item for shard in shards for item in formats.lost_in(Path(shard.file), shard)]
 
 
+def _other_files(storage: Storage) -> list[str]:
+    return [f"the file {name!r}" for name in storage.files if not name.endswith(INDEX_SUFFIX)]
+
+
+def _beside_tensors(storage: Storage) -> list[str]:
+    parts = [part for shard in storage.shards for part in beside_tensors(shard.tree)]
+    return [*(f"the metadata {key!r}" for key in storage.metadata), *parts, *_other_files(storage)]
+
+
 def _merged(storage: Storage) -> tuple[Shard, list[str]]:
-    lost = [f"the file {name!r}" for name in storage.files if not name.endswith(INDEX_SUFFIX)]
+    lost = _other_files(storage)
     if len(storage.shards) == 1:
         return storage.shards[0], lost
     metadata = storage.metadata
