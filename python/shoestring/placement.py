@@ -93,9 +93,9 @@ def place(
         method: "balanced" evens out all three costs. "greedy" is Meta's, by bytes alone. "exact"
             searches all placements of at most 20 blocks.
         limit: As in `merge_axes` and `cut`.
-        min_axes: Likewise.
+        min_axes: Likewise. `Shampoo` gives 2.
         from_first: Likewise.
-        even: Likewise.
+        even: Likewise. `Shampoo` gives True.
         copies: A block's state is two square matrices for each axis, and this many arrays of its
             own shape. It may be given for each parameter.
         dtype: Of the state and the updates.
@@ -119,7 +119,7 @@ def place(
     return Placement(chosen, [*map(tuple, merged)], blocks, [*map(Load._make, loads)], Load(*bound))
 
 
-def assign(costs: Iterable[int], ranks: int, method: _Method = "balanced") -> list[int]:
+def assign(costs: Iterable[int], ranks: int, *, method: _Method = "balanced") -> list[int]:
     """Gives each item's rank, by one cost alone."""
     return _core.assign(_counts("costs", costs), count("ranks", ranks), text_of(method))
 

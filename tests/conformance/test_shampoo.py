@@ -47,11 +47,11 @@ def test_element_sizes():
 
 def check_assignments(costs, case):
     def largest(method):
-        owners = placement.assign(costs, case["ranks"], method)
+        owners = placement.assign(costs, case["ranks"], method=method)
         assert len(owners) == len(costs)
         return max(sum(compress(costs, np.equal(owners, r))) for r in range(case["ranks"]))
 
-    assert placement.assign(costs, case["ranks"], "greedy") == case["greedy"]
+    assert placement.assign(costs, case["ranks"], method="greedy") == case["greedy"]
     assert (case["optimal_max"] or 0) <= largest("balanced") <= largest("greedy")
     assert largest("greedy") == case["greedy_max"]
     if case["optimal_max"] is not None:

@@ -43,7 +43,7 @@ def test_the_exact_search_equals_trying_all(seed):
         return np.bincount(owners, costs).max()
 
     best = min(map(largest, itertools.product(range(3), repeat=7)))
-    assert largest(placement.assign(costs, 3, "exact")) == best
+    assert largest(placement.assign(costs, 3, method="exact")) == best
 
 
 @pytest.mark.parametrize("seed", range(8))
