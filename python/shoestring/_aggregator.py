@@ -26,7 +26,7 @@ class Aggregator:
         *,
         divisor: Literal["all", "tensor", "element"] = "all",
         framework: Framework | None = None,
-        max_decoded_bytes: int | None = None,
+        max_decoded_bytes: int | str | None = None,
         threads: int | None = None,
     ) -> None:
         self._destination = Destination(base, framework)

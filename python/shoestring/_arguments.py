@@ -22,7 +22,7 @@ _MAX_THREADS = 1024
 
 def pack_options(
     *,
-    max_bytes: int | None,
+    max_bytes: int | str | None,
     ratio: float | None,
     bits: float | None,
     snr: float | None,
@@ -33,7 +33,7 @@ def pack_options(
 ) -> _core.PackOptions:
     """Gathers the arguments that `pack` and `Sender` share."""
     return _core.PackOptions(
-        None if max_bytes is None else _byte_count("max_bytes", max_bytes),
+        None if max_bytes is None else size("max_bytes", max_bytes),
         None if ratio is None else real("ratio", ratio),
         None if bits is None else real("bits", bits),
         None if snr is None else real("snr", snr),
@@ -53,12 +53,12 @@ def role_names(roles: Roles | None) -> str | dict[str, str]:
     raise Error(f"roles must be one role or a mapping to roles, not {type(roles).__name__}")
 
 
-def unpack_options(max_decoded_bytes: int | None, threads: int | None) -> _core.UnpackOptions:
+def unpack_options(max_decoded_bytes: int | str | None, threads: int | None) -> _core.UnpackOptions:
     """Gathers the arguments that `unpack` and `Aggregator` share."""
     options = _core.UnpackOptions()
     options.threads = thread_count(threads)
     if max_decoded_bytes is not None:
-        options.max_decoded_bytes = _byte_count("max_decoded_bytes", max_decoded_bytes)
+        options.max_decoded_bytes = size("max_decoded_bytes", max_decoded_bytes)
     return options
 
 

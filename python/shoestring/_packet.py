@@ -23,7 +23,7 @@ def pack(
     tensors: Arrays,
     base: Arrays | None = None,
     *,
-    max_bytes: int | None = None,
+    max_bytes: int | str | None = None,
     ratio: float | None = None,
     bits: float | None = None,
     snr: float | None = None,
@@ -40,7 +40,7 @@ def pack(
     Args:
         tensors: A mapping from names to arrays, or a list of arrays. It is never written to.
         base: A model that the receiver holds too. Only the differences from it travel.
-        max_bytes: A hard cap on the whole packet.
+        max_bytes: A hard cap on the whole packet, in bytes or like "50kB".
         ratio: A hard cap of the tensors' own bytes divided by this.
         bits: A hard cap of this many bits for each element.
         snr: A floor in dB on each lossy tensor's difference, met in the fewest bytes.
@@ -73,7 +73,7 @@ def unpack(
     base: Arrays | None = None,
     *,
     framework: Framework | None = None,
-    max_decoded_bytes: int | None = None,
+    max_decoded_bytes: int | str | None = None,
     threads: int | None = None,
 ) -> Any:
     """Gives the packed tensors as a dict, or as a list if a list was packed.

@@ -1,7 +1,6 @@
 """Choosing how each tensor is coded, for those who need a particular method."""
 
 import numbers
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from shoestring import _core
-from shoestring._arguments import Roles, dtype_name, role_names, text_of
+from shoestring._arguments import Roles, count, dtype_name, role_names, text_of
 from shoestring._arrays import Arrays, base_to_core, to_core
 from shoestring._errors import Error
 
@@ -49,8 +48,8 @@ class Policy:
         Raises:
             Error: The policy has no entry for it, and no default.
         """
-        position = None if isinstance(key, str) else _count("a tensor's position", key)
-        lengths = [_count(f"an axis of tensor {key!r}", length) for length in shape]
+        position = None if isinstance(key, str) else count("a tensor's position", key)
+        lengths = [count(f"an axis of tensor {key!r}", length) for length in shape]
         name = dtype_name(dtype)
         return Choice(*self._policy.choose(text_of(key), lengths, name, role, position))
 
@@ -80,7 +79,7 @@ class BySize(Policy):
 
     def __init__(self, threshold: int, less: PolicyLike, greater_equal: PolicyLike) -> None:
         branches = _branch("less", less), _branch("greater_equal", greater_equal)
-        policy = _core.Policy.by_size(_count("threshold", threshold), *branches)
+        policy = _core.Policy.by_size(count("threshold", threshold), *branches)
         self._define(policy, threshold, less, greater_equal)
 
 
@@ -157,13 +156,3 @@ def _at(place: object) -> Iterator[None]:
 def _branch(place: object, policy: PolicyLike) -> _core.Policy:
     with _at(place):
         return policy_to_core(policy if isinstance(policy, Policy) else Policy(policy))
-
-
-def _count(what: str, value: Any) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Integral)
-        or not 0 <= int(value) < 2**64
-    ):
-        raise Error(f"{what} must be a whole number from 0, not {value!r}")
-    return operator.index(value)

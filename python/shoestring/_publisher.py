@@ -40,7 +40,7 @@ class Publisher:
         self,
         initial: Arrays,
         *,
-        max_bytes: int | None = None,
+        max_bytes: int | str | None = None,
         ratio: float | None = None,
         bits: float | None = None,
         snr: float | None = None,

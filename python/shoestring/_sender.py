@@ -28,7 +28,7 @@ class Sender:
     def __init__(
         self,
         *,
-        max_bytes: int | None = None,
+        max_bytes: int | str | None = None,
         ratio: float | None = None,
         bits: float | None = None,
         snr: float | None = None,

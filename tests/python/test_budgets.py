@@ -48,6 +48,7 @@ def test_the_three_caps_are_one():
     new, old = model_pair()
     values = sum(array.size for array in new.values())
     data = shoestring.pack(new, old, max_bytes=4000)
+    assert shoestring.pack(new, old, max_bytes="4kB") == data
     assert shoestring.pack(new, old, ratio=nbytes(new) / 4000.5) == data
     assert shoestring.pack(new, old, bits=8 * 4000.5 / values) == data
 

@@ -10,7 +10,7 @@ import numpy as np
 from flwr.common import Array
 
 from shoestring import Error, Sender
-from shoestring._arguments import Effort, Roles, role_names
+from shoestring._arguments import Effort, Roles, role_names, size
 from shoestring._views import is_extension
 from shoestring.flower._cargo import Cargo
 from shoestring.flower._parcel import OWN
@@ -18,7 +18,7 @@ from shoestring.flower._records import Tensors, to_array, view_of
 from shoestring.flower._stream import Budget, Stream
 
 NodeId: TypeAlias = int | str  # the legacy API's is a client's `cid`
-Setting: TypeAlias = float | Callable[[Any], float | None] | None
+Setting: TypeAlias = float | str | Callable[[Any], float | str | None] | None
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,8 @@ class Link:
             Sender(ratio=ratio, max_bytes=max_bytes)
         except Error as error:
             raise Error(f"{self.name}_{'bytes' if ratio is None else 'ratio'}: {error}") from None
-        return Budget(
-            None if ratio is None else float(ratio), None if max_bytes is None else int(max_bytes)
-        )
+        cap = None if max_bytes is None else size("max_bytes", max_bytes)
+        return Budget(None if ratio is None else float(ratio), cap)
 
 
 @dataclass

@@ -19,7 +19,7 @@ def compress_gradients(
     model: DistributedDataParallel,
     *,
     ratio: float | None = None,
-    max_bytes: int | None = None,
+    max_bytes: int | str | None = None,
     scaler: Any = None,
     sharded: bool | None = None,
     effort: Effort = "best",

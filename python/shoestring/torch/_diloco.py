@@ -39,7 +39,7 @@ class DiLoCo:
         local_steps: int,
         *,
         ratio: float | None = None,
-        max_bytes: int | None = None,
+        max_bytes: int | str | None = None,
         outer_lr: float = 0.7,
         outer_momentum: float = 0.9,
         group: dist.ProcessGroup | None = None,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shoestring import BudgetTooSmall, Error, Sender, Unsupported, _core
-from shoestring._arguments import Effort, thread_count
+from shoestring._arguments import Effort, size, thread_count
 from shoestring.torch._channel import Channel
 from shoestring.torch._saved import check_tensors
 
@@ -20,7 +20,7 @@ class Settings(NamedTuple):
     """The arguments that `compress_gradients` and `DiLoCo` share."""
 
     ratio: float | None
-    max_bytes: int | None
+    max_bytes: int | str | None
     sharded: bool | None
     effort: Effort
     threads: int | None
@@ -146,7 +146,8 @@ def _plan_for(
         raise Error(f"sharded must be True, False or None, not {sharded!r}")
     shapes = [tuple(tensor.shape) for tensor in like.values()]
     nbytes = sum(tensor.nbytes for tensor in like.values())
-    cap = min(int(nbytes / float(ratio or 100) if max_bytes is None else max_bytes), 2**63)
+    asked = nbytes / float(ratio or 100) if max_bytes is None else size("max_bytes", max_bytes)
+    cap = min(int(asked), 2**63)
     channel.check_same("their parameters' shapes, budgets or `sharded`", (shapes, cap, sharded))
 
     def plan(cap: int) -> _core.AllReduce:

@@ -115,7 +115,7 @@ def test_nothing_is_lost_on_a_gpu(count, backend):
 
 
 def count_bytes(rank, sharded):
-    trainer, sent = Trainer(rank, max_bytes=30_000, sharded=sharded, effort="fast"), []
+    trainer, sent = Trainer(rank, max_bytes="30kB", sharded=sharded, effort="fast"), []
     all_to_all = Channel.all_to_all
 
     def counting(channel, outgoing, sizes, received):

@@ -227,7 +227,7 @@ def test_a_missing_or_inner_wrapper_is_named():
 
 def test_a_budget_that_is_too_small_says_what_would_do():
     network = Network()
-    final_model(Compressed(fedavg(), uplink_bytes=10), network, 1)
+    final_model(Compressed(fedavg(), uplink_bytes="10B"), network, 1)
     assert "BudgetTooSmall: the uplink" in network.replies[0].error.reason
     with pytest.raises(shoestring.BudgetTooSmall, match="the downlink"):
         final_model(Compressed(fedavg(), downlink_bytes=10), Network(), 1)
