@@ -73,7 +73,9 @@ def test_the_data_is_downloaded_once(source):
 
 
 @pytest.mark.parametrize(
-    "content", [gzip.compress(b"fake"), gzip.compress(b"real")[:-9], b"<html>"]
+    "content",
+    [gzip.compress(b"fake"), gzip.compress(b"real")[:-9], b"<html>"],
+    ids=["other data", "cut short", "not gzip"],  # The bytes hold the time, so cannot be the names.
 )
 def test_a_bad_download_is_not_kept(source, tmp_path, content):
     (source / "part.gz").write_bytes(content)
