@@ -68,6 +68,50 @@ def test_a_pickled_optimizer_still_saves_its_steps():
     assert_same(twin.state_dict()["state"], optimizer.state_dict()["state"])
 
 
+def roll_back(optimizer, saved):
+    optimizer.state.clear()
+    optimizer.load_state_dict(saved)
+
+
+def offload(optimizer, _saved):
+    for blocks in optimizer.state.values():
+        for block in blocks.values():
+            block.update({name: tensor.clone() for name, tensor in block.items()})
+
+
+def rebind(optimizer, saved):
+    """Only the tensors that are put in place hold the state."""
+    for index, parameter in enumerate(optimizer.param_groups[0]["params"]):
+        for key, block in optimizer.state[parameter].items():
+            for name, tensor in block.items():
+                tensor.zero_().data = saved["state"][index][key][name]
+
+
+@pytest.mark.parametrize("touch", [roll_back, offload, rebind])
+@pytest.mark.parametrize("then", [range(4, 4), range(4, 7)], ids=["saving", "stepping"])
+def test_state_that_is_replaced_is_what_steps_and_what_is_saved(touch, then):
+    def saved_after(touch):
+        model = make_model()
+        optimizer = Shampoo(model.parameters(), frequency=3, block_limit=16)
+        train(model, optimizer, range(4))
+        touch(optimizer, copy.deepcopy(optimizer.state_dict()))
+        for step in then:
+            train(model, optimizer, [step])
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    assert_same(saved_after(touch), saved_after(lambda *_: None))
+
+
+def test_state_that_is_removed_stops_steps_and_saving():
+    model = make_model()
+    optimizer = Shampoo(model.parameters())
+    del optimizer.state[model[3].bias]
+    for call in (lambda: train(model, optimizer, [0]), optimizer.state_dict):
+        with pytest.raises(shoestring.Error, match="removed from the optimizer's `state`"):
+            call()
+    assert_same(model.state_dict(), make_model().state_dict())
+
+
 def test_channels_last_weights_take_the_same_steps():
     plain, strided = make_model(), make_model().to(memory_format=torch.channels_last)
     optimizers = [Shampoo(model.parameters(), frequency=1) for model in (plain, strided)]

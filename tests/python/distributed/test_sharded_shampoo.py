@@ -123,6 +123,19 @@ def test_a_bad_gradient_raises_on_every_rank_and_changes_nothing():
     assert run(3, meet_bad_gradients) == [True] * 3
 
 
+def remove_state(rank):
+    trainer = Trainer()
+    if rank == 1:
+        trainer.optimizer.state.clear()
+    with pytest.raises(shoestring.Error, match="removed from"):
+        trainer.train([0])
+    return flat(trainer.weights).eq(1).all()
+
+
+def test_state_that_one_rank_removes_raises_on_every_rank():
+    assert run(2, remove_state) == [True] * 2
+
+
 def fail_to_solve(rank):
     def failing(_):
         raise torch.linalg.LinAlgError

@@ -1,4 +1,4 @@
-"""The optimizer: placing blocks, stepping them, and saving them."""
+"""The optimizer: placing blocks and stepping them."""
 
 import zlib
 from collections import defaultdict
@@ -11,12 +11,18 @@ import torch.distributed as dist
 
 from shoestring import BudgetTooSmall, Error, NonFinite, Unsupported, placement
 from shoestring._arguments import size
-from shoestring.torch._saved import check_label, check_tensors, labelled
+from shoestring.torch._saved import check_label, labelled
 from shoestring.torch._shampoo.batch import Batch, Tile
 from shoestring.torch._shampoo.exchange import Exchange
+from shoestring.torch._shampoo.loading import load
 from shoestring.torch._shampoo.settings import Settings
+from shoestring.torch._shampoo.views import show, take_back, views_of
 
 _LARGEST_NORM = 1e15  # of a block's gradient; its square must add up in float32
+_STATE_REMOVED = (
+    "tensors have been removed from the optimizer's `state`, or reshaped; load a state dict, or "
+    "make a new optimizer to start afresh"
+)
 
 
 class Shampoo(torch.optim.Optimizer):
@@ -130,6 +136,8 @@ class Shampoo(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Gives the state of this rank's blocks."""
+        if not take_back(self.state, self._own_batches()):
+            raise Error(_STATE_REMOVED)
         own = {"block_limit": self.placement.limit, "frozen": self._frozen()}
         return labelled("Shampoo", **super().state_dict(), **own)
 
@@ -139,11 +147,14 @@ class Shampoo(torch.optim.Optimizer):
         If it raises, nothing has changed.
         """
         shards = state_dict if isinstance(state_dict, Sequence) and state_dict else [state_dict]
-        self._load([self._prepared(shard) for shard in shards])
+        prepared = [self._prepared(shard) for shard in shards]
+        load(prepared, self.param_groups, self._frozen(), views_of(self._own_batches()))
+        show(self.state, self._own_batches())
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        take_back(self.state, self._own_batches())
         own = "_batches _blocking _budget _held _exchange _dtype _placed placement"
         kept = {name: getattr(self, name) for name in own.split()}
         return {**super().__getstate__(), **kept, "state": defaultdict(dict)}
@@ -151,9 +162,7 @@ class Shampoo(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Makes the views anew, since `pickle` would turn them into copies."""
         super().__setstate__(state)
-        for batch in self._batches:
-            if batch.owner == self._exchange.rank:
-                self._show(batch)
+        show(self.state, self._own_batches())
 
     def _prepared(self, shard: Any) -> dict[str, Any]:
         check_label("Shampoo", shard)
@@ -162,39 +171,8 @@ class Shampoo(torch.optim.Optimizer):
             prepared = hook(self, prepared) or prepared
         return prepared
 
-    def _load(self, shards: list[dict[str, Any]]) -> None:
-        groups = shards[0]["param_groups"]
-        if [len(g["params"]) for g in groups] != [len(g["params"]) for g in self.param_groups]:
-            raise Error("the saved parameter groups are of other sizes than this optimizer's")
-        if any(shard["param_groups"] != groups for shard in shards):
-            raise Error("these states are not all from one step of one run")
-        if odd := set(shards[0]["frozen"]) ^ set(self._frozen()):
-            raise Error(
-                f"parameter {min(odd)} is frozen in only one of the saved run and this one; "
-                "set requires_grad as it was saved before making the optimizer"
-            )
-
-        copies = []
-        for index, parameter in enumerate(self._parameters()):
-            saved = {k: v for shard in shards for k, v in shard["state"].get(index, {}).items()}
-            for key, own in self.state.get(parameter, {}).items():
-                if key not in saved:
-                    raise Error(
-                        f"the saved state lacks the block {key} in parameter {index}; give a list "
-                        f"of every rank's state, block_limit={shards[0]['block_limit']}, and "
-                        "`min_axes` and `even` as in that run"
-                    )
-                arrays = _with_residual_as(own, saved[key])
-                if unshared := arrays.keys() ^ own.keys():
-                    raise Error(
-                        f"only one of the saved run and this one keeps {min(unshared)!r}; make the "
-                        "optimizer with that run's method, betas, grafting and momentum"
-                    )
-                copies += [(own[n], t) for n, t in check_tensors(key, {key: arrays}, own).items()]
-        for own, tensor in copies:
-            own.copy_(tensor)
-        for own_group, saved_group in zip(self.param_groups, groups, strict=True):
-            own_group.update(saved_group, params=own_group["params"])
+    def _own_batches(self) -> list[Batch]:
+        return [batch for batch in self._batches if batch.owner == self._exchange.rank]
 
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -243,17 +221,11 @@ class Shampoo(torch.optim.Optimizer):
         for batch in own:
             batch.allocate(needs[batch.group])
 
-        for batch in own:
-            self._show(batch)
+        show(self.state, own)
         self._batches += batches
         self._placed |= arrays
         self._held = held
         return found
-
-    def _show(self, batch: Batch) -> None:
-        """`state` has views of the batches, by parameter and block."""
-        for place, tile in enumerate(batch.tiles):
-            self.state[tile.parameter][tile.key] = {n: t[place] for n, t in batch.state.items()}
 
     def _place_thawed(self) -> None:
         if frozen := self._frozen():
@@ -281,13 +253,13 @@ class Shampoo(torch.optim.Optimizer):
         gradient_of = cache(lambda parameter: parameter.grad.contiguous())
         batches = [batch for batch in self._batches if batch.active()]
         own = {b: b.gather(gradient_of) for b in batches if b.owner == self._exchange.rank}
-        self._check_gradients(own)
+        self._check_on_all_ranks(own, take_back(self.state, self._own_batches()))
 
         for group in self.param_groups:
             group["step"] += 1
         for batch, gradient in own.items():
             if batch.allocate(self._arrays(settings[batch.group])):
-                self._show(batch)
+                show(self.state, [batch])
             step = self.param_groups[batch.group]["step"]
             own[batch] = batch.step(gradient, weights_of, settings[batch.group], step)
         for batch, updates in self._exchange.spread(batches, own):
@@ -298,8 +270,8 @@ class Shampoo(torch.optim.Optimizer):
             if parameter.grad is not None and not parameter.is_contiguous():
                 parameter.copy_(weights_of(parameter))
 
-    def _check_gradients(self, own: dict[Batch, torch.Tensor]) -> None:
-        """Each rank looks at its own blocks, and tells the others."""
+    def _check_on_all_ranks(self, own: dict[Batch, torch.Tensor], has_state: bool) -> None:
+        """Each rank looks at its own blocks' gradients and state, and tells the others."""
         parameters = self._parameters()
         norms = [gradient.flatten(1).norm(dim=1) for gradient in own.values()]
         tiles = (batch.tiles[place] for batch in own for place in batch.active())
@@ -307,10 +279,13 @@ class Shampoo(torch.optim.Optimizer):
         bad = {tile.parameter for tile, sound in zip(tiles, are_sound, strict=True) if not sound}
         first = next((i for i, p in enumerate(parameters) if p in bad), len(parameters))
         present = zlib.crc32(bytes(parameter.grad is None for parameter in parameters))
-        reports = [r.split() for r in self._exchange.gather(f"{first} {present}".encode())]
+        mine = f"{first} {present} {has_state:d}".encode()
+        reports = [[*map(int, report.split())] for report in self._exchange.gather(mine)]
+        if not all(report[2] for report in reports):
+            raise Error(_STATE_REMOVED)
         if len({report[1] for report in reports}) > 1:
             raise Error("the ranks differ in which parameters have a gradient")
-        if (first := min(int(report[0]) for report in reports)) < len(parameters):
+        if (first := min(report[0] for report in reports)) < len(parameters):
             names = [n for g in self.param_groups for n in g.get("param_names", ())]
             raise NonFinite(
                 f"the gradient of parameter {names[first] if names else first!r} holds a NaN or an "
@@ -321,11 +296,3 @@ class Shampoo(torch.optim.Optimizer):
 def _is_frozen(parameter: torch.Tensor) -> bool:
     """A plain tensor, such as a master weight, gets its gradients by hand."""
     return isinstance(parameter, torch.nn.Parameter) and not parameter.requires_grad
-
-
-def _with_residual_as(own: Mapping[str, torch.Tensor], saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Lets a run go on with packets or without, whichever it had."""
-    arrays = {name: tensor for name, tensor in saved.items() if name != "residual"}
-    if "residual" in own:
-        arrays["residual"] = saved.get("residual", torch.zeros_like(own["residual"]))
-    return arrays
