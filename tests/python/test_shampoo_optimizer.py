@@ -259,6 +259,31 @@ def test_frozen_parameters_hold_no_state_until_they_thaw():
     Shampoo([*model.parameters(), codes]).load_state_dict(optimizer.state_dict())
 
 
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_late_parameter_steps_as_a_new_one_would_even_after_a_resume(method, is_frozen):
+    def start(*weights):
+        return Shampoo(weights, 0.1, method=method, frequency=4, weight_decay=0.1)
+
+    def take(optimizer, weights, steps):
+        for step in steps:
+            for weight in weights:
+                weight.grad = torch.randn(6, 6, generator=torch.Generator().manual_seed(step))
+            optimizer.step()
+
+    early, late, new, alone = (nn.Parameter(torch.ones(6, 6)) for _ in range(4))
+    optimizer = start(early, late.requires_grad_(not is_frozen))
+    take(optimizer, [early], range(7))
+    take(optimizer, [early, late.requires_grad_()], range(7, 10))
+    resumed = start(early, late)
+    resumed.load_state_dict(optimizer.state_dict())
+    take(resumed, [early, late], range(10, 17))
+
+    take(start(new), [new], range(7, 17))
+    take(start(alone), [alone], range(17))
+    assert_same([early, late], [alone, new])
+
+
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
 def test_a_parameter_given_twice_takes_one_step():
     weight = nn.Parameter(torch.zeros(1))

@@ -49,6 +49,8 @@ class Training:
             inputs = torch.arange(32 * 24.0).square().add(step).sin().view(32, 24)
             self.model.zero_grad()
             (self.forward(inputs) - inputs[:, :4]).square().mean().backward()
+            if step == 0 and isinstance(self.owner, shoestring.torch.Shampoo):
+                self.model[1].bias.grad = None  # so that one parameter has waited
             for optimizer in self.optimizers:
                 optimizer.step()
         return flat(self.model.parameters())

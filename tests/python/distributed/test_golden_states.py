@@ -12,9 +12,9 @@ from ranks import run
 PINS = {
     "ddp": "3c816afae0df8468",
     "diloco": "4081957d92d6f192",
-    "shampoo": "e123744336c9e658",
-    "soap_eigh": "3cde1e2d5794df1e",
-    "soap_qr": "5b08452ebb514ec7",
+    "shampoo": "bb5e91b504ce3c5e",
+    "soap_eigh": "5b9d0a820115a025",
+    "soap_qr": "bbd449c0b41cbb05",
 }
 
 

@@ -1,7 +1,9 @@
 """Blocks that have one owner, one parameter group and one shape, and so are stepped together."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -56,9 +58,9 @@ class Batch:
         """Gives the number of values in those blocks."""
         return len(self.active()) * math.prod(self.shape)
 
-    def gather(self, source: Callable[[Any], torch.Tensor]) -> torch.Tensor:
-        """Copies the active blocks of what `source` gives for each parameter."""
-        tiles = [self.tiles[place] for place in self.active()]
+    def gather(self, source: Callable[[Any], torch.Tensor], places: Iterable[int]) -> torch.Tensor:
+        """Copies these blocks of what `source` gives for each parameter."""
+        tiles = [self.tiles[place] for place in places]
         stack = self.new_stack(len(tiles))
         for row, tile in zip(stack, tiles, strict=True):
             row.copy_(tile.of(source(tile.parameter)))
@@ -69,13 +71,19 @@ class Batch:
         gradient: torch.Tensor,
         weights: Callable[[Any], torch.Tensor],
         settings: Settings,
-        step: int,
+        steps: Mapping[torch.Tensor, int],
     ) -> torch.Tensor:
-        """Gives the active blocks' updates. The others' state stays as it is."""
-        active = self.active()
-        is_whole = len(active) == len(self.tiles)
-        state = self.state if is_whole else {name: t[active] for name, t in self.state.items()}
-        update = update_for(gradient, lambda: self.gather(weights), state, settings, step)
-        for name, part in () if is_whole else state.items():
-            self.state[name][active] = part
-        return update
+        """Gives the active blocks' updates, each at its parameter's step. It uses up `gradient`."""
+        active, rows_at = self.active(), defaultdict(list)
+        for row, place in enumerate(active):
+            rows_at[steps[self.tiles[place].parameter]].append(row)
+        for step, rows in rows_at.items():
+            places = [active[row] for row in rows]
+            their_weights = partial(self.gather, weights, places)
+            if len(places) == len(self.tiles):
+                return update_for(gradient, their_weights, self.state, settings, step)
+            state = {name: stack[places] for name, stack in self.state.items()}
+            gradient[rows] = update_for(gradient[rows], their_weights, state, settings, step)
+            for name, part in state.items():
+                self.state[name][places] = part
+        return gradient

@@ -115,7 +115,7 @@ class Shampoo(torch.optim.Optimizer):
         super().add_param_group(param_group)
         try:
             Settings.of(param_group)
-            param_group["step"] = 0
+            param_group.update(step=0, waited=[0] * len(param_group["params"]))
             if hasattr(self, "placement"):
                 self._place([p for p in param_group["params"] if not _is_frozen(p)])
         except BaseException:
@@ -252,16 +252,15 @@ class Shampoo(torch.optim.Optimizer):
         weights_of = cache(lambda parameter: parameter.contiguous())
         gradient_of = cache(lambda parameter: parameter.grad.contiguous())
         batches = [batch for batch in self._batches if batch.active()]
-        own = {b: b.gather(gradient_of) for b in batches if b.owner == self._exchange.rank}
+        rank = self._exchange.rank
+        own = {b: b.gather(gradient_of, b.active()) for b in batches if b.owner == rank}
         self._check_on_all_ranks(own, take_back(self.state, self._own_batches()))
 
-        for group in self.param_groups:
-            group["step"] += 1
+        steps = {p: step for group in self.param_groups for p, step in _count_step(group).items()}
         for batch, gradient in own.items():
             if batch.allocate(self._arrays(settings[batch.group])):
                 show(self.state, [batch])
-            step = self.param_groups[batch.group]["step"]
-            own[batch] = batch.step(gradient, weights_of, settings[batch.group], step)
+            own[batch] = batch.step(gradient, weights_of, settings[batch.group], steps)
         for batch, updates in self._exchange.spread(batches, own):
             for place, update in zip(batch.active(), updates, strict=True):
                 tile = batch.tiles[place]
@@ -291,6 +290,17 @@ class Shampoo(torch.optim.Optimizer):
                 f"the gradient of parameter {names[first] if names else first!r} holds a NaN or an "
                 f"infinity, or is longer than {_LARGEST_NORM:.0e}; this step has not been taken"
             )
+
+
+def _count_step(group: dict[str, Any]) -> dict[torch.Tensor, int]:
+    """Gives each parameter's step, which counts from its first gradient, as its averages do."""
+    group["waited"] = [
+        waited + (waited == group["step"] and parameter.grad is None)
+        for parameter, waited in zip(group["params"], group["waited"], strict=True)
+    ]
+    group["step"] += 1
+    steps = (group["step"] - waited for waited in group["waited"])
+    return dict(zip(group["params"], steps, strict=True))
 
 
 def _is_frozen(parameter: torch.Tensor) -> bool:
