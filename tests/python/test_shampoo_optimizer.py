@@ -227,6 +227,12 @@ def test_bad_settings_are_refused(settings, cause):
         Shampoo(make_model().parameters(), **settings)
 
 
+@pytest.mark.parametrize("name", ["block_limit", "budget", "ratio"])
+def test_a_group_cannot_have_a_setting_of_the_whole_optimizer(name):
+    with pytest.raises(shoestring.Error, match=f"{name} is for the whole optimizer"):
+        Shampoo([{"params": make_model().parameters(), name: 16}])
+
+
 def test_a_state_of_other_blocks_is_refused_and_changes_nothing():
     model = make_model()
     optimizer, other = (Shampoo(model.parameters(), block_limit=n) for n in (1024, 24))

@@ -12,6 +12,7 @@ _CHOICES = {
     "grafting": ("adam", "rmsprop", "adagrad", "sgd", None),
     "decay": ("decoupled", "l2"),
 }
+_OF_THE_OPTIMIZER = {"block_limit", "min_axes", "even", "budget", "ratio"}
 
 
 class Settings(NamedTuple):
@@ -39,6 +40,8 @@ class Settings(NamedTuple):
     @classmethod
     def of(cls, group: Mapping[str, Any]) -> "Settings":
         """Raises `Error` for one that makes no sense."""
+        if misplaced := _OF_THE_OPTIMIZER & group.keys():
+            raise Error(f"{min(misplaced)} is for the whole optimizer; a group cannot have its own")
         if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2:
             raise Error(f"betas must be a pair of numbers, not {group['betas']!r}")
         given = dict(group, beta1=group["betas"][0], beta2=group["betas"][1])
