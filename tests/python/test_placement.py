@@ -114,3 +114,10 @@ def test_the_command_shows_each_rank_beside_the_greedy(run):
     assert "the least that works" in run("place model.npz --ranks 2 --budget 1kB", fails=True)
     np.savez("counters.npz", steps=np.array(3))
     assert "no tensor of floats" in run("place counters.npz --ranks 2", fails=True)
+
+
+def test_the_command_leaves_out_an_optimizers_state(run):
+    names = "model/w", "optimizer/state/0/exp_avg", "optimizer/state/0/exp_avg_sq"
+    np.savez("checkpoint.npz", **dict.fromkeys(names, np.zeros((8, 8), "f4")))
+    assert run("place checkpoint.npz --ranks 2").startswith("1 tensors in")
+    assert f"left out as an optimizer's state: {names[1]}" in run.notes

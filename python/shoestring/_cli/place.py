@@ -9,9 +9,10 @@ from rich.table import Table
 
 from shoestring import Error, placement
 from shoestring._cli.models import files_of, read_model
+from shoestring._cli.optimizers import optimizer_state
 from shoestring._cli.options import PATH, about
 from shoestring._cli.plots import check_plot_output, plot_option, save_plot
-from shoestring._cli.terminal import console, plain_table, say
+from shoestring._cli.terminal import console, note, plain_table, say
 from shoestring._quantities import format_size, parse_size
 from shoestring.placement import Placement
 
@@ -45,20 +46,24 @@ def place(
 ) -> None:
     """Show how Shampoo's blocks would be shared among ranks, beside Meta's greedy.
 
-    Every tensor of floats counts as a parameter. The blocks are those of shoestring.torch.Shampoo.
+    Every tensor of floats counts as a parameter, but for an optimizer's state in a training
+    checkpoint. The blocks are those of shoestring.torch.Shampoo.
     """
     found = read_model(model)
     check_plot_output(output, keep=[model, *files_of(model, found)])
-    shapes = [array.shape for array in found.arrays.values() if "float" in array.dtype.name]
+    floats = {name: a.shape for name, a in found.arrays.items() if "float" in a.dtype.name}
+    state = set(optimizer_state(floats))
+    shapes = [shape for name, shape in floats.items() if name not in state]
     with about(model):
         if not shapes:
-            raise Error("it has no tensor of floats")
+            raise Error("it has no tensor of floats that could be a parameter")
     ours = placement.place(
         shapes, ranks, budget=budget, limit=block_limit, min_axes=2, even=True, copies=copies
     )
     greedy = placement.place(
         shapes, ranks, method="greedy", limit=ours.limit, min_axes=2, even=True, copies=copies
     )
+    note("left out as an optimizer's state", sorted(state), most=3)
     say(f"{len(shapes):,} tensors in {len(ours.blocks):,} blocks, at a limit of {ours.limit:,}")
     console().print(_table(ours, greedy))
     save_plot(output, "each rank's load", lambda: _draw(ours, greedy, budget))
