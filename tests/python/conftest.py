@@ -4,12 +4,19 @@ import sys
 import pytest
 import safetensors.numpy
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from samples import model_pair
 from shoestring._cli.main import main
 
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and OpenMP spins while it waits.
+for forces_a_terminal in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
+    os.environ.pop(forces_a_terminal, None)
+
+# Hypothesis mixes in constants from whichever of our modules are imported, which would make a
+# test's examples depend on the tests before it.
+providers._get_local_constants = lambda: providers._local_constants
 
 settings.register_profile(
     "seeded",

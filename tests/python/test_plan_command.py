@@ -70,5 +70,5 @@ def test_the_example_learns_within_its_budget_and_saves_a_profile(run):
     example = Path(__file__).parents[2] / "examples" / "fit_memory.py"
     output = subprocess.check_output([sys.executable, example, "profile.json"], text=True)
     assert float(re.search(r"Accuracy (\S+)%", output)[1]) > 60
-    assert "Fn_" in output
+    assert "CF_" in output  # Which stages are recomputed depends on their measured times.
     assert re.search("schedule: (.*)", run("plan profile.json --budget 3MB"))[1] in output

@@ -3,10 +3,11 @@
 import copy
 import io
 import os
-import time
+from datetime import timedelta
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -269,23 +270,34 @@ def test_two_checkpointed_models_share_a_backward_pass_under_autocast():
     assert torch.equal(*run(2, chain_two_models))
 
 
-def lose_a_rank(rank, hangs):
+def lose_a_rank(rank):
     trainer = Trainer(rank, effort="fast")
     trainer.train(range(2))
     if rank == 1:
-        time.sleep(7 if hangs else 0)
         os._exit(1)
-    with pytest.raises(RuntimeError, match="Timed out" if hangs else "closed|reset|Broken"):
+    with pytest.raises(RuntimeError, match=r"closed|reset|Broken"):
         trainer.gradient(2)
     return "raised"
 
 
 def test_a_dead_rank_gives_an_error():
-    assert run(3, lose_a_rank, False) == ["raised", None, "raised"]
+    assert run(3, lose_a_rank) == ["raised", None, "raised"]
+
+
+def wait_for_a_silent_rank(rank):
+    Trainer(rank, effort="fast").train(range(2))  # Slow first steps get the default timeout.
+    group = dist.new_group(timeout=timedelta(seconds=4))
+    trainer = Trainer(rank, ddp={"process_group": group}, effort="fast")
+    trainer.train(range(2))
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="Timed out waiting 4000ms"):
+            trainer.gradient(2)
+    dist.barrier()
+    return "raised" if rank == 0 else "silent"
 
 
 def test_a_silent_rank_gives_an_error_after_the_groups_timeout():
-    assert run(2, lose_a_rank, True, timeout=4) == ["raised", None]
+    assert run(2, wait_for_a_silent_rank) == ["raised", "silent"]
 
 
 def gather(rank):

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from deployment import free_port
-
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
@@ -19,7 +17,7 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 )
 def test_an_example_learns(name, steps, ratio):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    address = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = subprocess.run(
         [*torchrun, *address, EXAMPLES / name, str(steps)],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
