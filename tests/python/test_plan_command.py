@@ -70,5 +70,11 @@ def test_the_example_learns_within_its_budget_and_saves_a_profile(run):
     example = Path(__file__).parents[2] / "examples" / "fit_memory.py"
     output = subprocess.check_output([sys.executable, example, "profile.json"], text=True)
     assert float(re.search(r"Accuracy (\S+)%", output)[1]) > 60
-    assert "CF_" in output  # Which stages are recomputed depends on their measured times.
+    assert "CF_" in output
     assert re.search("schedule: (.*)", run("plan profile.json --budget 3MB"))[1] in output
+
+    # Measured times sway the plan's shape, so that is checked with even ones.
+    profile = json.loads(Path("profile.json").read_text())
+    even = {name: [1] * len(profile[name]) for name in ("ftime", "btime")}
+    Path("even.json").write_text(json.dumps(profile | even))
+    assert "Fn_" in run("plan even.json --budget 3MB")
