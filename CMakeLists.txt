@@ -36,7 +36,8 @@ add_library(shoestring::shoestring ALIAS shoestring)
 target_compile_features(shoestring PUBLIC cxx_std_20)
 target_include_directories(shoestring
   PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" PRIVATE src)
-target_include_directories(shoestring SYSTEM PRIVATE ${EIGEN_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})
+target_include_directories(shoestring SYSTEM PRIVATE ${EIGEN_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR}
+  ${ZSTD_INCLUDE_DIR})
 target_link_libraries(shoestring PRIVATE $<BUILD_INTERFACE:shoestring_flags> Threads::Threads)
 if(hwy_FOUND)
   target_link_libraries(shoestring PRIVATE hwy::hwy)
@@ -44,6 +45,11 @@ else()
   # A downloaded Highway goes inside the archive, so that an installed library has no need of it.
   target_link_libraries(shoestring PRIVATE $<BUILD_INTERFACE:hwy>)
   target_sources(shoestring PRIVATE $<TARGET_OBJECTS:hwy>)
+endif()
+if(TARGET zstd_objects)
+  target_sources(shoestring PRIVATE $<TARGET_OBJECTS:zstd_objects>)
+else()
+  target_link_libraries(shoestring PRIVATE $<BUILD_INTERFACE:${ZSTD_LIBRARY}> $<INSTALL_INTERFACE:zstd>)
 endif()
 
 if(SHOESTRING_INSTALL)

@@ -42,6 +42,18 @@ if(NOT XXHASH_INCLUDE_DIR)
   set(XXHASH_INCLUDE_DIR "${xxhash_SOURCE_DIR}")
 endif()
 
+find_path(ZSTD_INCLUDE_DIR zstd_errors.h)
+find_library(ZSTD_LIBRARY zstd)
+if(NOT ZSTD_INCLUDE_DIR OR NOT ZSTD_LIBRARY)
+  shoestring_download(zstd
+    https://github.com/facebook/zstd/archive/refs/tags/v1.5.7.tar.gz libzstd-dev)
+  enable_language(C)
+  file(GLOB zstd_sources "${zstd_SOURCE_DIR}/lib/common/*.c" "${zstd_SOURCE_DIR}/lib/*compress/*.c")
+  add_library(zstd_objects OBJECT ${zstd_sources})
+  target_compile_definitions(zstd_objects PRIVATE ZSTD_DISABLE_ASM)
+  set(ZSTD_INCLUDE_DIR "${zstd_SOURCE_DIR}/lib")
+endif()
+
 find_path(EIGEN_INCLUDE_DIR Eigen/Core PATH_SUFFIXES eigen3)
 if(NOT EIGEN_INCLUDE_DIR)
   shoestring_download(eigen

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shoestring._cli.models import read_model
+from shoestring._checkpoint.models import read_model
 from shoestring._demo.network import Weights
 
 
@@ -39,7 +39,7 @@ def read(model: Path, base: Path | None) -> Update:
     """Gives the float32 tensors of two files, or of one that holds a difference."""
 
     def load(path: Path) -> Weights:
-        arrays = read_model(path).arrays
+        arrays = read_model(path)
         return {name: array.copy() for name, array in arrays.items() if array.dtype == np.float32}
 
     new = load(model)

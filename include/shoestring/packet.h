@@ -1,7 +1,9 @@
 // Tensors to packets and back, with no state in between.
 //
 // A `base` is a model that both ends hold, or nullptr. With one, only the differences travel.
-// Tensors meet their base by name (in a list, by position), and may cover just a part of it.
+// Tensors meet their base by name (in a list, by position), and may cover just a part of it. A
+// receiver may hold the base in another form: with or without the prefixes of DDP and
+// torch.compile, with one name for tied tensors or several, or as a saved list.
 #pragma once
 
 #include <cstddef>
@@ -43,8 +45,10 @@ Tensors unpack(ByteSpan packet, const Tensors* base = nullptr, const UnpackOptio
 // none, hold a twin of each of its tensors. If this throws, they are as they were. Tensors may
 // share memory, so long as the packet gives it one value.
 //
+// Returns the packet's extra state, which is written in place only where it still fits.
+//
 // Throws as `unpack` does. Call it as `shoestring::apply`, or the compiler may find std::apply.
-void apply(ByteSpan packet, const Tensors& tensors, int threads = 1);
+Tensors apply(ByteSpan packet, const Tensors& tensors, int threads = 1);
 
 struct EntryInfo {
   // A packet leaves these to its base, so they are unknown if it has one and none was given.

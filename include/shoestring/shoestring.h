@@ -6,6 +6,7 @@
 #include "shoestring/blocking.h"
 #include "shoestring/chain.h"
 #include "shoestring/checkpoint.h"
+#include "shoestring/deflate.h"
 #include "shoestring/error.h"
 #include "shoestring/extras.h"
 #include "shoestring/interop.h"

@@ -37,11 +37,18 @@ enum class DType : uint8_t {
   kUInt64 = 17,
   kComplex64 = 18,
   kComplex128 = 19,
+  kFloat4E2M1FNX2 = 21,  // two 4-bit floats to a byte
+  kOpaque = 22,          // the bytes of a value that is no array, such as a layer's extra state
 };
 
 // Names are those of NumPy and torch: "float32", "bfloat16", "float8_e4m3fn", "int64", "bool".
 std::string_view dtype_name(DType dtype);
 std::optional<DType> find_dtype(std::string_view name);
+
+// Whether the name is one under which a state dict holds what a torch module's `get_extra_state`
+// gave. Such a value may change its size and type at any step. So it always travels whole and
+// exactly, and is no part of a fingerprint.
+bool is_extra_state(std::string_view name);
 
 // A read-only view of an array in host memory. Copying a Tensor never copies its values.
 struct Tensor {

@@ -28,6 +28,7 @@ void bind_all_reduce(nb::module_& module);
 void bind_recompute(nb::module_& module);
 void bind_placement(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
+void bind_files(nb::module_& module);
 
 using RoleNames = std::variant<std::string, std::map<std::string, std::string>>;
 Roles parse_roles(const RoleNames& names);
@@ -40,6 +41,8 @@ using ByteArray = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::devi
 // Throw Unsupported for a value that extras cannot hold.
 Extras to_extras(const nb::dict& extras);
 nb::dict from_extras(const Extras& extras);
+
+nb::tuple from_info(const PacketInfo& info);
 
 inline ByteSpan view(const ByteArray& bytes) { return {bytes.data(), bytes.size()}; }
 

@@ -1,3 +1,6 @@
+#include <cerrno>
+#include <system_error>
+
 #include "bindings.h"
 
 namespace shoestring::python {
@@ -25,6 +28,9 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     raise("Unsupported", error);
   } catch (const Error& error) {
     raise("Error", error);
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
   }
 }
 

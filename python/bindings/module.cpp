@@ -18,4 +18,5 @@ NB_MODULE(_core, module) {
   python::bind_recompute(module);
   python::bind_placement(module);
   python::bind_checkpoint(module);
+  python::bind_files(module);
 }

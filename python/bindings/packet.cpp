@@ -20,13 +20,17 @@ Tensors unpack_bytes(const nb::bytes& packet, const Tensors* base, const UnpackO
   return without_gil([&, bytes = view(packet)] { return unpack(bytes, base, options); });
 }
 
-void apply_bytes(const nb::bytes& packet, const Tensors& tensors, int threads) {
-  without_gil([&, bytes = view(packet)] { apply(bytes, tensors, threads); });
+Tensors apply_bytes(const nb::bytes& packet, const Tensors& tensors, int threads) {
+  return without_gil([&, bytes = view(packet)] { return apply(bytes, tensors, threads); });
 }
 
-nb::tuple inspect_bytes(const ByteArray& packet, const Tensors* base, int threads) {
-  const PacketInfo info =
-      without_gil([&, bytes = view(packet)] { return inspect(bytes, base, threads); });
+nb::tuple inspect_bytes(const nb::bytes& packet, const Tensors* base, int threads) {
+  return from_info(without_gil([&, bytes = view(packet)] { return inspect(bytes, base, threads); }));
+}
+
+}  // namespace
+
+nb::tuple from_info(const PacketInfo& info) {
   nb::list entries;
   for (const EntryInfo& entry : info.entries) {
     const auto dtype = entry.dtype ? std::optional(dtype_name(*entry.dtype)) : std::nullopt;
@@ -35,8 +39,6 @@ nb::tuple inspect_bytes(const ByteArray& packet, const Tensors* base, int thread
   }
   return nb::make_tuple(info.nbytes, info.base_fingerprint, from_extras(info.extras), entries);
 }
-
-}  // namespace
 
 nb::bytes collect_packet(const std::function<void(const PacketAllocator&)>& write) {
   nb::object packet;

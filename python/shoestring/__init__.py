@@ -5,6 +5,9 @@ from typing import Any
 
 from shoestring._aggregator import Aggregator
 from shoestring._apply import apply
+from shoestring._checkpoint.packing import pack_path
+from shoestring._checkpoint.report import PathReport
+from shoestring._checkpoint.unpacking import unpack_path
 from shoestring._errors import (
     BudgetTooSmall,
     CorruptPacket,
@@ -34,6 +37,7 @@ __all__ = [
     "Indices",
     "NonFinite",
     "PacketInfo",
+    "PathReport",
     "Policy",
     "Publisher",
     "Sender",
@@ -44,7 +48,9 @@ __all__ = [
     "fingerprint",
     "inspect",
     "pack",
+    "pack_path",
     "unpack",
+    "unpack_path",
 ]
 
 # Tracebacks and pickles use the public names, so that the private modules are free to move.

@@ -1,25 +1,28 @@
 """Patching a live model in place."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 
 from shoestring import _core
 from shoestring._arguments import Data, thread_count, to_bytes
-from shoestring._arrays import Arrays, named_items, to_core
+from shoestring._arrays import Arrays, Destination, named_items, to_core
 from shoestring._errors import Unsupported
-from shoestring._views import host_view, is_torch, naming
+from shoestring._extra_state import is_opaque
+from shoestring._views import host_view, is_torch, naming, view_key
 
 
-def apply(data: Data, tensors: Arrays, *, threads: int | None = None) -> None:
+def apply(data: Data, tensors: Arrays | Any, *, threads: int | None = None) -> None:
     """Writes a packet's values into the tensors, with no second copy of them. All or nothing.
 
     Args:
         data: A packet, trusted or not. With no base, it is a full copy and replaces the values.
         tensors: The packet's base, as writable NumPy arrays or torch tensors, such as a model's
             `state_dict()`. Tied ones are patched once. Those on a GPU go by way of host memory.
+            A layer's extra state that no longer fits its place is replaced in the dict. Give the
+            torch module itself, and its layers get theirs through `set_extra_state`.
         threads: As for `pack`. The result does not depend on it.
 
     Raises:
@@ -27,9 +30,17 @@ def apply(data: Data, tensors: Arrays, *, threads: int | None = None) -> None:
         Unsupported: A tensor cannot be written to.
         CorruptPacket: The bytes are cut, damaged or foreign.
     """
-    targets = dict(named_items(tensors, "tensors"))
-    on_host = {name: _writable(name, array) for name, array in targets.items()}
-    arrays = on_host if isinstance(tensors, Mapping) else list(on_host.values())
+    module = tensors if hasattr(tensors, "set_extra_state") else None
+    state: Any = tensors if module is None else module.state_dict()
+    targets = dict(named_items(state, "tensors"))
+    on_host: dict[str, Any] = {}
+    copies: dict[object, Any] = {}  # Tied tensors on a device share one, and are patched once.
+    for name, array in targets.items():
+        key = view_key(array) or name
+        if key not in copies:
+            copies[key] = array if is_opaque(name, array) else _writable(name, array)
+        on_host[name] = copies[key]
+    arrays = on_host if isinstance(state, Mapping) else list(on_host.values())
 
     def announce() -> None:
         for name, target in targets.items():
@@ -37,11 +48,24 @@ def apply(data: Data, tensors: Arrays, *, threads: int | None = None) -> None:
                 _announce(target, on_host[name])
 
     try:
-        _core.apply(to_bytes(data), to_core(arrays), thread_count(threads))
+        extra_state = _core.apply(to_bytes(data), to_core(arrays), thread_count(threads))
         announce()
     except KeyboardInterrupt:
         announce()  # The host's copies are all old or all new, and the tensors must follow them.
         raise
+    for name, value in Destination(state, None)(extra_state).items():
+        if name in targets:
+            _set_extra_state(module, state, name, value)
+
+
+def _set_extra_state(module: Any, state: Any, name: str, value: Any) -> None:
+    if module is not None:
+        module.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
+        return
+    layouts = [(getattr(x, "dtype", None), getattr(x, "shape", None)) for x in (state[name], value)]
+    was_patched = not is_opaque(name, value) and layouts[0] == layouts[1]
+    if not was_patched and isinstance(state, MutableMapping):
+        state[name] = value
 
 
 def _writable(name: str, array: Any) -> Any:

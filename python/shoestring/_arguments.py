@@ -4,6 +4,7 @@ import numbers
 import operator
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -99,6 +100,14 @@ def real(name: str, value: Any) -> float:
         return float(number)
     except OverflowError:
         raise Error(f"{name} is too large") from None
+
+
+def to_path(name: str, value: Any) -> Path:
+    """Takes text, or any object that stands for a path."""
+    try:
+        return Path(value)
+    except TypeError:
+        raise Error(f"{name} must be a path, not {type(value).__name__}") from None
 
 
 def to_bytes(data: Data) -> bytes:

@@ -2,15 +2,16 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from shoestring import _core
+from shoestring import _core, _extra_state
 from shoestring._errors import Error
 from shoestring._sparse import Sparse, flattened, unflattened
-from shoestring._views import host_view, is_torch, naming, to_torch
+from shoestring._views import host_view, is_torch, naming, numpy_dtype, to_torch, view_key
 
 Arrays: TypeAlias = Mapping[str, Any] | Sequence[Any]
 Framework: TypeAlias = Literal["numpy", "torch"]
@@ -20,9 +21,17 @@ def to_core(arrays: Arrays, argument: str = "tensors", *, dense: bool = False) -
     """Views the arrays. Only those on another device or in an odd layout are copied."""
     tensors = _core.Tensors()
     tensors.is_list = not isinstance(arrays, Mapping)
+    on_host: dict[object, Any] = {}  # Tied tensors on a device are copied once, and so stay tied.
     for name, array in named_items(arrays, argument):
         with naming(name):
             sparse = _as_sparse(array)
+            # Earlier packets count a number in their base as the array that it is taken for.
+            if _extra_state.is_opaque(name, array) and not (
+                argument == "base" and isinstance(array, int | float)
+            ):
+                array = _extra_state.encode(array)
+            elif key := view_key(array):
+                array = on_host[key] = on_host[key] if key in on_host else array.detach().cpu()
             if sparse is None or dense:
                 tensors.append(name, *host_view(array if sparse is None else sparse.to_dense()))
             else:
@@ -48,16 +57,20 @@ def stand_ins(arrays: Arrays) -> dict[str, Any]:
     return {
         name: sys.modules["torch"].empty(0, device=array.device) if is_torch(array) else None
         for name, array in named_items(arrays, "base")
+        if not _extra_state.is_opaque(name, array)
     }
 
 
 class Destination:
     """Which framework and device each result goes to: those of its base, unless told."""
 
-    def __init__(self, base: Arrays | None, framework: Framework | None) -> None:
+    def __init__(
+        self, base: Arrays | None, framework: Framework | None, *, keeps_opaque: bool = False
+    ) -> None:
         check_framework(framework)
-        self._framework = framework
-        self._base = {} if base is None else dict(named_items(base, "base"))
+        self._framework, self._keeps_opaque = framework, keeps_opaque
+        items = () if base is None else named_items(base, "base")
+        self._base = {name: each for name, each in items if not _extra_state.is_opaque(name, each)}
 
     def __call__(self, tensors: _core.Tensors) -> Any:
         """Gives a dict of arrays, or a list if a list was packed."""
@@ -65,9 +78,13 @@ class Destination:
         arrays = {}
         for position, (own_name, dtype, shape, data, positions) in enumerate(tensors.export()):
             name = str(position) if tensors.is_list else own_name
-            values, like = data.view(dtype), self._base.get(name, fallback)
-            if positions is None:
-                arrays[name] = self._convert(values.reshape(shape), like)
+            values, like = data.view(numpy_dtype(dtype)), self._base.get(name, fallback)
+            if self._keeps_opaque and positions is None:
+                arrays[name] = values.reshape(shape)
+            elif positions is None:
+                arrays[name] = _extra_state.restore(
+                    values.reshape(shape), partial(self._convert, like=like)
+                )
             else:
                 arrays[name] = self._convert_sparse(
                     unflattened(values, positions, tuple(shape)), like

@@ -124,14 +124,12 @@ class PacketInfo:
 
 def inspect(data: Data, base: Arrays | None = None, *, threads: int | None = None) -> PacketInfo:
     """Lists a packet's extras and entries without decoding its values. Raises as `unpack` does."""
-    return describe(to_bytes(data), base, threads)
+    return to_info(_core.inspect(to_bytes(data), base_to_core(base), thread_count(threads)))
 
 
-def describe(data: Any, base: Arrays | None, threads: int | None) -> PacketInfo:
-    """As `inspect`, for bytes or a mapped file, which it does not copy."""
-    nbytes, base_fingerprint, extras, entries = _core.inspect(
-        data, base_to_core(base), thread_count(threads)
-    )
+def to_info(fields: "_core.Info") -> PacketInfo:
+    """Takes what the core tells of a packet."""
+    nbytes, base_fingerprint, extras, entries = fields
     return PacketInfo(
         nbytes,
         None if base_fingerprint is None else f"{base_fingerprint:016x}",
@@ -146,6 +144,6 @@ def describe(data: Any, base: Arrays | None, threads: int | None) -> PacketInfo:
 def fingerprint(tensors: Arrays, *, threads: int | None = None) -> str:
     """Hashes names, dtypes, shapes and values to 16 hexadecimal digits.
 
-    Framework, device, strides and the order of names do not count.
+    Framework, device, strides, the order of names and a layer's extra state do not count.
     """
     return f"{_core.fingerprint(to_core(tensors, dense=True), thread_count(threads)):016x}"

@@ -13,12 +13,27 @@ from shoestring._errors import Error, Unsupported
 
 _DLPACK_CPU = 1
 
+# NumPy lacks these two, so each is a record of one byte that bears its name.
+FLOAT4_PAIR = "float4_e2m1fn_x2"
+OPAQUE = "opaque"
+_RECORDS = {name: np.dtype([(name, np.uint8)]) for name in (FLOAT4_PAIR, OPAQUE)}
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Takes the name of any dtype that a packet can hold."""
+    return _RECORDS[name] if name in _RECORDS else np.dtype(name)
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """The inverse of `numpy_dtype`."""
+    return dtype.names[0] if dtype.names and dtype in _RECORDS.values() else dtype.name
+
 
 def to_numpy(name: str, array: Any) -> npt.NDArray[Any]:
     """Shares the memory of a NumPy array or a dense torch tensor, whatever its dtype."""
     with naming(name):
         carrier, dtype = host_view(np.asarray(array) if isinstance(array, list | tuple) else array)
-    return np.asarray(carrier).view(np.dtype(dtype))
+    return np.asarray(carrier).view(numpy_dtype(dtype) if dtype else np.asarray(carrier).dtype)
 
 
 def to_torch(array: npt.NDArray[Any]) -> Any:
@@ -29,12 +44,13 @@ def to_torch(array: npt.NDArray[Any]) -> Any:
         raise Unsupported("torch tensors need torch, which is not installed") from None
     if not is_extension(array.dtype):
         return torch.from_numpy(array)
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+    dtype = getattr(torch, dtype_name(array.dtype))
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
 
 
 def is_extension(dtype: np.dtype[Any]) -> bool:
-    """Says whether a dtype, such as bfloat16, comes from ml_dtypes and not from NumPy itself."""
-    return dtype.type.__module__.startswith("ml_dtypes")
+    """Says whether a dtype, such as bfloat16, comes from ml_dtypes or from here."""
+    return dtype.type.__module__.startswith("ml_dtypes") or dtype in _RECORDS.values()
 
 
 @contextmanager
@@ -52,6 +68,18 @@ def is_torch(array: Any) -> bool:
     """Says so without importing torch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(array, torch.Tensor)
+
+
+def view_key(array: Any) -> tuple[object, ...] | None:
+    """For a plain tensor on another device, gives a key that tied ones share."""
+    if not is_torch(array) or array.device.type in ("cpu", "meta"):
+        return None
+    torch = sys.modules["torch"]
+    is_plain = type(array) in (torch.Tensor, torch.nn.Parameter) and array.layout == torch.strided
+    if not is_plain or array.is_nested or array.is_quantized:
+        return None
+    flags = array.is_conj(), array.is_neg()
+    return array.device, array.data_ptr(), array.dtype, array.shape, array.stride(), flags
 
 
 def host_view(array: Any) -> tuple[Any, str | None]:
@@ -84,7 +112,7 @@ def _numpy_view(array: npt.NDArray[Any]) -> tuple[Any, str]:
         raise Unsupported(f"has the dtype {dtype}, which cannot be packed")
     if not dtype.isnative or any(stride % dtype.itemsize for stride in array.strides):
         array = array.astype(dtype.newbyteorder("="), order="C")
-    return (array.view(f"u{dtype.itemsize}") if is_extension(dtype) else array), dtype.name
+    return (array.view(f"u{dtype.itemsize}") if is_extension(dtype) else array), dtype_name(dtype)
 
 
 def _torch_view(tensor: Any) -> tuple[Any, str]:

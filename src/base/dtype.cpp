@@ -9,9 +9,9 @@
 namespace shoestring {
 namespace {
 
-// Indexed by DType. float8_e8m0fnu is a bare exponent that scales other tensors, so it is kept
-// exact like an integer.
-constexpr std::array<DTypeTraits, kDTypeCount> kTraits = {{
+// Indexed by DType. float8_e8m0fnu is a bare exponent that scales other tensors, and a 4-bit float
+// has no precision to spare, so both are kept exact like integers.
+constexpr std::array<DTypeTraits, 23> kTraits = {{
     {"float32", 4, Kind::kFloat, {23, 127, 0x7F7FFFFF, FLT_MAX}},
     {"float64", 8, Kind::kFloat, {52, 1023, 0x7FEFFFFFFFFFFFFF, DBL_MAX}},
     {"float16", 2, Kind::kFloat, {10, 15, 0x7BFF, 65504}},
@@ -32,13 +32,18 @@ constexpr std::array<DTypeTraits, kDTypeCount> kTraits = {{
     {"uint64", 8, Kind::kUnsigned},
     {"complex64", 8, Kind::kComplex},
     {"complex128", 16, Kind::kComplex},
+    {},
+    {"float4_e2m1fn_x2", 1, Kind::kUnsigned},
+    {"opaque", 1, Kind::kUnsigned},
 }};
 
 }  // namespace
 
+bool is_dtype(size_t number) { return number < kTraits.size() && kTraits[number].size != 0; }
+
 const DTypeTraits& traits(DType dtype) {
   const auto id = static_cast<size_t>(dtype);
-  if (id >= kTraits.size()) throw Unsupported("there is no dtype number " + std::to_string(id));
+  if (!is_dtype(id)) throw Unsupported("there is no dtype number " + std::to_string(id));
   return kTraits[id];
 }
 
@@ -52,7 +57,7 @@ std::string_view dtype_name(DType dtype) { return traits(dtype).name; }
 
 std::optional<DType> find_dtype(std::string_view name) {
   for (size_t id = 0; id < kTraits.size(); ++id) {
-    if (kTraits[id].name == name) return static_cast<DType>(id);
+    if (is_dtype(id) && kTraits[id].name == name) return static_cast<DType>(id);
   }
   return std::nullopt;
 }

@@ -28,7 +28,8 @@ struct DTypeTraits {
   FloatFormat format{};
 };
 
-inline constexpr size_t kDTypeCount = 20;
+// Whether a dtype has this number.
+bool is_dtype(size_t number);
 
 const DTypeTraits& traits(DType dtype);
 

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <condition_variable>
 #include <exception>
+#include <map>
 #include <mutex>
 #include <string>
 #include <system_error>
@@ -51,6 +53,47 @@ void parallel_for(size_t count, int threads, const std::function<void(size_t)>& 
   work();
   for (std::thread& worker : workers) worker.join();
   if (failure) std::rethrow_exception(failure);
+}
+
+void parallel_in_order(size_t count, int threads, const std::function<Bytes(size_t)>& make,
+                       const std::function<void(size_t, Bytes)>& take) {
+  const size_t most_ahead = 8 * static_cast<size_t>(threads);
+  std::mutex mutex;
+  std::condition_variable progressed;
+  std::map<size_t, Bytes> waiting;
+  size_t started = 0;
+  size_t taken = 0;
+  bool has_failed = false;
+
+  // An index is drawn only here, so that each one that is drawn is either finished or fails.
+  const auto work = [&] {
+    std::unique_lock lock(mutex);
+    progressed.wait(lock, [&] { return has_failed || started < taken + most_ahead; });
+    if (has_failed) return;
+    const size_t index = started++;
+    lock.unlock();
+    Bytes made = make(index);
+    lock.lock();
+    waiting.emplace(index, std::move(made));
+    // While one thread takes a result, no other finds it, and `taken` stays.
+    while (auto next = waiting.extract(taken)) {
+      lock.unlock();
+      take(next.key(), std::move(next.mapped()));
+      lock.lock();
+      ++taken;
+      progressed.notify_all();
+    }
+  };
+  parallel_for(count, threads, [&](size_t /*turn*/) {
+    try {
+      work();
+    } catch (...) {
+      const std::scoped_lock lock(mutex);
+      has_failed = true;
+      progressed.notify_all();
+      throw;
+    }
+  });
 }
 
 int threads_for(uint64_t values, int threads) {

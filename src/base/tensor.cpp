@@ -5,6 +5,7 @@
 
 #include "base/dtype.h"
 #include "base/memory.h"
+#include "base/overlap.h"
 #include "base/text.h"
 #include "base/values.h"
 #include "shoestring/error.h"
@@ -76,7 +77,7 @@ NameIndex index_names(const Tensors& tensors) {
   return index;
 }
 
-Tensors allocate_tensors(Tensors like) {
+Tensors allocate_tensors(Tensors like, std::span<const size_t> firsts) {
   // Tensors too small for huge pages of their own share slabs. The smallest stay out, so that
   // keeping a counter does not keep a slab.
   constexpr size_t kSmallest = size_t{32} << 10;
@@ -93,9 +94,11 @@ Tensors allocate_tensors(Tensors like) {
     }
   };
 
-  for (Tensor& tensor : like.items) {
+  for (size_t i = 0; i < like.items.size(); ++i) {
+    Tensor& tensor = like.items[i];
     if (like.is_list) tensor.name.clear();
     tensor.strides.clear();
+    if (!firsts.empty() && firsts[i] != i) continue;
     if (tensor.nbytes() < kSmallest || tensor.nbytes() >= kSlab) {
       tensor.owner = share_zeros(tensor.nbytes());
       tensor.data = tensor.owner.get();
@@ -106,14 +109,19 @@ Tensors allocate_tensors(Tensors like) {
     if (slab_size >= kSlab) close_slab();
   }
   close_slab();
+  for (size_t i = 0; i < firsts.size(); ++i) {
+    like.items[i].owner = like.items[firsts[i]].owner;
+    like.items[i].data = like.items[firsts[i]].data;
+  }
   return like;
 }
 
 Tensors copy_of(const Tensors& tensors) {
-  Tensors copy = allocate_tensors(tensors);
+  const std::vector<size_t> firsts = find_first_views(tensors.items);
+  Tensors copy = allocate_tensors(tensors, firsts);
   for (size_t i = 0; i < copy.items.size(); ++i) {
     const Tensor& tensor = tensors.items[i];
-    if (tensor.size() == 0) continue;
+    if (tensor.size() == 0 || firsts[i] != i) continue;
     Values(tensor).copy(0, count_values(tensor.dtype, tensor.shape), writable(copy.items[i]));
   }
   return copy;

@@ -27,6 +27,10 @@ bool is_possible(DType dtype, const Shape& shape);
 // the public API can go by name. Throws Error if a view is invalid or a name comes twice.
 Tensors checked(const Tensors& tensors);
 
+inline bool have_same_layout(const Tensor& one, const Tensor& other) {
+  return one.dtype == other.dtype && one.shape == other.shape;
+}
+
 // A sparse tensor's elements as a vector. Any other tensor as it is.
 Tensor stored_part(const Tensor& tensor);
 
@@ -34,10 +38,11 @@ using NameIndex = std::unordered_map<std::string, size_t, NameHash>;
 NameIndex index_names(const Tensors& tensors);
 
 // Turns names, dtypes and shapes into a result for the caller: row-major tensors of zeros that own
-// their memory, with no names if they are a list. Sparse ones keep their positions.
-Tensors allocate_tensors(Tensors like);
+// their memory, with no names if they are a list. Sparse ones keep their positions. If `firsts` is
+// given, each tensor shares the memory of the one with that index, which is itself or an earlier one.
+Tensors allocate_tensors(Tensors like, std::span<const size_t> firsts = {});
 
-// A row-major copy of dense tensors, from `allocate_tensors`.
+// A row-major copy of dense tensors, from `allocate_tensors`. Same views stay so.
 Tensors copy_of(const Tensors& tensors);
 
 // Where value `position` lies in a tensor from `allocate_tensors`.

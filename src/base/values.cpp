@@ -46,6 +46,17 @@ Values::Values(const Tensor& tensor)
   if (axes_.size() == 1 && axes_[0].stride == value_size && aligned) axes_.clear();
 }
 
+struct Values::Conversion {
+  Values source;
+  Converter convert;
+};
+
+Values Values::converted(size_t size, Converter convert) const {
+  Values result(nullptr, size);
+  result.conversion_ = std::make_shared<const Conversion>(Conversion{*this, std::move(convert)});
+  return result;
+}
+
 const uint8_t* Values::locate(size_t position) const {
   if (axes_.empty()) return data_ + (position * size_);
   ptrdiff_t offset = 0;
@@ -58,7 +69,7 @@ const uint8_t* Values::locate(size_t position) const {
 
 const void* Values::read(size_t first, size_t count, Block& scratch) const {
   if (!present()) return zeros();
-  if (axes_.empty()) return locate(first);
+  if (axes_.empty() && !conversion_) return locate(first);
   copy(first, count, scratch.data());
   return scratch.data();
 }
@@ -79,8 +90,21 @@ void Values::walk(size_t first, size_t count, const Visit& visit) const {
 }
 
 void Values::copy(size_t first, size_t count, void* out) const {
+  if (conversion_) {
+    Block scratch;
+    for (size_t done = 0; done < count; done += kBlock) {
+      const size_t run = std::min(kBlock, count - done);
+      conversion_->convert(conversion_->source.read(first + done, run, scratch), run,
+                           static_cast<uint8_t*>(out) + (done * size_));
+    }
+    return;
+  }
   if (axes_.empty()) {
     std::memcpy(out, locate(first), count * size_);
+    return;
+  }
+  if (axes_.size() == 1 && axes_[0].stride == static_cast<ptrdiff_t>(size_)) {  // only unaligned
+    std::memcpy(out, data_ + (first * size_), count * size_);
     return;
   }
   walk(first, count, [out]<class Word>(Word, const uint8_t* place, size_t i) {
@@ -90,6 +114,12 @@ void Values::copy(size_t first, size_t count, void* out) const {
 
 const void* Values::gather(const size_t* positions, size_t count, Block& scratch) const {
   if (!present()) return zeros();
+  if (conversion_) {
+    Block source;
+    conversion_->convert(conversion_->source.gather(positions, count, source), count,
+                         scratch.data());
+    return scratch.data();
+  }
   with_word(size_, [&]<class Word>(Word) {
     const uint8_t* all = contiguous();
     for (size_t i = 0; i < count; ++i) {

@@ -4,6 +4,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <vector>
 
 #include "shoestring/tensor.h"
@@ -26,6 +28,13 @@ const void* zeros();
 // The number of real values: that of the elements, or twice that if they are complex.
 uint64_t count_values(DType dtype, const Shape& shape);
 
+// The `i`th of a sample of `taken` among `count`: all of them if those are equal. Steps of the
+// golden ratio spread evenly and fall in step with no row length.
+inline size_t scattered_index(size_t i, size_t taken, size_t count) {
+  const uint64_t fraction = static_cast<uint32_t>(i * 0x9E3779B9);
+  return taken == count ? i : (fraction * (count >> 32)) + ((fraction * (count & UINT32_MAX)) >> 32);
+}
+
 class Values {
  public:
   // An absent tensor, which reads as zeros.
@@ -34,6 +43,11 @@ class Values {
   explicit Values(const Tensor& tensor);
   // Values of `size` bytes that follow each other at `data`.
   Values(const void* data, size_t size) : data_(static_cast<const uint8_t*>(data)), size_(size) {}
+
+  // A function of these values, worked out whenever it is read. `convert(in, count, out)` takes at
+  // most kBlock of them, and gives as many of `size` bytes.
+  using Converter = std::function<void(const void*, size_t, void*)>;
+  Values converted(size_t size, Converter convert) const;
 
   bool present() const { return size_ != 0; }
 
@@ -71,6 +85,10 @@ class Values {
   const uint8_t* data_ = nullptr;
   size_t size_ = 0;
   std::vector<Axis> axes_;  // innermost first; none if contiguous
+
+ private:
+  struct Conversion;
+  std::shared_ptr<const Conversion> conversion_;  // if set, there is no `data_`
 };
 
 // For the few tensors that a caller gives to be written to.

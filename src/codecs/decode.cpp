@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/dtype.h"
+#include "codecs/logarithms.h"
 #include "codecs/named/payload.h"
 
 namespace shoestring {
@@ -12,12 +13,12 @@ enum class Placement : uint8_t { kInTensor, kAlone };
 
 class MemorySink final : public Sink {
  public:
-  MemorySink(const Reference& reference, const Tile& tile, Placement placement, void* memory)
+  MemorySink(const Reference& reference, const Tile& tile, Placement placement, void* memory, size_t first = 0)
       : base_(reference.base),
         size_(size_of(reference.dtype)),
         tile_(tile),
         alone_(placement == Placement::kAlone),
-        memory_(static_cast<uint8_t*>(memory)) {}
+        memory_(static_cast<uint8_t*>(memory)), first_(first) {}
 
   void* room_for(const Run& run, Block& /*scratch*/) override { return place(run); }
 
@@ -37,14 +38,14 @@ class MemorySink final : public Sink {
     with_word(size_, [&]<class Word>(Word) {
       for (size_t i = 0; i < changes.count; ++i) {
         const size_t position = changes.positions[i];
-        store(load<Word>(changes.values, i), memory_, alone_ ? tile_.offset(position) : position);
+        store(load<Word>(changes.values, i), memory_, alone_ ? tile_.offset(position) : position - first_);
       }
     });
   }
 
  private:
   uint8_t* place(const Run& run) const {
-    return memory_ + ((alone_ ? run.offset : run.position) * size_);
+    return memory_ + ((alone_ ? run.offset : run.position - first_) * size_);
   }
 
   const Values& base_;
@@ -52,13 +53,32 @@ class MemorySink final : public Sink {
   Tile tile_;
   bool alone_;
   uint8_t* memory_;
+  size_t first_;
 };
+
+void decode_in_domain(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile,
+                      Sink& sink) {
+  const DecodedTile decoded(codec, bytes, in_domain(reference), tile);
+  Block scratch;
+  tile.for_each_run([&](const Run& run) {
+    if (!reference.domain.log_offset) {
+      sink.put(run, decoded[run]);
+      return;
+    }
+    void* values = sink.room_for(run, scratch);
+    exponentiate(static_cast<const float*>(decoded[run]), reference.domain.offset(), run.count,
+                 reference.dtype, values);
+    sink.put(run, values);
+  });
+}
 
 }  // namespace
 
 void decode_tile(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile,
                  Sink& sink) {
-  if (reference.named) {
+  if (!reference.domain.is_plain()) {
+    decode_in_domain(codec, bytes, reference, tile, sink);
+  } else if (reference.named) {
     reference.named->decode(reference, tile, sink);
   } else {
     find_codec(codec).codec().decode(bytes, reference, tile, sink);
@@ -66,8 +86,8 @@ void decode_tile(CodecId codec, ByteSpan bytes, const Reference& reference, cons
 }
 
 void decode_into(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile,
-                 void* tensor) {
-  MemorySink sink(reference, tile, Placement::kInTensor, tensor);
+                 void* tensor, size_t first) {
+  MemorySink sink(reference, tile, Placement::kInTensor, tensor, first);
   decode_tile(codec, bytes, reference, tile, sink);
 }
 

@@ -13,9 +13,9 @@ void decode_tile(CodecId codec, ByteSpan bytes, const Reference& reference, cons
                  Sink& sink);
 
 // Writes the tile to its place in the row-major `tensor`, which starts as zeros if there is no
-// base.
+// base. That memory may begin with the value at position `first`.
 void decode_into(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile,
-                 void* tensor);
+                 void* tensor, size_t first = 0);
 
 // A tile's values on their own.
 class DecodedTile {

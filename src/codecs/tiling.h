@@ -57,6 +57,7 @@ class Tiling {
   Tiling(DType dtype, const Shape& shape);
 
   size_t size() const { return bands_ * strips_; }
+  size_t strips() const { return strips_; }  // the tiles that lie side by side, in one band of rows
   size_t values() const { return values_; }
   size_t columns() const { return columns_; }
   size_t rows() const { return (values_ + columns_ - 1) / columns_; }

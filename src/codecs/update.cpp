@@ -1,9 +1,22 @@
 #include "codecs/update.h"
 
+#include <utility>
+
 #include "base/dtype.h"
 #include "codecs/arithmetic.h"
+#include "codecs/logarithms.h"
 
 namespace shoestring {
+
+Reference in_domain(Reference reference) {
+  const Domain domain = std::exchange(reference.domain, {});
+  if (domain.ignores_base) reference.base = {};
+  if (!domain.log_offset) return reference;
+  if (reference.base.present()) reference.base = logarithms_of(reference.base, reference.dtype, 0);
+  reference.dtype = DType::kFloat32;
+  reference.nonnegative = false;
+  return reference;
+}
 
 void UpdateReader::read(const Run& run) {
   values = update_.values.read(run.position, run.count, values_scratch_);

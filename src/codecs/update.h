@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "base/values.h"
 #include "codecs/tiling.h"
@@ -13,6 +15,16 @@ namespace shoestring {
 struct NamedValues;
 class Product;
 
+// What a codec is given, where that is not a tensor's values and its base's.
+struct Domain {
+  bool ignores_base = false;  // the base is taken to be absent
+  // If set, they are logarithms, and this many sixteenths are taken off those of the values.
+  std::optional<int16_t> log_offset{};
+
+  bool is_plain() const { return !ignores_base && !log_offset; }
+  float offset() const { return static_cast<float>(log_offset.value_or(0)) / 16; }
+};
+
 // What both ends know about a tensor before its values are coded.
 struct Reference {
   DType dtype = DType::kFloat32;  // of the values, so never complex
@@ -21,7 +33,11 @@ struct Reference {
   std::shared_ptr<const Product> product{};  // the auto codec counts its levels from base + this
   std::shared_ptr<const NamedValues>
       named{};  // for a named codec, whose tiles have no bytes of their own
+  Domain domain{};
 };
+
+// The reference as the codec sees it, whose own domain is plain.
+Reference in_domain(Reference reference);
 
 struct Update {
   Reference reference{};

@@ -4,15 +4,17 @@
 #include <cmath>
 #include <mutex>
 
+#include "base/dtype.h"
 #include "base/interrupt.h"
+#include "base/names.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "base/turns.h"
 #include "exchange/extra_means.h"
 #include "exchange/mean.h"
 #include "exchange/staged_tile.h"
+#include "exchange/unpack.h"
 #include "packet/limits.h"
-#include "packet/read.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
@@ -21,6 +23,7 @@ namespace {
 struct Account {
   Tensor tensor;                 // the base's, or with no base just a name, dtype and shape
   std::unique_ptr<Mean> mean{};  // from its first sender of any weight
+  std::optional<Tensor> latest{};  // extra state that has no mean, and stands in for it
 };
 
 }  // namespace
@@ -39,18 +42,45 @@ struct Aggregator::State {
     return accounts[name->second];
   }
 
-  // Each entry's mean. New ones are all allocated before any is entered, in case memory runs out.
+  const std::string& name_of(const Entry& entry) const {
+    return entry.slot ? (*base)[*entry.slot].name : entry.tensor.name;
+  }
+
+  // Extra state has a mean only while it is floats of one shape. Otherwise the latest counts.
+  bool is_carried(const Entry& entry) const {
+    if (!is_extra_state(entry.tensor.name)) return false;
+    if (!is_float(value_type(entry.tensor.dtype)) || (base && !entry.slot)) return true;
+    const auto found = names.find(name_of(entry));
+    return found != names.end() && !have_same_layout(accounts[found->second].tensor, entry.tensor);
+  }
+
+  bool is_averaged(const ReadEntry& entry) const { return !entry.repeats && !is_carried(entry); }
+
+  // That which the base has no name for is left out.
+  std::vector<Tensor> decode_carried(const Packet& packet) const {
+    std::vector<Tensor> carried;
+    for (size_t i = 0; i < packet.entries.size(); ++i) {
+      const ReadEntry& entry = packet.entries[i];
+      if (!is_carried(entry) || (base && !names.contains(name_of(entry)))) continue;
+      carried.emplace_back(decode_entry(packet, i, options.threads)).name = name_of(entry);
+    }
+    return carried;
+  }
+
+  // Each averaged entry's mean. New ones are all allocated before any is entered, in case memory runs out.
   std::vector<Mean*> open_means(const Packet& packet) {
     std::vector<std::unique_ptr<Mean>> fresh;
     fresh.reserve(packet.entries.size());
-    for (const Entry& entry : packet.entries) {
-      const auto found = names.find(entry.tensor.name);
+    for (const ReadEntry& entry : packet.entries) {
+      const auto found = names.find(name_of(entry));
       const bool is_open = found != names.end() && accounts[found->second].mean;
-      fresh.push_back(is_open ? nullptr : make_mean(entry.tensor, divisor));
+      fresh.push_back(is_open || !is_averaged(entry) ? nullptr : make_mean(entry.tensor, divisor));
     }
     std::vector<Mean*> means(fresh.size());
     for (size_t i = 0; i < fresh.size(); ++i) {
-      Account& account = account_of(packet.entries[i].tensor);
+      const ReadEntry& entry = packet.entries[i];
+      if (!is_averaged(entry)) continue;
+      Account& account = account_of(entry.slot ? (*base)[*entry.slot] : entry.tensor);
       if (fresh[i]) account.mean = std::move(fresh[i]);
       means[i] = account.mean.get();
     }
@@ -61,11 +91,14 @@ struct Aggregator::State {
   void admit(Packet& packet) const {
     if (packet.header.base) {
       bind_base(packet, base.get());
-      for (const Entry& entry : packet.entries) {
-        if (entry.slot) continue;
+      for (size_t i = 0; i < packet.entries.size(); ++i) {
+        const Entry& entry = packet.entries[i];
+        check_repeat(packet, i);
+        if (!entry.whole_shape && (entry.slot || is_extra_state(entry.tensor.name))) continue;
         throw WrongBase("tensor " + quote(entry.tensor.name) +
-                        " was packed with no twin in the base, and so cannot be averaged");
+                        " was packed with no twin of its shape in the base, and so cannot be averaged");
       }
+      check_limits(packet, SparseTiles::kDense, options.max_decoded_bytes);
     } else if (base) {
       base->check_form(packet.header.is_list);
       for (const Entry& entry : packet.entries) base->match(entry.tensor);
@@ -86,8 +119,12 @@ struct Aggregator::State {
     for (const Entry& entry : packet.entries) {
       const Tensor& tensor = entry.tensor;
       if (const auto found = names.find(tensor.name); found != names.end()) {
+        if (is_carried(entry)) {
+          nbytes += static_cast<double>(tensor.nbytes());
+          continue;
+        }
         const Tensor& known = accounts[found->second].tensor;
-        if (tensor.dtype == known.dtype && tensor.shape == known.shape) continue;
+        if (have_same_layout(tensor, known)) continue;
         throw Error(describe_mismatch(tensor, known, "in earlier packets"));
       }
       if (!is_first && divisor == Divisor::kAll) {
@@ -103,11 +140,11 @@ struct Aggregator::State {
   }
 
   void finish_tile(const Account& account, const Tile& tile, const Tensor& out) const {
-    const Values origin = base ? Values(account.tensor) : Values();
+    const Values origin = account.latest ? Values(*account.latest) : base ? Values(account.tensor) : Values();
     Block scratch;
     tile.for_each_run([&](const Run& run) {
       uint8_t* place = writable(out, run.position);
-      if (!account.mean) {
+      if (!account.mean || account.latest) {
         origin.copy(run.position, run.count, place);
       } else if (!account.mean->finish(run, origin.read(run.position, run.count, scratch),
                                        total_weight, place)) {
@@ -152,7 +189,9 @@ void Aggregator::add(ByteSpan packet, double weight) {
   Packet read = read_packet(packet);
   state.admit(read);
 
-  const std::vector<CodedTile> tiles = open_tiles(read, SparseTiles::kDense, state.options.threads);
+  std::vector<CodedTile> tiles = open_tiles(read, SparseTiles::kDense, state.options.threads);
+  std::erase_if(tiles, [&](auto& coded) { return !state.is_averaged(read.entries[coded.entry]); });
+  const std::vector<Tensor> carried = state.decode_carried(read);
   std::vector<StagedTile> staged(tiles.size());
   state.stage.reset(values_in(tiles));
   for_each_tile(read, tiles, state.options.threads, [&](size_t i) {
@@ -162,12 +201,15 @@ void Aggregator::add(ByteSpan packet, double weight) {
 
   const Uninterrupted to_the_end;
   const std::vector<Mean*> means = state.open_means(read);
-  for (size_t i = 0; i < means.size(); ++i) means[i]->begin(weight, read.entries[i].nonnegative);
+  for (size_t i = 0; i < means.size(); ++i) {
+    if (means[i] != nullptr) means[i]->begin(weight, read.entries[i].nonnegative);
+  }
+  for (const Tensor& tensor : carried) state.account_of(tensor).latest = tensor;
   for_each_tile(read, tiles, state.options.threads, [&](size_t i) {
     staged[i].count(read.entries[tiles[i].entry], tiles[i], *means[tiles[i].entry]);
   });
   state.extras.add(read.header.extras, weight);
-  state.is_list = read.header.is_list;
+  if (!state.base) state.is_list = read.header.is_list;
   state.total_weight += weight;
 }
 
@@ -183,7 +225,7 @@ Tensors Aggregator::finish() const {
   if (state.total_weight == 0) {
     throw Error("the total weight is zero: a mean needs a packet with a weight above 0");
   }
-  if (state.base && state.base->identify(state.options.threads) != state.base->id()) {
+  if (state.base && state.base->has_changed(state.options.threads)) {
     throw WrongBase(
         "the base has changed since this Aggregator was made; give it a copy of a model that goes "
         "on training");
@@ -193,7 +235,7 @@ Tensors Aggregator::finish() const {
   std::vector<std::pair<size_t, Tile>> tiles;
   uint64_t values = 0;
   for (const Account& account : state.accounts) {
-    const Tensor& like = account.tensor;
+    const Tensor& like = account.latest ? *account.latest : account.tensor;
     const Tiling tiling(like.dtype, like.shape);
     for (size_t i = 0; i < tiling.size(); ++i) tiles.emplace_back(means.items.size(), tiling[i]);
     values += tiling.values();

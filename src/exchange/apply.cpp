@@ -7,9 +7,13 @@
 #include "base/dtype.h"
 #include "base/interrupt.h"
 #include "base/memory.h"
+#include "base/names.h"
 #include "base/text.h"
 #include "codecs/decode.h"
-#include "exchange/overlap.h"
+#include "base/overlap.h"
+#include "packet/bind.h"
+#include "packet/limits.h"
+#include "packet/tiles.h"
 #include "shoestring/error.h"
 #include "shoestring/packet.h"
 
@@ -60,20 +64,6 @@ class Rehearsal final : public Sink {
   Bytes values_;
 };
 
-bool is_unchanged(const ReadEntry& entry) {
-  return entry.slot && entry.codec == CodecId::kLossless && entry.tiles.empty();
-}
-
-// Whether two entries decode alike from equal bases.
-bool are_alike(const Packet& packet, size_t one, size_t other) {
-  const ReadEntry& first = packet.entries[one];
-  const ReadEntry& second = packet.entries[other];
-  return (is_unchanged(first) && is_unchanged(second)) ||
-         (first.tied_to.value_or(one) == second.tied_to.value_or(other) &&
-          first.nonnegative == second.nonnegative &&
-          first.slot.has_value() == second.slot.has_value());
-}
-
 // torch does not know that a tensor lies in a read-only map, so the system is asked.
 void check_writable(const Tensor& tensor) {
   if (tensor.nbytes() != 0 && is_read_only(tensor.data)) {
@@ -121,16 +111,42 @@ void write_tangled(const Packet& packet, std::span<const CodedTile> tiles,
   }
 }
 
+// Each entry's tensor, or an empty one where nothing is to be written.
+std::vector<Tensor> find_targets(const Packet& packet, const Base& target) {
+  if (!packet.header.base) target.check_form(packet.header.is_list);
+  std::vector<Tensor> targets(packet.entries.size(), Tensor{.shape = {0}});
+  std::vector<size_t> homeless;
+  std::vector<bool> is_written(targets.size());  // by the entry that has the payload
+  for (size_t i = 0; i < targets.size(); ++i) {
+    const ReadEntry& entry = packet.entries[i];
+    const Tensor whole = entry.whole();
+    if (entry.whole_shape && entry.slot)
+      throw WrongBase(describe_mismatch(whole, target[*entry.slot], "in the base") + "; use unpack");
+    if (entry.repeats) {
+      check_repeat(packet, i);
+    } else if (is_extra_state(whole.name)) {
+      if (target.has_twin(whole) && whole.dtype != DType::kOpaque)
+        targets[i] = target[target.match(whole)];
+    } else if (entry.slot || target.find(whole.name)) {
+      targets[i] = target[entry.slot ? *entry.slot : target.match(whole)];
+      is_written[entry.tied_to.value_or(i)] = true;
+    } else {
+      homeless.push_back(i);
+    }
+  }
+  // A saved model has one name for tied tensors. `match` refuses any other name that it lacks.
+  for (const size_t i : homeless) {
+    if (!is_written[packet.entries[i].tied_to.value_or(i)]) target.match(packet.entries[i].tensor);
+  }
+  return targets;
+}
+
 }  // namespace
 
 void apply_packet(Packet& packet, const Base& target, int threads) {
-  target.check_form(packet.header.is_list);
-  std::vector<Tensor> targets;
+  const std::vector<Tensor> targets = find_targets(packet, target);
   int64_t nbytes = 0;
-  for (const Entry& entry : packet.entries) {
-    nbytes +=
-        static_cast<int64_t>(targets.emplace_back(target[target.match(entry.tensor)]).nbytes());
-  }
+  for (const Tensor& tensor : targets) nbytes += static_cast<int64_t>(tensor.nbytes());
 
   enum class Way : uint8_t { kSkipped, kInPlace, kTangled };
   std::vector<Way> ways(targets.size(), Way::kSkipped);
@@ -168,11 +184,23 @@ void apply_packet(Packet& packet, const Base& target, int threads) {
   });
 }
 
-void apply(ByteSpan packet, const Tensors& tensors, int threads) {
+Tensors apply(ByteSpan packet, const Tensors& tensors, int threads) {
   Packet read = read_packet(packet);
   const auto target = open_base(&tensors, threads);
   bind_base(read, target.get());
+  Tensors extra_state;
+  double nbytes = 0;
+  for (size_t i = 0; i < read.entries.size(); ++i) {
+    const Tensor& tensor = read.entries[i].tensor;
+    if (!is_extra_state(tensor.name) || read.entries[i].whole_shape) continue;
+    check_decoded_size(nbytes += static_cast<double>(tensor.nbytes()),
+                       UnpackOptions().max_decoded_bytes);
+    check_decoding_work({{}, {read.entries[i]}}, 0);
+    Tensor& value = extra_state.items.emplace_back(decode_entry(read, i, threads));
+    if (const auto slot = target->find(value.name)) value.name = (*target)[*slot].name;
+  }
   apply_packet(read, *target, threads);
+  return extra_state;
 }
 
 }  // namespace shoestring

@@ -24,10 +24,6 @@ Unit unit_of(const Draft* draft) {
   return {entry.role, entry.role == Role::kOptimizer && entry.nonnegative};
 }
 
-uint64_t fraction_of(uint64_t bytes, double fraction) {
-  return std::min(bytes, static_cast<uint64_t>(static_cast<double>(bytes) * fraction));
-}
-
 bool is_full(uint64_t cost, uint64_t limit) { return cost >= fraction_of(limit, 0.985); }
 
 // Whether more is left over than a search would leave: the tensors have nothing more to say.
@@ -192,6 +188,10 @@ void fit_roles(Drafts drafts, uint64_t limit, Effort effort, int threads) {
 }
 
 }  // namespace
+
+uint64_t fraction_of(uint64_t bytes, double fraction) {
+  return std::min(bytes, static_cast<uint64_t>(static_cast<double>(bytes) * fraction));
+}
 
 void fit_cap(Drafts drafts, uint64_t limit, Effort effort, int threads) {
   Group statistics;

@@ -10,4 +10,7 @@ namespace shoestring {
 // Codes negotiable drafts with the least error that costs at most `limit`.
 void fit_cap(Drafts drafts, uint64_t limit, Effort effort, int threads);
 
+// Rounded down, and never more than `bytes`.
+uint64_t fraction_of(uint64_t bytes, double fraction);
+
 }  // namespace shoestring

@@ -7,10 +7,38 @@
 
 #include "base/dtype.h"
 #include "base/memory.h"
+#include "base/names.h"
 #include "base/parallel.h"
+#include "base/resizing.h"
+#include "exchange/optimizer_state.h"
 #include "exchange/roles.h"
 
 namespace shoestring {
+namespace {
+
+Draft draft_of(Entry entry, const Base* base) {
+  Tensor& tensor = entry.tensor;
+  Reference reference{value_type(tensor.dtype)};
+  if (entry.slot) {
+    Tensor twin = (*base)[*entry.slot];
+    entry.has_own_name = twin.name != tensor.name;
+    if (twin.shape != tensor.shape) {
+      entry.whole_shape = tensor.shape;
+      tensor = crop(tensor, common_shape(tensor.shape, twin.shape));
+      twin = crop(twin, tensor.shape);
+    }
+    if (!tensor.positions) reference.base = Values(twin);
+  }
+  Update update{std::move(reference), Values(stored_part(tensor))};
+  return {std::move(entry), std::move(update)};
+}
+
+void keep_exact(Draft& draft, const char* why) {
+  draft.recipe = parse_recipe("lossless");
+  draft.why_exact = why;
+}
+
+}  // namespace
 
 Draft::Draft(Entry entry, Update update)
     : CodedEntry{std::move(entry), {}},
@@ -46,20 +74,39 @@ void Draft::drop_factors() {
 
 std::vector<Draft> draft_all(const Tensors& tensors, const Base* base, const Roles& roles,
                              const Policy& policy, Strangers strangers) {
-  if (base) base->check_form(tensors.is_list);
+  const size_t count = tensors.items.size();
+  const bool is_checkpoint = strangers == Strangers::kAdmitted;
+  const auto twins =
+      base ? find_twins(tensors, *base, strangers) : std::vector<std::optional<size_t>>(count);
   const std::vector<Role> assigned = assign_roles(roles, tensors, base);
   std::vector<Draft> drafts;
-  drafts.reserve(tensors.items.size());
-  for (const Tensor& tensor : tensors.items) {
-    const size_t position = drafts.size();
-    Entry entry{.tensor = tensor, .role = assigned[position]};
-    Update update{{value_type(tensor.dtype)}, Values(stored_part(tensor))};
-    if (base && (strangers == Strangers::kRefused || base->has_twin(tensor))) {
-      entry.slot = base->match(tensor);
-      if (!tensor.positions) update.reference.base = Values((*base)[*entry.slot]);
+  drafts.reserve(count);
+  for (size_t i = 0; i < count; ++i) {
+    const Tensor& tensor = tensors.items[i];
+    Entry entry{.tensor = tensor, .slot = twins[i], .role = assigned[i]};
+    const StateKind state = is_checkpoint && !is_given(roles, tensor.name)
+                                ? classify_state(tensor.name)
+                                : StateKind::kNone;
+    if (state != StateKind::kNone) entry.role = Role::kOptimizer;
+    const Recipe recipe = recipe_for(policy, entry, i, /*is_delicate=*/state != StateKind::kNone);
+    // A selection's indices count the elements of the whole tensor.
+    if (entry.slot && recipe.is_named() && (*base)[*entry.slot].shape != tensor.shape)
+      entry.slot = std::nullopt;
+
+    Draft& draft = drafts.emplace_back(draft_of(std::move(entry), base));
+    draft.recipe = recipe;
+    if (is_extra_state(tensor.name) && !tensor.positions) {
+      keep_exact(draft, "is a layer's extra state");
+    } else if (recipe.codec == CodecId::kAuto && base && !draft.entry.slot) {
+      keep_exact(draft, "has no twin in the base");
+    } else if (recipe.codec == CodecId::kAuto && state == StateKind::kOther) {
+      keep_exact(draft, "is an optimizer's state of an unknown kind");
     }
-    Draft& draft = drafts.emplace_back(std::move(entry), std::move(update));
-    draft.recipe = recipe_for(policy, draft.entry, position);
+    if (draft.entry.tensor.size() == tensor.size()) continue;
+    Entry rim{.tensor = cut_rim(tensor, draft.entry.tensor.shape), .role = draft.entry.role};
+    rim.is_rim = true;
+    keep_exact(drafts.emplace_back(draft_of(std::move(rim), nullptr)),
+               "has rows or columns that the base lacks");
   }
   return drafts;
 }
@@ -141,12 +188,15 @@ bool try_codec(Drafts drafts, CodecId codec, double tolerance, uint64_t limit, i
   return true;
 }
 
-bool try_exact(Drafts drafts, uint64_t limit, int threads) {
+bool may_fit_exactly(Drafts drafts, uint64_t limit) {
   constexpr double kMargin = 1.1;
   double floor = 0;
   for (const Draft* draft : drafts) floor += draft->lossless_floor;
-  return floor <= kMargin * static_cast<double>(limit) &&
-         try_codec(drafts, CodecId::kLossless, 1, limit, threads);
+  return floor <= kMargin * static_cast<double>(limit);
+}
+
+bool try_exact(Drafts drafts, uint64_t limit, int threads) {
+  return may_fit_exactly(drafts, limit) && try_codec(drafts, CodecId::kLossless, 1, limit, threads);
 }
 
 void code_exactly(Drafts drafts, int threads) {

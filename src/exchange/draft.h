@@ -9,6 +9,7 @@
 #include "codecs/auto/forecast.h"
 #include "codecs/codec.h"
 #include "exchange/policy/rule.h"
+#include "exchange/twins.h"
 #include "packet/write.h"
 
 namespace shoestring {
@@ -31,6 +32,9 @@ struct Draft : CodedEntry {
   Recipe recipe;
   Tiling tiling;  // of the values that it stores
 
+  // If only the budget's rules keep it exact, why they do.
+  const char* why_exact = nullptr;
+
   bool was_signed = false;  // it has had negative values in earlier packets
 
   double uses = 1;  // by itself and the entries that are tied to it
@@ -43,10 +47,8 @@ struct Draft : CodedEntry {
   std::vector<Forecast> remainders;  // the same for what its factors leave, once that is surveyed
 };
 
-// What becomes of a tensor that has no twin in the base.
-enum class Strangers : uint8_t { kRefused, kPackedWhole };
-
-// One for each of `tensors`, which comes from `checked`. Throws WrongBase and Error.
+// One for each of `tensors`, which comes from `checked`. If strangers are admitted, there is also
+// one for each rim, and an optimizer's state is told by its names. Throws WrongBase and Error.
 std::vector<Draft> draft_all(const Tensors& tensors, const Base* base, const Roles& roles,
                              const Policy& policy, Strangers strangers = Strangers::kRefused);
 
@@ -83,7 +85,10 @@ void for_each_draft(Drafts drafts, int threads, const std::function<void(size_t,
 // If not, it stops early and leaves them as they were.
 bool try_codec(Drafts drafts, CodecId codec, double tolerance, uint64_t limit, int threads);
 
-// The same with the lossless codec, which it does not even start where that is hopeless.
+// False only where the survey shows that it is hopeless.
+bool may_fit_exactly(Drafts drafts, uint64_t limit);
+
+// As `try_codec` with the lossless codec, which it does not even start where that is hopeless.
 bool try_exact(Drafts drafts, uint64_t limit, int threads);
 
 // Codes the drafts losslessly, each in no more than its own bytes and one.

@@ -1,7 +1,6 @@
 #include "base/parallel.h"
 #include "base/tensor.h"
 #include "exchange/packer.h"
-#include "shoestring/checkpoint.h"
 #include "shoestring/packet.h"
 
 namespace shoestring {
@@ -18,15 +17,6 @@ Bytes pack(const Tensors& tensors, const Tensors* base, const PackOptions& optio
   Bytes packet;
   pack_into(resizing(packet), tensors, base, options, extras);
   return packet;
-}
-
-void pack_checkpoint(const PacketWriter& write, ByteSpan manifest, const Tensors& tensors,
-                     const Tensors* base, const PackOptions& options, const Extras& extras) {
-  const DefaultFloatMode mode;
-  check_options(options);
-  Packer(checked(tensors), open_base(base, options.threads).get(), options, {},
-         Strangers::kPackedWhole)
-      .stream(extras, manifest, write);
 }
 
 uint64_t fingerprint(const Tensors& tensors, int threads) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "exchange/draft.h"
+#include "exchange/named.h"
 #include "exchange/residual.h"
 #include "packet/base.h"
 #include "shoestring/packet.h"
@@ -15,8 +16,14 @@ namespace shoestring {
 // Throws Error unless there is at most one budget, and it makes sense.
 void check_options(const PackOptions& options);
 
-// The cap that `options` set on a packet of these tensors, if they set one.
-std::optional<uint64_t> cap_of(const PackOptions& options, const Tensors& tensors);
+bool has_budget(const PackOptions& options);
+
+// The cap that `options` set on a packet of these tensors, if they set one. Ties count once.
+std::optional<uint64_t> cap_of(const PackOptions& options, std::span<const Tensor> tensors);
+
+// Names what takes the most of `minimum`. `other_bytes` are a checkpoint's that are not tensors.
+[[noreturn]] void throw_too_small(uint64_t cap, uint64_t minimum, uint64_t other_bytes,
+                                  Drafts drafts);
 
 class Packer {
  public:
@@ -26,18 +33,25 @@ class Packer {
          std::span<const Residual* const> residuals = {},
          Strangers strangers = Strangers::kRefused);
 
-  // One for each tensor, surveyed but not coded.
+  // Those of `draft_all`, surveyed and tied but not coded.
   std::span<const Draft> drafts() const { return drafts_; }
 
-  // Call one of these, once. They throw BudgetTooSmall and Error.
+  // Call it once. Throws BudgetTooSmall and Error.
   ByteSpan write(const Extras& extras, const PacketAllocator& allocate);
-  void stream(const Extras& extras, ByteSpan manifest, const PacketWriter& write);
+
+  // For a writer that codes the drafts in its own order.
+  Drafts all() const { return all_; }
+  std::vector<CodedEntry*> entries() const { return {all_.begin(), all_.end()}; }
+  NamedDrafts select_named() const { return {all_, owners_, options_.threads}; }
+
+  // The drafts that have a payload of their own and no named codec.
+  struct Unnamed {
+    std::vector<Draft*> exact;
+    std::vector<Draft*> negotiable;
+  };
+  Unnamed unnamed() const;
 
  private:
-  // Codes these drafts but for the named ones. Under a budget, they must be all.
-  void code(Drafts drafts);
-  std::vector<CodedEntry*> entries() const { return {all_.begin(), all_.end()}; }
-
   const PackOptions& options_;
   std::optional<uint64_t> cap_;
   Header header_;

@@ -2,19 +2,21 @@
 
 #include <algorithm>
 #include <mutex>
-#include <numeric>
 #include <set>
 
 #include "base/dtype.h"
 #include "base/interrupt.h"
+#include "base/names.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "base/turns.h"
 #include "codecs/lossless/lossless.h"
 #include "exchange/apply.h"
-#include "exchange/overlap.h"
+#include "base/overlap.h"
 #include "exchange/packer.h"
 #include "exchange/publisher_state.h"
+#include "packet/bind.h"
+#include "packet/tiles.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
@@ -29,15 +31,17 @@ PublisherState start(const Tensors& initial, const PublishOptions& options) {
     state.sender.residuals.emplace_back(tensor);
   }
   state.replica = copy_of(named);
-  state.ties.resize(named.items.size());
-  std::iota(state.ties.begin(), state.ties.end(), 0);
-  for (const std::vector<size_t>& group : group_by_memory(named.items)) {
-    for (const size_t i : group) {
-      state.ties[i] = *std::ranges::find_if(
-          group, [&](size_t other) { return is_same_view(named.items[other], named.items[i]); });
-    }
+  state.ties = find_first_views(named.items);
+  for (size_t i = 0; i < state.ties.size(); ++i) {
+    if (is_extra_state(named.items[i].name) || is_extra_state(named.items[state.ties[i]].name))
+      state.ties[i] = i;
   }
   return state;
+}
+
+[[noreturn]] void refuse(const Tensor& tensor) {
+  throw WrongBase("the replica has no tensor " + quote(tensor.name) + " of " +
+                  describe(tensor.dtype, tensor.shape) + "; for another model, start a new Publisher");
 }
 
 // A size that a full copy is far from going under: half of what samples of it suggest.
@@ -70,39 +74,75 @@ struct Publisher::State : PublisherState {
     base->check_form(model.is_list);
     std::vector<const Tensor*> news(ties.size());
     std::vector<const Tensor*> news_by_tie(ties.size());
-    const NameIndex places = index_names(base->tensors());
-    for (const Tensor& tensor : model.items) {
+    std::vector<size_t> strangers;
+    for (size_t i = 0; i < model.items.size(); ++i) {
+      const Tensor& tensor = model.items[i];
       check_dense(tensor);
-      if (!base->has_twin(tensor)) {
-        throw WrongBase("the replica has no tensor " + quote(tensor.name) + " of " +
-                        describe(tensor.dtype, tensor.shape) +
-                        "; for another model, start a new Publisher");
+      const std::optional<size_t> slot = base->find(tensor.name);
+      if (!slot) {
+        strangers.push_back(i);
+        continue;
       }
-      const size_t place = places.at(tensor.name);
-      news[place] = news_by_tie[ties[place]] = &tensor;
+      if (!is_extra_state(tensor.name) && !have_same_layout((*base)[*slot], tensor)) refuse(tensor);
+      const size_t place = base->position(*slot);
+      news[place] = &tensor;
+      if (!is_extra_state(tensor.name)) news_by_tie[ties[place]] = &tensor;
     }
+    if (!strangers.empty()) check_tied(model, strangers);
     for (size_t i = 0; i < news.size(); ++i) {
       if (news[i] == nullptr) news[i] = news_by_tie[ties[i]];
     }
     return news;
   }
 
+  // A name that the replica lacks may only be a second name for a tensor that it has.
+  void check_tied(const Tensors& model, std::span<const size_t> strangers) const {
+    const std::vector<size_t> firsts = find_ties(model.items);
+    std::set<size_t> known;
+    for (size_t i = 0; i < firsts.size(); ++i) {
+      if (base->find(model.items[i].name)) known.insert(firsts[i]);
+    }
+    for (const size_t i : strangers) {
+      if (model.is_list || !known.contains(firsts[i])) refuse(model.items[i]);
+    }
+  }
+
+  // Gives memory of their own to tied tensors that this patch tells apart.
+  void untie(const Packet& packet) {
+    const std::vector<size_t> firsts = find_first_views(replica.items);
+    bool has_moved = false;
+    for (size_t i = 0; i < firsts.size(); ++i) {
+      if (are_alike(packet, firsts[i], i)) continue;
+      replica.items[i] = copy_of({{replica.items[i]}}).items[0];
+      has_moved = true;
+    }
+    if (has_moved) base = open_base(&replica, threads());
+  }
+
   void keep_shortfall(Packet packet, std::span<const Draft> drafts,
                       std::span<const Tensor* const> news) {
     const std::vector<CodedTile> tiles = open_tiles(packet, SparseTiles::kNone, threads());
+    std::vector<Residual*> owing(drafts.size());
     for (size_t i = 0; i < drafts.size(); ++i) {
-      const ReadEntry& entry = packet.entries[i];
-      if (news[i] != nullptr && has_residual(entry))
-        sender.residuals[i].expect(entry, drafts[i].update.finite);
+      if (news[i] != nullptr && has_residual(packet.entries[i])) owing[i] = &sender.residuals[i];
     }
+    expect_all(packet, drafts, owing);
     for_each_tile(packet, tiles, threads(), [&](size_t i) {
-      const CodedTile& coded = tiles[i];
-      const ReadEntry& entry = packet.entries[coded.entry];
-      Residual& residual = sender.residuals[coded.entry];
-      if (news[coded.entry] == nullptr || !has_residual(entry) || !residual.is_open()) return;
-      residual.keep_shortfall(drafts[coded.entry].update.values,
-                              {entry.codec, coded.bytes, entry.reference, coded.tile}, coded.tile);
+      const auto& [index, place, tile, bytes] = tiles[i];
+      const ReadEntry& entry = packet.entries[index];
+      if (owing[index] == nullptr) return;
+      owing[index]->keep_shortfall(drafts[index].update.values,
+                                   {entry.codec, bytes, entry.reference, tile}, tile);
     });
+  }
+
+  // It may have changed its layout, which `apply_packet` cannot follow.
+  void take_extra_state(const Tensors& all) {
+    for (size_t i = 0; i < all.items.size(); ++i) {
+      if (!is_extra_state(all.items[i].name)) continue;
+      replica.items[i] = copy_of({{all.items[i]}}).items[0];
+      sender.residuals[i] = Residual(replica.items[i]);
+    }
   }
 
   // Patches that outweigh the model would never be chosen over a full copy.
@@ -144,12 +184,12 @@ Bytes Publisher::publish(const Tensors& model, const Extras& extras) {
   std::vector<const Residual*> residuals(state.error_feedback ? news.size() : 0);
   for (size_t i = 0; i < news.size(); ++i) {
     if (news[i] == nullptr) continue;
-    all.items[i].data = news[i]->data;
-    all.items[i].strides = news[i]->strides;
+    all.items[i] = *news[i];
+    all.items[i].name = state.base->tensors().items[i].name;
     if (state.error_feedback) residuals[i] = &state.sender.residuals[i];
   }
   PackOptions options = state.sender.options;
-  options.max_bytes = cap_of(options, given);
+  options.max_bytes = cap_of(options, given.items);
   options.ratio = options.bits = std::nullopt;
   Packer packer(all, state.base.get(), options, residuals);
   Bytes bytes;
@@ -158,9 +198,11 @@ Bytes Publisher::publish(const Tensors& model, const Extras& extras) {
   // The replica takes the packet as any receiver does, and so cannot differ from theirs.
   const Uninterrupted to_the_end;
   Packet packet = read_packet(bytes);
+  state.untie(packet);
   bind_base(packet, state.base.get());
   if (state.error_feedback) state.keep_shortfall(packet, packer.drafts(), news);
   apply_packet(packet, *state.base, options.threads);
+  state.take_extra_state(all);
   const uint64_t before = state.base->id().fingerprint;
   state.base = open_base(&state.replica, options.threads);
   state.extras = extras;

@@ -1,7 +1,9 @@
 #include "exchange/residual.h"
 
+#include <algorithm>
 #include <cmath>
 
+#include "base/names.h"
 #include "codecs/arithmetic.h"
 #include "codecs/lossless/lossless.h"
 #include "kernels/difference.h"
@@ -31,7 +33,7 @@ void add_difference(DType dtype, const void* to, const void* from, size_t count,
 
 bool has_residual(const Entry& entry) {
   return is_float(value_type(entry.tensor.dtype)) && !entry.is_statistic() &&
-         !entry.tensor.positions && entry.codec != CodecId::kSparse;
+         !entry.tensor.positions && entry.codec != CodecId::kSparse && !is_extra_state(entry.tensor.name);
 }
 
 Residual::Residual(const Tensor& like) : tensor_{like.name, like.dtype, like.shape} {}
@@ -39,9 +41,11 @@ Residual::Residual(const Tensor& like) : tensor_{like.name, like.dtype, like.sha
 DType Residual::real_type() const { return real_type_of(tensor_.dtype); }
 
 void Residual::open() {
-  if (is_open()) return;
-  reals_ =
+  if (reals_.use_count() == 1) return;
+  std::shared_ptr<uint8_t[]> own =
       allocate_zeros<uint8_t>(count_values(tensor_.dtype, tensor_.shape) * size_of(real_type()));
+  std::ranges::copy(bytes(), own.get());
+  reals_ = std::move(own);
 }
 
 Values Residual::values() const {
@@ -51,11 +55,6 @@ Values Residual::values() const {
 std::span<uint8_t> Residual::bytes() const {
   const size_t count = is_open() ? count_values(tensor_.dtype, tensor_.shape) : 0;
   return {reals_.get(), count * size_of(real_type())};
-}
-
-void Residual::expect(const ReadEntry& entry, bool is_finite) {
-  if (is_finite) is_signed = !entry.nonnegative;
-  if (find_codec(entry.codec).lossy || entry.head.selection != Selection::kAll) open();
 }
 
 void Residual::keep_shortfall(const Values& values, const DecodedTile& decoded, const Tile& tile) {
@@ -75,6 +74,32 @@ void Residual::add(DType dtype, const DecodedTile& decoded, const Tile& tile) {
                      reinterpret_cast<Real*>(reals_.get()) + run.position);
     });
   });
+}
+
+void expect_all(const Packet& packet, std::span<const Draft> drafts, std::span<Residual*> residuals) {
+  // Entries are tied only if their residuals are equal.
+  const auto source_of = [&](size_t i) {
+    const std::optional<size_t> source = packet.entries[i].tied_to;
+    return residuals[i] != nullptr && source ? residuals[*source] : nullptr;
+  };
+  for (size_t i = 0; i < residuals.size(); ++i) {
+    if (source_of(i) != nullptr) residuals[i]->close();
+  }
+  for (size_t i = 0; i < residuals.size(); ++i) {
+    const ReadEntry& entry = packet.entries[i];
+    Residual* residual = residuals[i];
+    if (residual == nullptr) continue;
+    if (drafts[i].update.finite) residual->is_signed = !entry.nonnegative;
+    if (const Residual* source = source_of(i)) {
+      residual->share(*source);
+      residuals[i] = nullptr;
+    } else if (residual->is_open() || find_codec(entry.codec).lossy ||
+               entry.head.selection != Selection::kAll) {
+      residual->open();
+    } else {
+      residuals[i] = nullptr;
+    }
+  }
 }
 
 Bytes record_change(const Reference& reference, const DecodedTile& decoded, const Tile& tile) {

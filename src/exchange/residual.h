@@ -8,13 +8,14 @@
 #include "base/values.h"
 #include "codecs/decode.h"
 #include "codecs/update.h"
+#include "exchange/draft.h"
 #include "packet/read.h"
 
 namespace shoestring {
 
 // Running statistics have none. They are estimated afresh from the receiver's values, so the next
 // difference already holds what was missed, and counting it twice would drive variances to zero.
-// Nor do sparse tensors, which are exact and may be too large to hold densely.
+// Nor do sparse tensors, which are exact and may be too large to hold densely, or extra state.
 bool has_residual(const Entry& entry);
 
 // Kept as float32, or as float64 for a float64 tensor. Calls on different tiles may run at once.
@@ -27,14 +28,14 @@ class Residual {
   DType real_type() const;
 
   // A residual takes no memory and reads as absent until it is opened, which must come before it is
-  // changed.
+  // changed. That also gives it memory of its own, if it shares another's.
   void open();
+  // Holds the other's values from now on, as a tied tensor's residual does.
+  void share(const Residual& other) { reals_ = other.reals_; }
+  void close() { reals_ = nullptr; }
   bool is_open() const { return reals_ != nullptr; }
   Values values() const;
   std::span<uint8_t> bytes() const;
-
-  // Comes before the shortfall of an entry's tiles. Opens the residual if there can be any.
-  void expect(const ReadEntry& entry, bool is_finite);
 
   // Adds what `decoded` falls short of `values`.
   void keep_shortfall(const Values& values, const DecodedTile& decoded, const Tile& tile);
@@ -48,8 +49,12 @@ class Residual {
 
  private:
   Tensor tensor_;
-  Buffer<uint8_t> reals_;
+  std::shared_ptr<uint8_t[]> reals_;
 };
+
+// Readies the residuals of a packet's entries for its shortfall. One that is nullptr is passed over.
+// Tied entries come to share one. Afterwards only those are left that must keep a shortfall.
+void expect_all(const Packet& packet, std::span<const Draft> drafts, std::span<Residual*> residuals);
 
 // What `decoded` adds to the base, as Reals in a lossless tile with no base.
 Bytes record_change(const Reference& reference, const DecodedTile& decoded, const Tile& tile);

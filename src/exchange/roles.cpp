@@ -47,11 +47,15 @@ std::vector<Role> assign_roles(const Roles& roles, const Tensors& tensors, const
   for (const auto& [name, role] : std::get<0>(roles)) {
     if (const auto found = index.find(name); found != index.end()) {
       assigned[found->second] = role;
-    } else if (!base || !base->has(name)) {
+    } else if (!base || !base->find(name)) {
       throw Error("unknown name: roles mentions " + quote(name) + ", but there is no such tensor");
     }
   }
   return assigned;
+}
+
+bool is_given(const Roles& roles, const std::string& name) {
+  return std::holds_alternative<Role>(roles) || std::get<0>(roles).contains(name);
 }
 
 }  // namespace shoestring

@@ -13,4 +13,7 @@ namespace shoestring {
 // them nor in the base.
 std::vector<Role> assign_roles(const Roles& roles, const Tensors& tensors, const Base* base);
 
+// Whether the caller chose this tensor's role.
+bool is_given(const Roles& roles, const std::string& name);
+
 }  // namespace shoestring

@@ -6,13 +6,15 @@
 
 #include "base/dtype.h"
 #include "base/interrupt.h"
+#include "base/names.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "base/turns.h"
 #include "codecs/auto/auto.h"
 #include "exchange/packer.h"
 #include "exchange/sender_state.h"
-#include "packet/read.h"
+#include "packet/bind.h"
+#include "packet/tiles.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
@@ -23,9 +25,9 @@ std::vector<const Residual*> find_residuals(const SenderState& state, const Tens
   for (const Tensor& tensor : tensors.items) {
     residuals.push_back(nullptr);
     const auto found = state.names.find(tensor.name);
-    if (found == state.names.end()) continue;
+    if (found == state.names.end() || is_extra_state(tensor.name)) continue;
     const Residual& residual = state.residuals[found->second];
-    if (tensor.dtype != residual.tensor().dtype || tensor.shape != residual.tensor().shape) {
+    if (!have_same_layout(tensor, residual.tensor())) {
       throw Error(describe_mismatch(tensor, residual.tensor(), "in this Sender's earlier packets") +
                   "; use a new Sender");
     }
@@ -62,20 +64,24 @@ Receipt settle(SenderState& state, Packet& packet, std::span<const Draft> drafts
     const std::span own_tiles(next_tile,
                               entry.codec == CodecId::kSparse ? 0 : drafts[i].tiling.size());
     next_tile += std::ssize(own_tiles);
-    if (!has_residual(entry)) continue;
-    state.residuals[item.residual].expect(entry, drafts[i].update.finite);
-    if (!speaks_for_itself(entry, own_tiles)) item.changes.resize(own_tiles.size());
+    if (has_residual(entry) && !speaks_for_itself(entry, own_tiles))
+      item.changes.resize(own_tiles.size());
   }
+  std::vector<Residual*> owing(drafts.size());
+  for (size_t i = 0; i < drafts.size(); ++i) {
+    if (has_residual(packet.entries[i])) owing[i] = &state.residuals[receipt.items[i].residual];
+  }
+  expect_all(packet, drafts, owing);
 
   for_each_tile(packet, tiles, state.options.threads, [&](size_t i) {
     const CodedTile& coded = tiles[i];
     const ReadEntry& entry = packet.entries[coded.entry];
     Receipt::Item& item = receipt.items[coded.entry];
-    Residual& residual = state.residuals[item.residual];
-    if (!has_residual(entry) || (!residual.is_open() && item.changes.empty())) return;
+    Residual* residual = owing[coded.entry];
+    if (residual == nullptr && item.changes.empty()) return;
     const DecodedTile decoded(entry.codec, coded.bytes, entry.reference, coded.tile);
-    if (residual.is_open()) {
-      residual.keep_shortfall(drafts[coded.entry].update.values, decoded, coded.tile);
+    if (residual != nullptr) {
+      residual->keep_shortfall(drafts[coded.entry].update.values, decoded, coded.tile);
     }
     if (!item.changes.empty()) {
       item.changes[coded.index] = record_change(entry.reference, decoded, coded.tile);
@@ -100,16 +106,17 @@ void forget_old_receipts(SenderState& state) {
 }
 
 void give_back(SenderState& state, Packet& packet, const Receipt& receipt) {
-  if (packet.entries.size() != receipt.items.size())
+  if (packet.entries.size() != receipt.items.size() || packet.header.is_in_checkpoint)
     throw_malformed("a receipt is another packet's");
   describe_entries(packet, [&](size_t i) -> const Tensor& {
+    if (is_extra_state(packet.entries[i].tensor.name)) return packet.entries[i].tensor;
     return state.residuals[receipt.items[i].residual].tensor();
   });
   std::vector<CodedTile> tiles = open_tiles(packet, SparseTiles::kNone, state.options.threads);
   for (CodedTile& coded : tiles) {
     const Receipt::Item& item = receipt.items[coded.entry];
-    if (item.changes.empty()) continue;
     ReadEntry& entry = packet.entries[coded.entry];
+    if (item.changes.empty() || !has_residual(entry)) continue;
     entry.codec = CodecId::kLossless;
     entry.reference = {state.residuals[item.residual].real_type()};
     coded.bytes = item.changes[coded.index];

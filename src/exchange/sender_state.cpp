@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <string>
 
 #include "base/dtype.h"
@@ -102,6 +103,20 @@ Residual read_residual(ByteReader& in) {
   return residual;
 }
 
+void read_sharing(ByteReader& in, std::span<Residual> residuals) {
+  size_t left = in.count();
+  if (left == 0) throw_malformed("a list of shared residuals is empty");
+  for (; left > 0; --left) {
+    const uint64_t index = in.varint();
+    const uint64_t holder = in.varint();
+    if (index >= residuals.size() || holder >= index || residuals[index].is_open() ||
+        !have_same_layout(residuals[index].tensor(), residuals[holder].tensor())) {
+      throw_malformed("a residual shares one that is not like it");
+    }
+    residuals[index].share(residuals[holder]);
+  }
+}
+
 void write_receipt(ByteWriter& out, const Receipt& receipt) {
   out.fixed(receipt.checksum);
   out.varint(receipt.items.size());
@@ -144,18 +159,28 @@ Bytes save_state(const SenderState& state) {
   write_options(out, state.options);
   out.sized(receipts.bytes());
   size_t size = out.bytes().size() + varint_size(UINT64_MAX) + kChecksumSize;
-  for (const Residual& residual : state.residuals) {
-    const Tensor& tensor = residual.tensor();
-    size += tensor.name.size() + residual.bytes().size() +
-            ((tensor.shape.size() + 3) * varint_size(UINT64_MAX));
+  std::map<const uint8_t*, size_t> holders;
+  std::map<size_t, size_t> shared;
+  for (size_t i = 0; i < state.residuals.size(); ++i) {
+    const Tensor& tensor = state.residuals[i].tensor();
+    const ByteSpan values = state.residuals[i].bytes();
+    const size_t holder = values.empty() ? i : holders.emplace(values.data(), i).first->second;
+    if (holder != i) shared.emplace(i, holder);
+    size += tensor.name.size() + (holder == i ? values.size() : 0) +
+            ((tensor.shape.size() + 5) * varint_size(UINT64_MAX));
   }
   out.reserve(size);
   out.varint(state.residuals.size());
-  for (const Residual& residual : state.residuals) {
+  for (size_t i = 0; const Residual& residual : state.residuals) {
     out.text(residual.tensor().name);
     write_layout(out, residual.tensor());
     out.byte(residual.is_signed ? 1 : 0);
-    out.sized(residual.bytes());
+    out.sized(shared.contains(i++) ? ByteSpan() : residual.bytes());
+  }
+  if (!shared.empty()) out.varint(shared.size());
+  for (const auto& [index, holder] : shared) {
+    out.varint(index);
+    out.varint(holder);
   }
   return sealed(std::move(out));
 }
@@ -170,6 +195,7 @@ SenderState load_state(ByteSpan saved) {
       throw_malformed("two residuals have one name");
     }
   }
+  if (in.remaining() != 0) read_sharing(in, state.residuals);
   in.expect_end();
   for (size_t left = receipts.count(); left > 0; --left) {
     state.receipts.push_back(read_receipt(receipts, state.residuals));

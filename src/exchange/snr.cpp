@@ -58,15 +58,8 @@ void try_factors(Draft& draft, double limit, int threads) {
 
 void fit_draft(Draft* draft, double snr, Effort effort, int threads) {
   const Drafts alone(&draft, 1);
-  // With nothing sent, the error is the difference itself, unless a negative base is raised to 0.
-  clear(alone);
-  const bool nonnegative = std::exchange(draft->update.reference.nonnegative, false);
-  const double signal = squared_error(alone, threads);
-  draft->update.reference.nonnegative = nonnegative;
-
-  // The margin covers a caller who checks in float32.
-  const double limit = signal * std::pow(10, -snr / 10) * (1 - 1e-5);
-  bool fits = std::isfinite(signal);
+  const double limit = error_allowed(*draft, snr, threads);
+  bool fits = std::isfinite(limit);
   if (fits && snr > 0 && draft->peak > 0) {
     fits = draft->entry.is_statistic() ? fit_with_relative(alone, limit, threads)
                                        : fit_tiles(alone, limit, threads);
@@ -80,6 +73,17 @@ void fit_draft(Draft* draft, double snr, Effort effort, int threads) {
 }
 
 }  // namespace
+
+double error_allowed(Draft& draft, double snr, int threads) {
+  // With nothing sent, the error is the difference itself, unless a negative base is raised to 0.
+  const std::array alone = {&draft};
+  clear(alone);
+  const bool nonnegative = std::exchange(draft.update.reference.nonnegative, false);
+  const double signal = squared_error(alone, threads);
+  draft.update.reference.nonnegative = nonnegative;
+  // The margin covers a caller who checks in float32.
+  return signal * std::pow(10, -snr / 10) * (1 - 1e-5);
+}
 
 void fit_snr(Drafts drafts, double snr, Effort effort, int threads) {
   for_each_draft(drafts, threads,

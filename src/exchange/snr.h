@@ -9,4 +9,7 @@ namespace shoestring {
 // judged on what the receiver decodes.
 void fit_snr(Drafts drafts, double snr, Effort effort, int threads);
 
+// The most `squared_error` that meets the floor. It clears the draft.
+double error_allowed(Draft& draft, double snr, int threads);
+
 }  // namespace shoestring

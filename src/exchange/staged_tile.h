@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "exchange/mean.h"
-#include "packet/read.h"
+#include "packet/tiles.h"
 
 namespace shoestring {
 

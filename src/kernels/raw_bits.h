@@ -35,6 +35,8 @@ class BitWriter {
     put(static_cast<uint32_t>(value), count);
   }
 
+  size_t position() const { return (8 * size_) + pending_bits_; }
+
   Bytes finish() {
     bytes_.resize(size_ + divide_up(pending_bits_, 8));
     return std::move(bytes_);
@@ -65,6 +67,7 @@ class BitReader {
     return window >> (position_ % 8);
   }
 
+  size_t position() const { return position_; }
   void skip(int count) { position_ += static_cast<size_t>(count); }
 
   uint32_t get(int count) {

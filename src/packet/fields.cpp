@@ -74,7 +74,7 @@ void write_layout(ByteWriter& out, const Tensor& tensor) {
 
 void read_layout(ByteReader& in, Tensor& tensor) {
   const uint8_t dtype = in.byte();
-  if (dtype >= kDTypeCount) throw_newer("dtype number " + std::to_string(dtype));
+  if (!is_dtype(dtype)) throw_newer("dtype number " + std::to_string(dtype));
   tensor.dtype = static_cast<DType>(dtype);
   tensor.shape.resize(in.count());
   for (uint64_t& length : tensor.shape) length = in.varint();

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "codecs/lowrank/factors.h"
+#include "packet/tiles.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
@@ -18,7 +19,7 @@ constexpr double kWorkPerAllowedByte = 4;
 constexpr double kWorkPerPacketByte = 1 << 20;
 
 double work_of(const ReadEntry& entry) {
-  if (entry.slot || !find_codec(entry.codec).factored) return 0;
+  if (entry.is_bounded_by_base() || !find_codec(entry.codec).factored) return 0;
   const Tiling tiling(entry.tensor.dtype, entry.tensor.shape);
   const auto lines = static_cast<double>(entry.tied_to ? 0 : tiling.rows() + tiling.columns());
   return static_cast<double>(read_rank(entry.factors, tiling)) *

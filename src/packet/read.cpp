@@ -1,66 +1,186 @@
 #include "packet/read.h"
 
+#include <algorithm>
 #include <string>
 #include <unordered_set>
 
 #include "base/dtype.h"
 #include "base/hash.h"
-#include "base/parallel.h"
 #include "base/text.h"
-#include "codecs/lowrank/factors.h"
 #include "packet/fields.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
 namespace {
 
-Header read_header(ByteReader& in) {
-  const uint8_t flags = in.byte();
-  if (flags > (Header::kHasBase | Header::kIsList | Header::kHasManifest))
-    throw_newer("packet flags " + std::to_string(flags));
-  Header header{.is_list = (flags & Header::kIsList) != 0};
+void read_about_base(ByteReader& in, uint8_t flags, Header& header) {
   if ((flags & Header::kHasBase) != 0) header.base = {in.fixed<uint64_t>(), in.fixed<uint16_t>()};
-  header.extras = read_extras(in);
-  if ((flags & Header::kHasManifest) != 0) header.manifest = in.sized();
-  return header;
+  if (!header.base && (flags & (Header::kHasTies | Header::kHasOutline)) != 0) {
+    throw_malformed("a packet with no base describes one");
+  }
+  NameCode names;
+  size_t room = kMaxTensors;
+  for (size_t groups = (flags & Header::kHasTies) != 0 ? in.count() : 0; groups > 0; --groups) {
+    const size_t count = in.count();
+    if (count < 2 || count > room) throw_malformed("a tie has too few names or too many");
+    room -= count;
+    std::vector<std::string>& group = header.ties.emplace_back();
+    while (group.size() < count) group.push_back(names.read(in));
+  }
+  for (size_t left = (flags & Header::kHasOutline) != 0 ? read_tensor_count(in) : 0; left > 0;
+       --left) {
+    Tensor tensor{names.read(in)};
+    read_layout(in, tensor);
+    header.outline.push_back({std::move(tensor), in.fixed<uint16_t>()});
+  }
 }
 
-ReadEntry read_entry(ByteReader& in, const Packet& packet, NameCode& names) {
-  const size_t remaining = in.remaining();
-  ReadEntry entry;
-  if (const uint64_t twin = packet.header.base ? in.varint() : 0; twin != 0) {
+void read_identity(ByteReader& in, uint8_t features, const Packet& packet, NameCode& names,
+                   Entry& entry) {
+  const Header& header = packet.header;
+  entry.is_rim = (features & Entry::kIsRim) != 0;
+  entry.has_own_name = (features & Entry::kHasOwnName) != 0;
+  const bool is_resized = (features & Entry::kIsResized) != 0;
+  if (const uint64_t twin = header.base && !entry.is_rim ? in.varint() : 0; twin != 0) {
     entry.slot = twin - 1;
-  } else {
-    entry.tensor.name =
-        packet.header.is_list ? std::to_string(packet.entries.size()) : names.read(in);
-    read_layout(in, entry.tensor);
   }
+  if (((entry.has_own_name || is_resized) && !entry.slot) || (entry.has_own_name && header.is_list))
+    throw_malformed("an entry differs from a twin that it does not have");
+  if (entry.is_rim) {
+    if (packet.entries.empty() || !packet.entries.back().whole_shape)
+      throw_malformed("a rim follows no resized tensor");
+    return;
+  }
+  if (entry.has_own_name || (!entry.slot && !header.is_list)) entry.tensor.name = names.read(in);
+  if (is_resized || !entry.slot) read_layout(in, entry.tensor);
+  if (is_resized) entry.whole_shape = entry.tensor.shape;
+}
+
+// An entry whose payload has yet to be found.
+struct Unpaid {
+  ReadEntry* entry;
+  uint64_t size;
+};
+
+void take_payload(ReadEntry& entry, ByteSpan bytes) {
+  ByteReader payload(bytes);
+  const CodecRow& codec = find_codec(entry.codec);
+  if (codec.factored) entry.factors = payload.sized();
+  const bool is_named = codec.value_codec != nullptr;
+  if (is_named) entry.head = read_head(payload);
+  (is_named ? entry.codes : entry.tiles) = payload.raw(payload.remaining());
+}
+
+// Returns the size of its payload, which it reads unless that lies in a heap.
+uint64_t read_entry(ByteReader& in, bool has_features, Packet& packet, NameCode& names) {
+  const size_t remaining = in.remaining();
+  const bool is_in_checkpoint = packet.header.is_in_checkpoint;
+  const uint8_t features = has_features ? in.byte() : 0;
+  if (!is_in_checkpoint && features > Entry::kHasOwnName)
+    throw_newer("entry features " + std::to_string(features));
+  ReadEntry entry;
+  read_identity(in, features, packet, names, entry);
+  entry.domain.ignores_base = (features & Entry::kIgnoresBase) != 0;
+  if ((features & Entry::kIsLogarithmic) != 0) entry.domain.log_offset = in.fixed<int16_t>();
+  entry.wave = features >> Entry::kWaveShift;
+
   const uint64_t descriptor = in.varint();
   entry.role = read_role(descriptor % Entry::kNonnegative);
   entry.nonnegative = (descriptor & Entry::kNonnegative) != 0;
-
+  uint64_t size = 0;
   if (const uint64_t codec = descriptor >> Entry::kCodecShift; codec != 0) {
     entry.codec = find_codec(codec).id;
-    ByteReader payload(in.sized());
-    if (find_codec(codec).factored) entry.factors = payload.sized();
-    const bool is_named = find_codec(codec).value_codec != nullptr;
-    if (is_named) entry.head = read_head(payload);
-    (is_named ? entry.codes : entry.tiles) = payload.raw(payload.remaining());
+    size = in.varint();
+    if (!is_in_checkpoint) take_payload(entry, in.raw(size));
   } else {
     const uint64_t source = in.varint();
     if (source >= packet.entries.size()) throw_malformed("an entry is tied to a later one");
     entry.tied_to = source;
-    entry.codec = packet.entries[source].codec;
-    entry.factors = packet.entries[source].factors;
-    entry.tiles = packet.entries[source].tiles;
-    entry.head = packet.entries[source].head;
   }
-  entry.nbytes = remaining - in.remaining();
-  return entry;
+  entry.nbytes = remaining - in.remaining() + (is_in_checkpoint ? size : 0);
+  packet.entries.push_back(std::move(entry));
+  return size;
 }
 
-// The checks that need names, dtypes and shapes.
-void complete(Packet& packet) {
+// Returns the entries that have a payload of their own.
+std::vector<Unpaid> read_section(ByteReader& in, uint8_t flags, Packet& packet) {
+  constexpr uint8_t kKnown = Header::kHasBase | Header::kIsList | Header::kHasManifest |
+                             Header::kHasTies | Header::kHasFeatures | Header::kHasOutline;
+  if ((flags & ~kKnown) != 0) throw_newer("packet flags " + std::to_string(flags));
+  Header& header = packet.header;
+  header.is_list = (flags & Header::kIsList) != 0;
+  read_about_base(in, flags, header);
+  header.extras = read_extras(in);
+  if ((flags & Header::kHasManifest) != 0) header.manifest = in.sized();
+
+  NameCode names;
+  std::vector<uint64_t> sizes;
+  for (size_t left = read_tensor_count(in); left > 0; --left) {
+    sizes.push_back(read_entry(in, (flags & Header::kHasFeatures) != 0, packet, names));
+  }
+  std::vector<Unpaid> unpaid;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (!packet.entries[i].tied_to) unpaid.push_back({&packet.entries[i], sizes[i]});
+  }
+  return unpaid;
+}
+
+void finish_section(Packet& packet) {
+  size_t position = 0;
+  for (ReadEntry& entry : packet.entries) {
+    if (packet.header.is_list && !entry.slot) entry.tensor.name = std::to_string(position);
+    position += entry.is_rim ? 0 : 1;
+    if (!entry.tied_to) continue;
+    const ReadEntry& source = packet.entries[*entry.tied_to];
+    entry.codec = source.codec;
+    entry.factors = source.factors;
+    entry.tiles = source.tiles;
+    entry.head = source.head;
+    entry.codes = source.codes;
+    entry.domain = source.domain;
+  }
+  if (!packet.header.base) check_entries(packet);
+}
+
+Contents read_checkpoint(ByteReader& in) {
+  if (in.remaining() < sizeof(uint64_t)) throw_malformed("a checkpoint has no table");
+  ByteReader table(in.raw(in.remaining() - sizeof(uint64_t)));
+  ByteReader heap(table.raw(in.fixed<uint64_t>()));
+
+  Contents contents{{{.is_in_checkpoint = true}, {}}, {{.is_in_checkpoint = true}, {}}};
+  std::vector<Unpaid> unpaid = read_section(table, table.byte(), contents.model);
+  std::ranges::copy(read_section(table, table.byte(), contents.companions),
+                    std::back_inserter(unpaid));
+  contents.blobs.resize(table.count());
+  for (Blob& blob : contents.blobs) {
+    blob.size = table.varint();
+    blob.frames = heap.raw(table.varint());
+  }
+  table.expect_end();
+
+  std::ranges::stable_sort(unpaid, {}, [](const Unpaid& each) { return each.entry->wave; });
+  for (const auto& [entry, size] : unpaid) take_payload(*entry, heap.raw(size));
+  heap.expect_end();
+  finish_section(contents.companions);
+  return contents;
+}
+
+}  // namespace
+
+Contents read_contents(ByteSpan bytes) {
+  ByteReader in = kPacketEnvelope.open(bytes);
+  Contents contents;
+  if (const uint8_t flags = in.byte(); flags == kCheckpointMark) {
+    contents = read_checkpoint(in);
+  } else {
+    read_section(in, flags, contents.model);
+    in.expect_end();
+  }
+  finish_section(contents.model);
+  return contents;
+}
+
+void check_entries(Packet& packet) {
   std::unordered_set<std::string_view, NameHash> names;
   for (ReadEntry& entry : packet.entries) {
     const Tensor& tensor = entry.tensor;
@@ -69,7 +189,11 @@ void complete(Packet& packet) {
     };
     entry.reference.dtype = value_type(tensor.dtype);
     entry.reference.nonnegative = entry.nonnegative;
-    if (!names.insert(tensor.name).second) refuse("comes twice");
+    entry.reference.domain = entry.domain;
+    if (!entry.is_rim && !names.insert(tensor.name).second) refuse("comes twice");
+    if (entry.domain.log_offset && entry.codec != CodecId::kAuto && entry.codec != CodecId::kLowRank) {
+      refuse("has logarithms, but a codec that takes none");
+    }
     if (find_codec(entry.codec).lossy && !is_float(entry.reference.dtype)) {
       refuse("has a codec that is for floating-point values");
     }
@@ -90,71 +214,13 @@ void complete(Packet& packet) {
         refuse("takes its indices from an entry that has none for it");
       }
     }
-    if (entry.tied_to) {
-      const Tensor& source = packet.entries[*entry.tied_to].tensor;
-      if (source.dtype != tensor.dtype || source.shape != tensor.shape) {
-        refuse("is tied to one of another dtype or shape");
-      }
+    if (entry.codec == CodecId::kSparse && (entry.whole_shape || entry.is_rim)) {
+      refuse("is both sparse and resized");
+    }
+    if (entry.tied_to && !have_same_layout(packet.entries[*entry.tied_to].tensor, tensor)) {
+      refuse("is tied to one of another dtype or shape");
     }
   }
-}
-
-std::shared_ptr<const Positions> positions_of(const Packet& packet, const ReadEntry& entry) {
-  const Head& head = entry.head;
-  const Tensor& tensor = entry.tensor;
-  if (head.selection == Selection::kAll) return nullptr;
-  if (head.selection == Selection::kLike)
-    return packet.entries[head.owner].reference.named->positions;
-  return std::make_shared<const Positions>(
-      entry.codec == CodecId::kSparse
-          ? value_positions(tensor.dtype, head.code.read(head.indices, head.count, tensor.size()))
-          : head.code.read(head.indices, head.count, count_values(tensor.dtype, tensor.shape)));
-}
-
-void open_entry(const Packet& packet, ReadEntry& entry) {
-  const CodecRow& codec = find_codec(entry.codec);
-  if (codec.factored) {
-    entry.reference.product =
-        decode_factors(entry.factors, Tiling(entry.tensor.dtype, entry.tensor.shape));
-  } else if (codec.value_codec != nullptr) {
-    entry.reference.named = std::make_shared<const NamedValues>(open_values(
-        codec, entry.tensor, entry.head.variant, positions_of(packet, entry), entry.codes));
-  }
-}
-
-// Entries that borrow indices come second, and tied ones last.
-void open_entries(Packet& packet, int threads) {
-  uint64_t bytes = 0;
-  for (const ReadEntry& entry : packet.entries)
-    bytes += entry.factors.size() + entry.head.indices.size();
-  for (const bool borrows : {false, true}) {
-    parallel_for(packet.entries.size(), borrows ? 1 : threads_for(8 * bytes, threads),
-                 [&](size_t i) {
-                   ReadEntry& entry = packet.entries[i];
-                   if (entry.tied_to || (entry.head.selection == Selection::kLike) != borrows)
-                     return;
-                   naming(entry, [&] { open_entry(packet, entry); });
-                 });
-  }
-  for (ReadEntry& entry : packet.entries) {
-    if (!entry.tied_to) continue;
-    entry.reference.product = packet.entries[*entry.tied_to].reference.product;
-    entry.reference.named = packet.entries[*entry.tied_to].reference.named;
-  }
-}
-
-}  // namespace
-
-Packet read_packet(ByteSpan bytes) {
-  ByteReader in = kPacketEnvelope.open(bytes);
-  Packet packet{read_header(in), {}};
-  NameCode names;
-  for (size_t left = read_tensor_count(in); left > 0; --left) {
-    packet.entries.push_back(read_entry(in, packet, names));
-  }
-  in.expect_end();
-  if (!packet.header.base) complete(packet);
-  return packet;
 }
 
 void describe_entries(Packet& packet, const std::function<const Tensor&(size_t)>& tensor_of) {
@@ -162,68 +228,21 @@ void describe_entries(Packet& packet, const std::function<const Tensor&(size_t)>
     const Tensor& tensor = tensor_of(i);
     packet.entries[i].tensor = {tensor.name, tensor.dtype, tensor.shape};
   }
-  complete(packet);
+  check_entries(packet);
 }
 
-void bind_base(Packet& packet, const Base* base) {
-  const std::optional<BaseId>& wanted = packet.header.base;
-  if (!wanted) return;
-  const std::string hint = "give the base that it was packed against, whose fingerprint is " +
-                           describe_fingerprint(wanted->fingerprint);
-  if (!base) throw WrongBase("the packet holds differences and needs a base; " + hint);
-  if (base->id() != *wanted) {
-    const bool same_layout = base->id().layout == wanted->layout;
-    throw WrongBase(std::string("wrong base: its ") +
-                    (same_layout ? "values" : "names, dtypes or shapes") +
-                    " are not those that the packet expects; " + hint);
-  }
-  if (packet.header.is_list != base->tensors().is_list) throw_malformed("a list has a named base");
-
-  for (ReadEntry& entry : packet.entries) {
-    if (!entry.slot) continue;
-    if (*entry.slot >= base->size()) throw_malformed("an entry refers to no tensor of the base");
-    const Tensor& twin = (*base)[*entry.slot];
-    entry.tensor = {twin.name, twin.dtype, twin.shape};
-    entry.reference.base = Values(twin);
-  }
-  complete(packet);
+bool is_unchanged(const ReadEntry& entry) {
+  return entry.slot && entry.codec == CodecId::kLossless && entry.tiles.empty() &&
+         entry.domain.is_plain();
 }
 
-std::vector<CodedTile> open_tiles(Packet& packet, SparseTiles sparse, int threads) {
-  open_entries(packet, threads);
-  std::vector<CodedTile> tiles;
-  for (size_t index = 0; index < packet.entries.size(); ++index) {
-    const ReadEntry& entry = packet.entries[index];
-    if (entry.codec == CodecId::kSparse && sparse == SparseTiles::kNone) continue;
-    const Tiling tiling(entry.tensor.dtype, entry.tensor.shape);
-    ByteReader in(entry.tiles);
-    for (size_t i = 0; i < tiling.size(); ++i) {
-      const bool has_length = !entry.tiles.empty() && i + 1 < tiling.size();
-      tiles.push_back({index, i, tiling[i], has_length ? in.sized() : in.raw(in.remaining())});
-    }
-  }
-  return tiles;
-}
-
-uint64_t values_in(std::span<const CodedTile> tiles) {
-  uint64_t values = 0;
-  for (const CodedTile& coded : tiles) values += coded.tile.count;
-  return values;
-}
-
-void naming(const Entry& entry, const std::function<void()>& read) {
-  try {
-    read();
-  } catch (const CorruptPacket& error) {
-    throw CorruptPacket("tensor " + quote(entry.tensor.name) + " cannot be read: " + error.what());
-  }
-}
-
-void for_each_tile(const Packet& packet, std::span<const CodedTile> tiles, int threads,
-                   const std::function<void(size_t)>& visit) {
-  parallel_for(tiles.size(), threads_for(values_in(tiles), threads), [&](size_t index) {
-    naming(packet.entries[tiles[index].entry], [&] { visit(index); });
-  });
+bool are_alike(const Packet& packet, size_t one, size_t other) {
+  const ReadEntry& first = packet.entries[one];
+  const ReadEntry& second = packet.entries[other];
+  return (is_unchanged(first) && is_unchanged(second)) ||
+         (first.tied_to.value_or(one) == second.tied_to.value_or(other) &&
+          first.nonnegative == second.nonnegative &&
+          first.slot.has_value() == second.slot.has_value());
 }
 
 }  // namespace shoestring

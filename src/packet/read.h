@@ -10,6 +10,7 @@
 #include "codecs/named/payload.h"
 #include "codecs/tiling.h"
 #include "codecs/update.h"
+#include "packet/blobs.h"
 #include "packet/packet.h"
 
 namespace shoestring {
@@ -21,6 +22,10 @@ struct ReadEntry : Entry {
   ByteSpan codes{};
   uint64_t nbytes = 0;  // with its header
   Reference reference{};
+  std::optional<size_t> repeats{};  // an earlier entry that has the same slot
+
+  // Whether its size is one that the reader chose, by having the base.
+  bool is_bounded_by_base() const { return slot && !repeats; }
 };
 
 // Views the packet's bytes and the base, which must outlive it.
@@ -29,37 +34,28 @@ struct Packet {
   std::vector<ReadEntry> entries;
 };
 
-// Entries with a twin in the base have no name, dtype or shape until the packet is bound.
-// Throws CorruptPacket and Unsupported.
-Packet read_packet(ByteSpan bytes);
+// A packet, and what a checkpoint's holds beside its model.
+struct Contents {
+  Packet model;
+  Packet companions{};
+  std::vector<Blob> blobs{};
+};
 
-// Gives a packet its base, or throws WrongBase. Does nothing to a packet that needs none.
-void bind_base(Packet& packet, const Base* base);
+// Entries with a twin in the base have no name, dtype or shape until the packet is bound.
+// Both throw CorruptPacket and Unsupported.
+Contents read_contents(ByteSpan bytes);
+inline Packet read_packet(ByteSpan bytes) { return read_contents(bytes).model; }
+
+// The checks that need names, dtypes and shapes, for a packet that has just been given them.
+void check_entries(Packet& packet);
 
 // Gives a packet with a base the names, dtypes and shapes of its entries, and nothing else.
 void describe_entries(Packet& packet, const std::function<const Tensor&(size_t entry)>& tensor_of);
 
-struct CodedTile {
-  size_t entry;
-  size_t index;  // among that entry's tiles
-  Tile tile;
-  ByteSpan bytes;
-};
+// Whether it decodes to its twin.
+bool is_unchanged(const ReadEntry& entry);
 
-// Whether a sparse entry has no tiles, or those of the dense tensor that it stands for.
-enum class SparseTiles : uint8_t { kNone, kDense };
-
-// Every tile of a bound packet, in order. Decodes what they need, such as factors and indices, into
-// the entries' references.
-std::vector<CodedTile> open_tiles(Packet& packet, SparseTiles sparse, int threads);
-
-uint64_t values_in(std::span<const CodedTile> tiles);
-
-// Calls `read`, and names the tensor in any CorruptPacket.
-void naming(const Entry& entry, const std::function<void()>& read);
-
-// Calls `visit` with each tile's index, on threads and within `naming`.
-void for_each_tile(const Packet& packet, std::span<const CodedTile> tiles, int threads,
-                   const std::function<void(size_t)>& visit);
+// Whether two entries decode alike from equal bases.
+bool are_alike(const Packet& packet, size_t one, size_t other);
 
 }  // namespace shoestring

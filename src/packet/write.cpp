@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/hash.h"
 #include "base/memory.h"
+#include "base/overlap.h"
 #include "packet/fields.h"
 #include "shoestring/error.h"
 
@@ -29,72 +29,128 @@ uint64_t payload_size(const CodedEntry& coded) {
 
 uint64_t cost_of_payload(uint64_t size) { return size + varint_size(size) - varint_size(0); }
 
-void write_header(ByteWriter& out, const Header& header) {
-  kPacketEnvelope.begin(out);
+void write_header(ByteWriter& out, const Header& header, bool has_features) {
   out.byte((header.base ? Header::kHasBase : 0) | (header.is_list ? Header::kIsList : 0) |
-           (header.manifest.empty() ? 0 : Header::kHasManifest));
+           (header.manifest.empty() ? 0 : Header::kHasManifest) |
+           (header.ties.empty() ? 0 : Header::kHasTies) |
+           (has_features ? Header::kHasFeatures : 0) |
+           (header.outline.empty() ? 0 : Header::kHasOutline));
   if (header.base) {
     out.fixed(header.base->fingerprint);
     out.fixed(header.base->layout);
+  }
+  NameCode names;
+  if (!header.ties.empty()) out.varint(header.ties.size());
+  for (const std::vector<std::string>& group : header.ties) {
+    out.varint(group.size());
+    for (const std::string& name : group) names.write(out, name);
+  }
+  if (!header.outline.empty()) out.varint(header.outline.size());
+  for (const auto& [tensor, digest] : header.outline) {
+    names.write(out, tensor.name);
+    write_layout(out, tensor);
+    out.fixed(digest);
   }
   write_extras(out, header.extras);
   if (!header.manifest.empty()) out.sized(header.manifest);
 }
 
+uint8_t features_of(const Entry& entry) {
+  return static_cast<uint8_t>(
+      (entry.has_own_name ? Entry::kHasOwnName : 0) | (entry.whole_shape ? Entry::kIsResized : 0) |
+      (entry.is_rim ? Entry::kIsRim : 0) | (entry.domain.ignores_base ? Entry::kIgnoresBase : 0) |
+      (entry.domain.log_offset ? Entry::kIsLogarithmic : 0) | (entry.wave << Entry::kWaveShift));
+}
+
 void write_entry(ByteWriter& out, const Header& header, const Entry& entry, NameCode& names) {
-  if (header.base) out.varint(entry.slot ? *entry.slot + 1 : 0);
-  if (!entry.slot) {
-    if (!header.is_list) names.write(out, entry.tensor.name);
-    write_layout(out, entry.tensor);
+  if (!entry.is_rim) {
+    if (header.base) out.varint(entry.slot ? *entry.slot + 1 : 0);
+    if (entry.has_own_name || (!entry.slot && !header.is_list)) names.write(out, entry.tensor.name);
+    if (entry.whole_shape || !entry.slot) write_layout(out, entry.whole());
   }
+  if (entry.domain.log_offset) out.fixed(*entry.domain.log_offset);
   const uint64_t codec = entry.tied_to ? 0 : static_cast<uint64_t>(entry.codec);
   out.varint((codec << Entry::kCodecShift) | (entry.nonnegative ? Entry::kNonnegative : 0) |
              static_cast<uint64_t>(entry.role));
 }
 
-// Hands `emit` each piece of the packet in order, up to the checksum. `reserve` gets each entry's
-// index where its reserved bytes come, and `prepare` before the entry is first looked at.
-template <class Emit, class Reserve>
-void walk(const Header& header, std::span<CodedEntry* const> entries, const Emit& emit,
-          const Reserve& reserve, const std::function<void(size_t)>& prepare = nullptr) {
-  ByteWriter framing;
-  const auto flush = [&] {
-    Bytes bytes = framing.take();
-    emit(bytes);
-  };
-  write_header(framing, header);
-  framing.varint(entries.size());
+// Writes the header and each entry's own, and calls `payload` with the index where each is due.
+template <class Payload>
+void walk_entries(ByteWriter& out, const Header& header, std::span<CodedEntry* const> entries,
+                  const Payload& payload) {
+  const bool has_features =
+      header.is_in_checkpoint ||
+      std::ranges::any_of(entries, [](const CodedEntry* coded) { return coded->entry.has_own_name; });
+  write_header(out, header, has_features);
+  out.varint(entries.size());
   NameCode names;
   for (size_t index = 0; index < entries.size(); ++index) {
-    if (prepare) prepare(index);
-    CodedEntry* coded = entries[index];
-    write_entry(framing, header, coded->entry, names);
-    if (coded->entry.tied_to) {
-      framing.varint(*coded->entry.tied_to);
-      continue;
-    }
-    framing.varint(payload_size(*coded));
-    if (!coded->head.empty() || coded->reserved != 0) {
-      flush();
-      emit(coded->head);
-      reserve(index);
-    }
-    if (!coded->factors.empty()) {
-      framing.varint(coded->factors.size());
-      flush();
-      emit(coded->factors);
-    }
-    if (size_of(coded->tiles) == 0) continue;
-    for (Bytes& tile : coded->tiles) {
-      if (&tile != &coded->tiles.back()) framing.varint(tile.size());
-      flush();
-      emit(tile);
-    }
+    const Entry& entry = entries[index]->entry;
+    if (has_features) out.byte(features_of(entry));
+    write_entry(out, header, entry, names);
+    out.varint(entry.tied_to ? *entry.tied_to : payload_size(*entries[index]));
+    if (!entry.tied_to) payload(index);
   }
-  flush();
+}
+
+// Hands `emit` each piece of a payload, and calls `reserve` where its reserved bytes come. Lengths
+// wait in `framing` for the next piece.
+template <class Emit, class Reserve>
+void walk_payload(CodedEntry& coded, ByteWriter& framing, const Emit& emit, const Reserve& reserve) {
+  const auto put = [&](Bytes& piece) {
+    Bytes lengths = framing.take();
+    emit(lengths);
+    emit(piece);
+  };
+  if (!coded.head.empty() || coded.reserved != 0) {
+    put(coded.head);
+    reserve();
+  }
+  if (!coded.factors.empty()) {
+    framing.varint(coded.factors.size());
+    put(coded.factors);
+  }
+  if (size_of(coded.tiles) == 0) return;
+  for (Bytes& tile : coded.tiles) {
+    if (&tile != &coded.tiles.back()) framing.varint(tile.size());
+    put(tile);
+  }
+}
+
+// Hands `emit` each piece of the packet in order, up to the checksum. `reserve` gets each entry's
+// index where its reserved bytes come.
+template <class Emit, class Reserve>
+void walk(const Header& header, std::span<CodedEntry* const> entries, const Emit& emit,
+          const Reserve& reserve) {
+  ByteWriter framing;
+  kPacketEnvelope.begin(framing);
+  walk_entries(framing, header, entries, [&](size_t index) {
+    walk_payload(*entries[index], framing, emit, [&] { reserve(index); });
+  });
+  Bytes rest = framing.take();
+  emit(rest);
 }
 
 }  // namespace
+
+Header header_for(const Tensors& tensors, const Base* base) {
+  Header header{.is_list = tensors.is_list};
+  if (base == nullptr) return header;
+  header.base = base->id();
+  if (tensors.is_list) return header;
+
+  // Ties are named for a receiver whose base has one name for them, as a saved model does. Small
+  // tensors that are equal but lie apart are more likely copies, and their names would add up.
+  uint64_t nbytes = 0;
+  for (const Tensor& tensor : base->tensors().items) nbytes += tensor.nbytes();
+  for (const std::vector<size_t>& group : base->ties()) {
+    const Tensor& first = (*base)[group[0]];
+    if (!is_same_view(first, (*base)[group[1]]) && first.nbytes() < nbytes / 64) continue;
+    std::vector<std::string>& names = header.ties.emplace_back();
+    for (const size_t slot : group) names.push_back((*base)[slot].name);
+  }
+  return header;
+}
 
 uint64_t cost_of(std::span<const Bytes> tiles, ByteSpan factors) {
   return cost_of_payload(payload_size(tiles, factors));
@@ -132,25 +188,24 @@ ByteSpan write_packet(const Header& header, std::span<CodedEntry* const> entries
   return packet;
 }
 
-void stream_packet(const Header& header, std::span<CodedEntry* const> entries,
-                   const PacketWriter& write, const std::function<void(size_t)>& prepare,
-                   const std::function<void(size_t, uint8_t*)>& fill) {
-  Hasher checksum;
-  size_t reached = 0;
-  const auto emit = [&](Bytes& piece) {
-    checksum.add(piece.data(), piece.size());
-    if (!piece.empty()) write(piece, reached);
+void drain_payload(CodedEntry& coded, const std::function<void(ByteSpan)>& emit,
+                   const std::function<void(uint8_t*)>& fill) {
+  const uint64_t size = payload_size(coded);
+  const auto hand_over = [&](Bytes& piece) {
+    emit(piece);
     release(piece);
   };
-  const auto reserve = [&](size_t index) {
-    Bytes room(entries[index]->reserved);
-    if (!room.empty()) fill(index, room.data());
-    emit(room);
-  };
-  walk(header, entries, emit, reserve, [&](size_t index) { prepare(reached = index); });
-  ByteWriter end;
-  end.fixed(checksum.digest());
-  write(end.bytes(), entries.size());
+  ByteWriter framing;
+  walk_payload(coded, framing, hand_over, [&] {
+    Bytes room(coded.reserved);
+    if (!room.empty()) fill(room.data());
+    hand_over(room);
+  });
+  coded.reserved = size;
+}
+
+void write_section(ByteWriter& out, const Header& header, std::span<CodedEntry* const> entries) {
+  walk_entries(out, header, entries, [](size_t /*index*/) {});
 }
 
 }  // namespace shoestring

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "base/bytes.h"
 #include "packet/packet.h"
-#include "shoestring/checkpoint.h"
 #include "shoestring/packet.h"
 
 namespace shoestring {
@@ -35,9 +35,12 @@ ByteSpan write_packet(const Header& header, std::span<CodedEntry* const> entries
                       const PacketAllocator& allocate,
                       const std::function<void(std::span<uint8_t* const>)>& fill);
 
-// The same, piece by piece. An entry need not be coded until `prepare` is called with its index.
-void stream_packet(const Header& header, std::span<CodedEntry* const> entries,
-                   const PacketWriter& write, const std::function<void(size_t)>& prepare,
-                   const std::function<void(size_t, uint8_t*)>& fill);
+// For a checkpoint: hands an entry's payload to `emit` piece by piece, and frees it. Its size stays
+// behind in `reserved`. `fill` writes the bytes that were reserved before.
+void drain_payload(CodedEntry& coded, const std::function<void(ByteSpan)>& emit,
+                   const std::function<void(uint8_t*)>& fill = nullptr);
+
+// For a checkpoint's table: all of a packet between its version and its checksum, but the payloads.
+void write_section(ByteWriter& out, const Header& header, std::span<CodedEntry* const> entries);
 
 }  // namespace shoestring

@@ -8,8 +8,9 @@ import click
 
 import shoestring
 from shoestring import _quantities as quantities
+from shoestring._checkpoint.inputs import Inputs
+from shoestring._checkpoint.models import read_model
 from shoestring._cli.comparison import Comparison
-from shoestring._cli.models import read_base, read_model
 from shoestring._cli.options import PATH, base_option, threads_option
 from shoestring._cli.plots import check_plot_output, plot_option, save_plot
 from shoestring._cli.policies import read_policy
@@ -82,11 +83,9 @@ def compare(
     """Show what each codec and budget costs in bytes, error and time."""
     check_plot_output(output, keep=(model, base))
     own = {printable(text): read_policy(text) for text in policies}
-    new, old = read_model(model), read_base(base)
-    if old and new.is_list != old.is_list:
-        raise shoestring.Error("the model and the base must both be lists, or both have names")
-    arrays, base_arrays = new.arrays, old.arrays if old else None
-    comparison = Comparison(new.nbytes)
+    inputs = Inputs()
+    arrays, base_arrays = read_model(model, inputs), read_model(base, inputs) if base else None
+    comparison = Comparison(sum(array.nbytes for array in arrays.values()))
     if comparison.nbytes == 0:
         raise shoestring.Error(f"{model}: there are no values to compare")
 
@@ -103,7 +102,7 @@ def compare(
         ],
         own,
     )
-    with steps(len(settings)) as progress:
+    with inputs, steps(len(settings)) as progress:
         for setting in settings:
             progress.start(f"{setting.codec} {setting.budget}")
             try:
@@ -112,6 +111,7 @@ def compare(
                 raise
             except shoestring.Error as error:
                 comparison.refused[setting.budget or setting.codec] = str(error)
+        inputs.verify()
 
     title = f"{model.name} less {base.name}" if base else model.name
     if as_json:

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 from rich.table import Table
 
 import shoestring
-from shoestring._cli.models import read_base
-from shoestring._cli.models.mapping import map_file
-from shoestring._cli.options import PATH, about, base_option, threads_option
-from shoestring._cli.terminal import console, plain_table, printable, say
-from shoestring._packet import describe
+from shoestring._checkpoint.contents import Contents
+from shoestring._checkpoint.inputs import Inputs
+from shoestring._checkpoint.packets import PacketFile
+from shoestring._cli.options import PATH, base_option, threads_option
+from shoestring._cli.terminal import console, plain_table, printable, say, say_files
 from shoestring._quantities import format_ratio, format_shape, format_size
+from shoestring._views import numpy_dtype
 
 
 @click.command()
@@ -25,22 +25,34 @@ from shoestring._quantities import format_ratio, format_shape, format_size
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 @threads_option
 def inspect(packet: Path, base: Path | None, as_json: bool, threads: int | None) -> None:
-    """List a packet's tensors and extras.
+    """List a packet's files, tensors and extras.
 
-    A packet that has a base leaves names, dtypes and shapes to it: give --base to see them.
+    A packet that has a base leaves the tensors' names, dtypes and shapes to it: give --base to see
+    them.
     """
-    data, old = map_file(packet), read_base(base)
-    with about(packet):
-        info = describe(data, old.tensors if old else None, threads)
+    with Inputs() as inputs:
+        old = None if base is None else Contents(base, inputs, is_base=True)
+        opened = PacketFile(packet, old, inputs, threads=threads)
+        info, companions = opened.inspect()
+        inputs.verify()
+    files, links = opened.list_files()
     if as_json:
-        extras = {name: _for_json(value) for name, value in info.extras.items()}
-        click.echo(json.dumps(dataclasses.asdict(info) | {"extras": extras}, indent=2))
+        fields = dataclasses.asdict(info) | {
+            "extras": {name: _for_json(value) for name, value in info.extras.items()},
+            "companions": [dataclasses.asdict(entry) for entry in companions.entries],
+            "files": files,
+            "links": links,
+        }
+        click.echo(json.dumps(fields, indent=2))
         return
 
-    is_described = all(entry.shape is not None for entry in info.entries)
+    entries = info.entries + companions.entries
+    is_described = all(entry.shape is not None for entry in entries)
+    sizes = [size for size in files.values() if size is not None]
+    has_sizes = bool(files) and len(sizes) == len(files)
     summary = f"{packet}: {info.nbytes:,} bytes"
-    if is_described:
-        whole = sum(_decoded_size(entry) for entry in info.entries)
+    if is_described or has_sizes:
+        whole = sum(sizes if has_sizes else map(_decoded_size, entries))
         summary += f" for {format_size(whole)} ({format_ratio(whole, info.nbytes)})"
     say(summary)
     if info.base_fingerprint:
@@ -48,7 +60,9 @@ def inspect(packet: Path, base: Path | None, as_json: bool, threads: int | None)
         say(f"base: {info.base_fingerprint}{hint}")
     for name, value in info.extras.items():
         say(f"extra: {name} = {value!r}")
-    console().print(_table(info.entries, is_described))
+    say_files(files, links)
+    if entries:
+        console().print(_table(entries, any(entry.shape is not None for entry in entries)))
 
 
 def _for_json(value: Any) -> Any:
@@ -59,7 +73,7 @@ def _for_json(value: Any) -> Any:
 
 
 def _decoded_size(entry: shoestring.EntryInfo) -> int:
-    return math.prod(entry.shape or ()) * np.dtype(entry.dtype).itemsize
+    return math.prod(entry.shape or ()) * numpy_dtype(entry.dtype or "uint8").itemsize
 
 
 def _table(entries: list[shoestring.EntryInfo], is_described: bool) -> Table:
@@ -72,10 +86,10 @@ def _table(entries: list[shoestring.EntryInfo], is_described: bool) -> Table:
 
     for position, entry in enumerate(entries):
         cells = [entry.role, entry.codec, f"{entry.nbytes:,}"]
-        if is_described:
-            shape = format_shape(entry.shape or ())
+        if entry.shape is not None:
+            shape = format_shape(entry.shape)
             ratio = format_ratio(_decoded_size(entry), entry.nbytes)
             table.add_row(printable(entry.name or ""), entry.dtype, shape, *cells, ratio)
         else:
-            table.add_row(printable(entry.name or f"#{position}"), *cells)
+            table.add_row(f"#{position}", *["", ""] * is_described, *cells)
     return table

@@ -27,8 +27,8 @@ from shoestring._quantities import join_units
 def commands() -> None:
     """Train on a byte budget: pack model updates, plan recomputation and place optimizer state.
 
-    Models are Hugging Face folders, .safetensors or .npz files, or, if torch is installed, .pt,
-    .pth, .bin and .ckpt files.
+    A model is a file or a folder. Tensors are found in safetensors, torch's files, .npz, .npy and
+    torch.distributed.checkpoint.
     """
 
 

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 import click
 from rich.table import Table
 
-from shoestring import Error, placement
-from shoestring._cli.models import files_of, read_model
-from shoestring._cli.optimizers import optimizer_state
-from shoestring._cli.options import PATH, about
+from shoestring import Error, _core, placement
+from shoestring._checkpoint.inputs import about
+from shoestring._checkpoint.models import read_model
+from shoestring._checkpoint.report import listed
+from shoestring._cli.options import PATH
 from shoestring._cli.plots import check_plot_output, plot_option, save_plot
-from shoestring._cli.terminal import console, note, plain_table, say
+from shoestring._cli.terminal import console, plain_table, say, say_notes
 from shoestring._quantities import format_size, parse_size
 from shoestring.placement import Placement
 
@@ -50,9 +51,9 @@ def place(
     checkpoint. The blocks are those of shoestring.torch.Shampoo.
     """
     found = read_model(model)
-    check_plot_output(output, keep=[model, *files_of(model, found)])
-    floats = {name: a.shape for name, a in found.arrays.items() if "float" in a.dtype.name}
-    state = set(optimizer_state(floats))
+    check_plot_output(output, keep=[model])
+    floats = {name: a.shape for name, a in found.items() if "float" in a.dtype.name}
+    state = set(filter(_core.is_optimizer_state, floats))
     shapes = [shape for name, shape in floats.items() if name not in state]
     with about(model):
         if not shapes:
@@ -63,7 +64,7 @@ def place(
     greedy = placement.place(
         shapes, ranks, method="greedy", limit=ours.limit, min_axes=2, even=True, copies=copies
     )
-    note("left out as an optimizer's state", sorted(state), most=3)
+    say_notes(listed("left out as an optimizer's state", sorted(state), most=3))
     say(f"{len(shapes):,} tensors in {len(ours.blocks):,} blocks, at a limit of {ours.limit:,}")
     console().print(_table(ours, greedy))
     save_plot(output, "each rank's load", lambda: _draw(ours, greedy, budget))

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shoestring import recompute
-from shoestring._cli.options import PATH, about
+from shoestring._checkpoint.inputs import about
+from shoestring._cli.options import PATH
 from shoestring._cli.plots import check_plot_output, plot_option, save_plot
 from shoestring._cli.profiles import read_profile
 from shoestring._cli.terminal import say

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shoestring import ByName, ByRole, BySize, Error, Policy
-from shoestring._cli.options import about
+from shoestring._checkpoint.inputs import about
 
 if sys.version_info >= (3, 11):
     import tomllib

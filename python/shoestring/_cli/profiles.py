@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -78,4 +79,6 @@ def _number(name: str, cell: str) -> float:
         if "," in cell:
             raise ValueError(f"{cell!r} could be read in two ways; write a point and no commas")
         return parse_number(cell, (), "a time; write it like 0.25, with no unit")
+    if re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+\s*(b|bytes?)?", cell, re.IGNORECASE):
+        raise ValueError(f"{cell!r} could be read in two ways; write bytes with no point")
     return parse_size(cell)

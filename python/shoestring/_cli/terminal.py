@@ -1,12 +1,16 @@
 """Text and progress for a person at a terminal."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
+import click
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
+
+from shoestring._quantities import format_size
 
 
 def printable(text: str) -> str:
@@ -24,15 +28,21 @@ def console(*, stderr: bool = False) -> Console:
 
 def say(message: str, *, stderr: bool = False) -> None:
     """Prints one line."""
-    console(stderr=stderr).print(printable(message), soft_wrap=True)
+    click.echo(printable(message), err=stderr)
 
 
-def note(what: str, items: Sequence[str], *, most: int | None = None) -> None:
-    """Lists items on standard error, if there are any."""
-    if items:
-        shown = items[:most]
-        more = f" and {len(items) - len(shown):,} more" if len(shown) < len(items) else ""
-        say(f"note: {what}: {', '.join(shown)}{more}", stderr=True)
+def say_notes(notes: Iterable[str]) -> None:
+    """Prints each on standard error."""
+    for note in notes:
+        say(f"note: {note}", stderr=True)
+
+
+def say_files(files: Mapping[str, int | None], links: Mapping[str, str]) -> None:
+    """Prints a line for each, with its size or its target."""
+    for name, nbytes in files.items():
+        say(f"{'' if nbytes is None else format_size(nbytes):>9}  {name}")
+    for name, target in links.items():
+        say(f"{'link':>9}  {name} -> {target}")
 
 
 def plain_table() -> Table:
@@ -58,6 +68,17 @@ class Steps:
     def reach(self, share: float) -> None:
         """Shows how far the step under way has come."""
         self._progress.update(self._task, completed=self._started - 1 + share)
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[float], None] | None]:
+    """As `steps`, for one step. Gives a function that takes the share done, if there is a bar."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    with steps(1) as progress:
+        progress.start(description)
+        yield progress.reach
 
 
 @contextmanager

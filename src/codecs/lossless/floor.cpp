@@ -21,9 +21,7 @@ struct Sample {
   Sample(const Update& update, const Tile& tile, size_t taken) : dtype(update.reference.dtype) {
     std::array<size_t, kSample> positions{};
     for (size_t i = 0; i < taken; ++i) {
-      // Steps of the golden ratio spread evenly and fall in step with no row length.
-      const uint64_t fraction = static_cast<uint32_t>(i * 0x9E3779B9);
-      const size_t offset = taken == tile.count ? i : (fraction * tile.count) >> 32;
+      const size_t offset = scattered_index(i, taken, tile.count);
       positions[i] = tile.position(offset / tile.width, offset % tile.width);
     }
     UpdateReader reader(update);

@@ -65,7 +65,7 @@ uint64_t Policy::estimate(const Tensors& tensors, const Tensors* base, const Rol
       reserve(draft, drafts[owners[entries.size()]]);
     entries.push_back(&draft);
   }
-  return packet_size({named.is_list, opened ? std::optional(opened->id()) : std::nullopt}, entries);
+  return packet_size(header_for(named, opened.get()), entries);
 }
 
 }  // namespace shoestring

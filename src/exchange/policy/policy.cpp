@@ -190,7 +190,7 @@ ByPosition::ByPosition(std::vector<Policy> policies, std::optional<Policy> other
 Indices::Indices(std::vector<uint64_t> positions, std::string_view codec)
     : Policy(at_indices(std::move(positions), codec)) {}
 
-Recipe recipe_for(const Policy& policy, const Entry& entry, size_t position) {
+Recipe recipe_for(const Policy& policy, const Entry& entry, size_t position, bool is_delicate) {
   const Tensor& tensor = entry.tensor;
   if (tensor.positions)
     return {.text = "sparse",
@@ -200,7 +200,7 @@ Recipe recipe_for(const Policy& policy, const Entry& entry, size_t position) {
   Descent descent(tensor, entry.role, position);
   Recipe recipe = descent.from(policy);
   const bool must_be_exact = !is_float(value_type(tensor.dtype)) || tensor.shape.empty() ||
-                             (entry.is_statistic() && !descent.is_singled_out());
+                             ((is_delicate || entry.is_statistic()) && !descent.is_singled_out());
   if (must_be_exact && recipe.is_named() && !recipe.is_raw_whole()) return parse_recipe("lossless");
   if (recipe.indices && !recipe.indices->empty() && recipe.indices->back() >= tensor.size()) {
     throw Error("index " + std::to_string(recipe.indices->back()) + " lies outside tensor " +

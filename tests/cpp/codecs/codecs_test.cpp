@@ -133,7 +133,8 @@ TEST(EveryCodec, DecodesOrRefusesDamagedTiles) {
 
 TEST(Lossless, KeepsAnyBitsOfAnyDtypeAndBarelyGrowsThem) {
   Random random(3);
-  for (size_t id = 0; id < kDTypeCount; ++id) {
+  for (size_t id = 0; id <= static_cast<size_t>(DType::kOpaque); ++id) {
+    if (!is_dtype(id)) continue;
     const auto dtype = static_cast<DType>(id);
     const Bytes old_bytes = random_bytes(5003 * size_of(dtype), random);
     const Tensor base = tensor_of_bytes("", dtype, {5003}, old_bytes);

@@ -1,0 +1,76 @@
+"""The mean of packets in files, written as a checkpoint."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Literal
+
+from shoestring import _core
+from shoestring._arguments import unpack_options
+from shoestring._arrays import Destination
+from shoestring._checkpoint import bases, templates
+from shoestring._checkpoint.contents import Contents
+from shoestring._checkpoint.first_manifest import FirstManifest
+from shoestring._checkpoint.inputs import Inputs, about
+from shoestring._checkpoint.packets import PacketFile
+from shoestring._checkpoint.sources import ArraySource
+from shoestring._checkpoint.unpacking import unpack_to
+
+
+def aggregate_paths(
+    packets: Sequence[tuple[Path, float]],
+    output: Path,
+    base: Path | None,
+    *,
+    divisor: Literal["all", "tensor", "element"],
+    max_decoded_bytes: int | None,
+    threads: int | None,
+    starting: Callable[[Path], object],
+) -> list[str]:
+    """Takes packets with their weights, tells of each that it starts on, and returns notes.
+
+    The mean is stored as the base is, or with no base as the first packet's files were.
+    """
+    options = unpack_options(max_decoded_bytes, threads)
+    with Inputs() as inputs, ExitStack() as stack:
+        old = None if base is None else Contents(base, inputs, is_base=True)
+        first = PacketFile(packets[0][0], old, inputs, options.max_decoded_bytes, threads)
+        template, tensors = old, None
+        if old:
+            old.require_model()
+            is_list = first.model.is_list  # which also finds the files that are its base
+            tensors = bases.arrays_of(
+                bases.in_form_of(old.model_tensors(), is_list=is_list), as_list=is_list
+            )
+        elif first.manifest:
+            scratch = tempfile.TemporaryDirectory(prefix="shoestring-")
+            template = _unpacked(first, Path(stack.enter_context(scratch)))
+        templates.check_target(output, template, [path for path, _ in packets])
+
+        total = _core.Aggregator(tensors, divisor, options)
+        for path, weight in packets:
+            starting(path)
+            with about(path):
+                total.add(inputs.map(path).tobytes(), weight)
+            inputs.unmap(path)
+        starting(output)
+        mean = ArraySource(Destination(None, "numpy", keeps_opaque=True)(total.finish()))
+        lender = "the base" if old else str(first.path)
+        return templates.write_like(output, mean, template, lender, inputs.verify)
+
+
+def _unpacked(packet: PacketFile, folder: Path) -> Contents:
+    manifest = packet.manifest
+    if isinstance(manifest, FirstManifest):
+        name = (
+            ""
+            if manifest.is_folder
+            else "model.pt"
+            if manifest.shards[0].tree
+            else "model.safetensors"
+        )
+    else:
+        name = manifest.files[0].path if manifest and manifest.folder is None else ""
+    unpack_to(packet, folder / name, lambda: None)
+    return Contents(folder / name, Inputs(), is_base=True)

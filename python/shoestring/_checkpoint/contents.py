@@ -1,0 +1,275 @@
+"""A file or a folder, with the tensors that were found in it."""
+
+import fnmatch
+import json
+import re
+import stat
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from shoestring import _core
+from shoestring._arguments import text_of
+from shoestring._checkpoint import compressed, containers
+from shoestring._checkpoint.containers import distributed
+from shoestring._checkpoint.containers.found import Found, Malformed
+from shoestring._checkpoint.inputs import Inputs, Octets
+from shoestring._checkpoint.listing import Listing, list_folder
+from shoestring._checkpoint.regions import Array, Region
+from shoestring._errors import Error
+
+INDEX_SUFFIX = ".index.json"
+# The first of these that a folder has is its model, in the order that transformers tries.
+_WEIGHTS = (
+    "model.safetensors",
+    f"model.safetensors{INDEX_SUFFIX}",
+    "pytorch_model.bin",
+    f"pytorch_model.bin{INDEX_SUFFIX}",
+    f"*.safetensors{INDEX_SUFFIX}",
+    "*.safetensors",
+    "*_model.bin",
+)
+# Beside a model, smaller files travel as plain bytes, and so stay exact under a budget.
+_SMALLEST_COMPANION = 16 << 10
+# So do those beyond these counts. Linux gives a process 65,530 maps, and a packet has two inputs.
+_MOST_CONTAINERS = 24_000
+_MOST_TENSORS = 1 << 19
+_LONGEST_GROUP = 300  # in characters, so that a tensor's name stays within its limit
+
+
+@dataclass(frozen=True)
+class Container:
+    """A file that holds tensors."""
+
+    path: str  # within its folder
+    data: Octets  # the file's bytes, or those of its image if it has `methods`
+    found: Found
+    methods: list[int] = field(default_factory=list)  # see `compressed`
+
+    @property
+    def group(self) -> str:
+        """What the names of its tensors are relative to. A sharded checkpoint's files share one."""
+        return self.path.rpartition("/")[0] if self.found.kind == "shard" else self.path
+
+    @property
+    def nbytes(self) -> int:
+        """That of its tensors."""
+        return sum(region.nbytes for region in self.found.tensors.values())
+
+
+@dataclass(frozen=True)
+class Located:
+    """A tensor in a file."""
+
+    container: Container
+    region: Region
+
+    @property
+    def array(self) -> Array:
+        """A view of it."""
+        return self.region.view(self.container.data)
+
+
+class Contents:
+    """The tensors of one set of files are *the model*, and all others are its *companions*.
+
+    A lone file counts as a folder that holds nothing else.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        inputs: Inputs,
+        skips: Callable[[str], bool] = lambda _: False,
+        *,
+        is_base: bool = False,
+    ) -> None:
+        self._index = path.name if path.name.endswith(INDEX_SUFFIX) and path.is_file() else None
+        self.path = path.parent if self._index else path
+        self.is_folder = self.path.is_dir()
+        self.root = self.path if self.is_folder else path.parent
+        self.inputs = inputs
+        self.containers: dict[str, Container] = {}
+        self.problems: dict[str, str] = {}  # of files that look like containers, but are none
+        self._is_base = is_base
+        self._scanned: set[str] = set()
+        self._tensors = 0
+        self._lone: Octets | None = None
+        if self.is_folder:
+            self.listing = list_folder(self.root, skips, is_strict=not is_base)
+        else:
+            self._lone = inputs.map(path)
+            mode = stat.S_IMODE(path.stat().st_mode) & 0o777
+            self.listing = Listing(
+                {path.name: mode}, stamps={path.name: (0, len(self._lone), 0, 0)}
+            )
+        self.model = next(self.candidates(), [])
+
+    def map(self, name: str) -> Octets:
+        """Views one of the files."""
+        return self.inputs.map(self.root / name) if self._lone is None else self._lone
+
+    def release(self, name: str, *, was_used: bool = True) -> None:
+        """Says that a file's bytes are no longer needed, unless for its tensors."""
+        if name not in self.containers and self.is_folder:
+            self.inputs.unmap(self.root / name, was_used=was_used)
+
+    def candidates(self) -> Iterator[list[Container]]:
+        """Gives the sets of files that could be the model, the likeliest first."""
+        top = [name for name in self.listing.files if "/" not in name]
+        top += [name for name in self.listing.links if "/" not in name and self._resolve(name)]
+        for pattern in [self._index] if self._index else _WEIGHTS if self.is_folder else ():
+            names = [name for name in top if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+            if names and pattern.endswith(INDEX_SUFFIX):
+                names = self._shards_in(names[0])
+            if model := self._without_clashes(sorted(filter(None, map(self._resolve, names)))):
+                yield model
+        if model := self._largest_set(_SMALLEST_COMPANION) or self._largest_set(0):
+            yield model
+
+    def model_tensors(self, model: list[Container] | None = None) -> dict[str, Located]:
+        """Gives them by their own names, in order."""
+        return {
+            name: Located(container, region)
+            for container in (self.model if model is None else model)
+            for name, region in container.found.tensors.items()
+        }
+
+    @property
+    def is_list(self) -> bool:
+        """Whether the model is a saved list of tensors."""
+        return len(self.model) == 1 and self.model[0].found.is_list
+
+    def groups(self, *, with_model: bool = False) -> dict[str, dict[str, Located]]:
+        """Gives the companions by their groups, and then by their own names."""
+        self._scan_all(_SMALLEST_COMPANION)
+        in_model = {container.path for container in self.model}
+        groups: dict[str, dict[str, Located]] = defaultdict(dict)
+        for name in self.listing.files:
+            container = self.containers.get(name)
+            is_large = self.listing.size_of(name) >= _SMALLEST_COMPANION
+            if container and (is_large or name in in_model):
+                found = container.found
+                is_own = with_model or name not in in_model
+                group = groups[container.group if self.is_folder else ""]
+                for own, region in (found.inner | (found.tensors if is_own else {})).items():
+                    group.setdefault(own, Located(container, region))
+        return {key: group for key, group in groups.items() if group and len(key) <= _LONGEST_GROUP}
+
+    def require_model(self) -> None:
+        """Raises unless there are tensors, with the reason if one is known."""
+        if self.model:
+            return
+        for name, problem in self.problems.items():
+            raise Error(f"{self.root / name}: no tensors could be read from it: {problem}")
+        raise Error(f"{self.path}: it holds no tensors in a format that shoestring knows")
+
+    def _resolve(self, name: str) -> str | None:
+        """Follows a link within the folder to its file."""
+        if name in self.listing.links:
+            real, root = (self.root / name).resolve(strict=False), self.root.resolve()
+            name = real.relative_to(root).as_posix() if real.is_relative_to(root) else ""
+        return name if name in self.listing.files else None
+
+    def _shards_in(self, index: str) -> list[str]:
+        try:
+            listed = json.loads(self.map(self._resolve(index) or index).tobytes())["weight_map"]
+            return list({str(name) for name in listed.values()})
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            self.problems[index] = "it is not JSON with a weight_map from tensors to files"
+            return []
+
+    def _without_clashes(self, names: list[str]) -> list[Container]:
+        """Takes each file that has tensors, unless an earlier one has one of their names."""
+        model, taken = [], set[str]()
+        for name in names:
+            container = self._scan(name)
+            if container and container.found.tensors and taken.isdisjoint(container.found.tensors):
+                model.append(container)
+                taken.update(container.found.tensors)
+        return model
+
+    def _largest_set(self, smallest: int) -> list[Container]:
+        """Among the sets of files with one folder and one extension, picks the likeliest weights."""
+        self._scan_all(smallest)
+        sets = defaultdict(list)
+        for name, container in self.containers.items():
+            is_state = _core.is_optimizer_state(f"{text_of(name)}/x")
+            if container.found.tensors and self.listing.size_of(name) >= smallest:
+                path = PurePosixPath(name)
+                is_data = container.found.kind in ("npy", "npz")
+                key = (not is_state, not is_data, "/" not in name, path.parent, path.suffix)
+                sets[key].append(name)
+
+        def rank(key: tuple[bool, bool, bool, PurePosixPath, str]) -> tuple[object, ...]:
+            largest = max(self.containers[name].nbytes for name in sets[key])
+            return *key[:3], largest, natural_order(f"{key[3]}/{key[4]}")
+
+        if not sets:
+            return []
+        names = sorted(sets[max(sets, key=rank)], key=natural_order)
+        if self.containers[names[0]].found.kind != "shard":
+            names.sort(key=lambda name: -self.containers[name].nbytes)
+        return self._without_clashes(names)
+
+    def _scan_all(self, smallest: int) -> None:
+        for name in self.listing.files:
+            folder, _, own = name.rpartition("/")
+            if own == distributed.METADATA and name not in self._scanned:
+                self._scanned.add(name)
+                for file, pieces in distributed.read_pieces(self.map(name)).items():
+                    if (shard := f"{folder}/{file}".removeprefix("/")) in self.listing.files:
+                        self._scan(shard, pieces)
+                self.release(name)
+        for name in self.listing.files:
+            if self.listing.size_of(name) >= smallest:
+                self._scan(name)
+
+    def _scan(self, name: str, pieces: list[distributed.Piece] | None = None) -> Container | None:
+        if name in self._scanned or len(self.containers) == _MOST_CONTAINERS:
+            return self.containers.get(name)
+        self._scanned.add(name)
+        try:
+            data = self.map(name)
+        except PermissionError:
+            if self._is_base:
+                return None
+            raise
+        container = (
+            Container(name, data, distributed.scan_shard(data, pieces))
+            if pieces
+            else _open(name, data)
+        )
+        count = len(container.found.tensors) + len(container.found.inner)
+        if container.found.problem:
+            self.problems[name] = container.found.problem
+        if 0 < count <= _MOST_TENSORS - self._tensors:
+            self._tensors += count
+            self.containers[name] = container
+        self.release(name, was_used=False)
+        return self.containers.get(name)
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """A key by which "step-900" comes before "step-1000"."""
+    return [(len(part) * part.isdigit(), part) for part in re.split(r"(\d+)", name)]
+
+
+def companion_name(group: str, name: str) -> str:
+    """Gives the name that a companion has in a packet."""
+    return f"{text_of(group)}/{name}" if group else name
+
+
+def _open(name: str, data: Octets) -> Container:
+    found = containers.scan(data)
+    methods = (
+        compressed.methods_of(data) if found.kind in ("npz", "torch") and found.archives else []
+    )
+    if not methods:
+        return Container(name, data, found)
+    try:
+        image = compressed.image_of(data, methods)
+    except Malformed as error:
+        return Container(name, data, Found(problem=str(error)))
+    return Container(name, image, containers.scan(image), methods)

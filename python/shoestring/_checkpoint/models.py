@@ -1,0 +1,14 @@
+"""A checkpoint's model as arrays, for commands that only read it."""
+
+from pathlib import Path
+
+from shoestring._checkpoint.contents import Contents
+from shoestring._checkpoint.inputs import Inputs
+from shoestring._checkpoint.regions import Array
+
+
+def read_model(path: Path, inputs: Inputs | None = None) -> dict[str, Array]:
+    """Gives mapped arrays, of which `inputs` can tell if they changed. A list's have numbers."""
+    contents = Contents(path, inputs or Inputs(), is_base=True)
+    contents.require_model()
+    return {name: located.array for name, located in contents.model_tensors().items()}

@@ -1,0 +1,109 @@
+"""A packet in a file, with its base."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from shoestring import _core
+from shoestring._arguments import unpack_options
+from shoestring._checkpoint import bases
+from shoestring._checkpoint.contents import Contents
+from shoestring._checkpoint.first_manifest import FirstManifest, read_first_manifest
+from shoestring._checkpoint.inputs import Inputs, about
+from shoestring._checkpoint.manifest import Manifest, is_first_kind, read_manifest
+from shoestring._checkpoint.sources import PacketSource
+from shoestring._errors import WrongBase
+from shoestring._packet import PacketInfo, to_info
+
+_Result = TypeVar("_Result")
+
+# With no limit given, a packet may unpack to this many times its size. That takes disk, not memory.
+_PLAUSIBLE_RATIO = 1000
+
+
+class PacketFile:
+    """Checked once. Each part meets its base only when it is asked for."""
+
+    def __init__(
+        self,
+        path: Path,
+        base: Contents | None,
+        inputs: Inputs,
+        max_decoded_bytes: int | str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        self.path, self.base = path, base
+        data = inputs.map(path)
+        self.nbytes = len(data)
+        self.options = unpack_options(max_decoded_bytes, threads)
+        if max_decoded_bytes is None:
+            plausible = _PLAUSIBLE_RATIO * self.nbytes
+            self.options.max_decoded_bytes = max(self.options.max_decoded_bytes, plausible)
+        with about(path):
+            self.checkpoint = _core.Checkpoint(data)
+            self._bare = [to_info(self.checkpoint.inspect(part, None, 1)) for part in (False, True)]
+            self.manifest = self._read_manifest()
+
+    @cached_property
+    def model(self) -> PacketSource:
+        """Raises WrongBase, as `companions` does."""
+        return PacketSource(
+            self._with_model(
+                lambda base: _core.CheckpointReader(self.checkpoint, False, base, self.options)
+            )
+        )
+
+    @cached_property
+    def companions(self) -> PacketSource:
+        """The tensors that are not the model's."""
+        with about(self.path):
+            base = self._companions_base()
+            return PacketSource(_core.CheckpointReader(self.checkpoint, True, base, self.options))
+
+    def inspect(self) -> tuple[PacketInfo, PacketInfo]:
+        """Lists the model and its companions. What they leave to a base is known only if it is there."""
+        if self.base is None:
+            return self._bare[0], self._bare[1]
+        threads = self.options.threads
+        model = self._with_model(lambda base: self.checkpoint.inspect(False, base, threads))
+        try:
+            companions = to_info(self.checkpoint.inspect(True, self._companions_base(), threads))
+        except WrongBase:  # The base may be the weights alone.
+            companions = self._bare[1]
+        return to_info(model), companions
+
+    def list_files(self) -> tuple[dict[str, int | None], dict[str, str]]:
+        """Gives each file's size, if the packet says it, and each link's target."""
+        manifest = self.manifest
+        if isinstance(manifest, Manifest):
+            return {file.path: file.nbytes for file in manifest.files}, manifest.links
+        if manifest is None or not manifest.is_folder:
+            return {}, {}
+        others = {
+            name: len(x) if isinstance(x, bytes) else None for name, x in manifest.files.items()
+        }
+        return dict.fromkeys(shard.file for shard in manifest.shards) | others, {}
+
+    def _with_model(self, use: Callable[[_core.Tensors | None], _Result]) -> _Result:
+        base = self.base if self._bare[0].base_fingerprint else None
+        if base:
+            base.require_model()
+        with about(self.path):
+            return bases.with_model_of(base, self.checkpoint.is_list(), use)
+
+    def _companions_base(self) -> _core.Tensors | None:
+        if not self._bare[1].base_fingerprint or not isinstance(self.manifest, Manifest):
+            return None
+        if self.base is None and self.manifest.twins:
+            return None
+        return bases.arrays_of(
+            bases.companions_base(self.manifest.twins, self.base) if self.base else {}
+        )
+
+    def _read_manifest(self) -> Manifest | FirstManifest | None:
+        if not (manifest := self.checkpoint.manifest()):
+            return None
+        if is_first_kind(manifest):
+            return read_first_manifest(manifest, len(self._bare[0].entries))
+        return read_manifest(manifest)

@@ -1,0 +1,36 @@
+"""What packing or unpacking a path has to tell."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+Progress: TypeAlias = Callable[[float], object]
+
+
+@dataclass(frozen=True)
+class PathReport:
+    """What `pack_path` or `unpack_path` did.
+
+    Attributes:
+        files: The size of each file that was packed or written, by its path within the folder.
+        links: The target of each symbolic link among them.
+        packet_nbytes: The size of the packet.
+        notes: Sentences for a person, such as on what was left out.
+    """
+
+    files: dict[str, int]
+    links: dict[str, str]
+    packet_nbytes: int
+    notes: list[str]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all the files."""
+        return sum(self.files.values())
+
+
+def listed(what: str, items: Sequence[str], *, most: int | None = None) -> list[str]:
+    """Gives a note that lists the items, if there are any."""
+    shown = items[:most]
+    more = f" and {len(items) - len(shown):,} more" if len(shown) < len(items) else ""
+    return [f"{what}: {', '.join(shown)}{more}"] if items else []
