@@ -61,7 +61,11 @@ test-asan test-tsan: test-%: $(VENV)/build.installed
 	$(VENV)/bin/ctest --test-dir build/$* --output-on-failure --parallel 2 $(CHOSEN)
 
 # One after another, or side by side with `make -j`.
-fuzz: fuzz-packet fuzz-state fuzz-recipe fuzz-schedule fuzz-interop
+fuzz: fuzz-packet fuzz-state fuzz-recipe fuzz-schedule fuzz-interop fuzz-deflate \
+  fuzz-containers fuzz-manifests
+
+fuzz-containers fuzz-manifests: fuzz-%: setup $(VENV)/test.installed $(VENV)/fuzz.installed
+	scripts/fuzz build/fuzz $* $(FUZZ_SECONDS)
 
 fuzz-%: fuzzers
 	scripts/fuzz build/fuzz $* $(FUZZ_SECONDS)
@@ -107,7 +111,7 @@ format: $(VENV)/lint.installed
 # the frameworks that its package asks for.
 bench: VENV := .venv-bench
 bench:
-	scripts/install-system-packages $(PYTHON) iproute2
+	scripts/install-system-packages $(PYTHON) iproute2 zstd
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install --quiet --requirement requirements/test.txt
 	$(PIP) install --quiet --requirement requirements/peers.txt || echo "Going on without the peers."

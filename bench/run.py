@@ -30,6 +30,7 @@ PARTS_APART = (
 )
 PARTS = (
     *("bytes", "peers", "speed", "named", "scaling", "memory", "patches", "checkpoint"),
+    *("trainer", "trainer_sizes", "resuming"),
     *("training", "links", "diloco"),
     *PARTS_APART,
 )
@@ -78,6 +79,8 @@ def _run(part: str, flags: argparse.Namespace) -> None:
         patches.report(steps, flags.repeats)
     if part == "checkpoint":
         checkpoint.report(BUILD)
+    if part in ("trainer", "trainer_sizes", "resuming"):
+        _run_on_checkpoints(part, flags.repeats)
     if part == "training":
         accuracy.report()
     if part == "links":
@@ -86,6 +89,15 @@ def _run(part: str, flags: argparse.Namespace) -> None:
         links.report_diloco()
     if part in PARTS_APART:
         importlib.import_module(part).report()
+
+
+def _run_on_checkpoints(part: str, repeats: int) -> None:
+    import trainer  # It needs the peers.
+
+    if part == "trainer":
+        trainer.report(BUILD, repeats)
+    else:
+        (trainer.report_sizes if part == "trainer_sizes" else trainer.report_resuming)(BUILD)
 
 
 if __name__ == "__main__":

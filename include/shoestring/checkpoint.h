@@ -59,7 +59,7 @@ class CheckpointWriter {
   // companions'.
   using Twins = std::vector<std::optional<std::string>>;
   Twins finish(ByteSpan manifest, const CheckpointTensors& model,
-              const CheckpointTensors& companions = {}, const Extras& extras = {});
+               const CheckpointTensors& companions = {}, const Extras& extras = {});
 
  private:
   struct State;
@@ -105,7 +105,8 @@ class Checkpoint {
 };
 
 // The tensors of one part. Those of a checkpoint keep their sender's names whatever form
-// the base has. Views the packet and the base's values, which must outlive it. Throws as `unpack` does.
+// the base has. Views the packet and the base's values, which must outlive it. Throws as `unpack`
+// does.
 class CheckpointReader {
  public:
   explicit CheckpointReader(ByteSpan packet, const Tensors* base = nullptr,

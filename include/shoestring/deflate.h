@@ -2,7 +2,8 @@
 //
 // Tensors in a compressed archive are coded as tensors. To give the archive back bit for bit,
 // deflating them anew will not do, as no two compressors are bound to agree. So the compressor's
-// choices are kept: its blocks, codes and matches. For weights, they take a few percent of the stream.
+// choices are kept: its blocks, codes and matches. For weights, they take a few percent of the
+// stream.
 #pragma once
 
 #include "shoestring/tensor.h"

@@ -77,7 +77,8 @@ void read_blob(const Checkpoint& checkpoint, size_t index, const ByteArray& refe
 
 void open_reader(CheckpointReader* reader, const Checkpoint& checkpoint, bool companions,
                  const Tensors* base, const UnpackOptions& options) {
-  without_gil([&] { new (reader) CheckpointReader(checkpoint, part_of(companions), base, options); });
+  without_gil(
+      [&] { new (reader) CheckpointReader(checkpoint, part_of(companions), base, options); });
 }
 
 nb::tuple layouts(const CheckpointReader& reader) {
@@ -139,7 +140,8 @@ void bind_checkpoint(nb::module_& module) {
   module.def(
       "restore_literals",
       [](const ByteArray& choices, const ByteArray& inflated) {
-        return to_bytes(without_gil([&] { return restore_literals(view(choices), view(inflated)); }));
+        return to_bytes(
+            without_gil([&] { return restore_literals(view(choices), view(inflated)); }));
       },
       "choices"_a, "inflated"_a);
 }

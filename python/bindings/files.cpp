@@ -64,7 +64,7 @@ class MappedFile {
   }
 
   static void catch_bus_errors() {
-    struct sigaction action {};
+    struct sigaction action{};
     action.sa_sigaction = on_bus_error;
     action.sa_flags = SA_SIGINFO;
     sigaction(SIGBUS, &action, &previous);
@@ -72,7 +72,7 @@ class MappedFile {
 
   // Unless someone has put in a handler of their own since.
   static void release_bus_errors() {
-    struct sigaction found {};
+    struct sigaction found{};
     sigaction(SIGBUS, &previous, &found);
     if (found.sa_sigaction != on_bus_error) sigaction(SIGBUS, &found, nullptr);
   }
@@ -97,7 +97,7 @@ class MappedFile {
   }
 
   static inline SpinLock lock;
-  static inline struct sigaction previous {};
+  static inline struct sigaction previous{};
 
   void* start_;
   size_t size_;

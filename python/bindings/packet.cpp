@@ -25,7 +25,8 @@ Tensors apply_bytes(const nb::bytes& packet, const Tensors& tensors, int threads
 }
 
 nb::tuple inspect_bytes(const nb::bytes& packet, const Tensors* base, int threads) {
-  return from_info(without_gil([&, bytes = view(packet)] { return inspect(bytes, base, threads); }));
+  return from_info(
+      without_gil([&, bytes = view(packet)] { return inspect(bytes, base, threads); }));
 }
 
 }  // namespace

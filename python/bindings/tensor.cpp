@@ -92,7 +92,8 @@ void bind_tensors(nb::module_& module) {
       .def("scatter_last", scatter_last, "shape"_a, "positions"_a)
       .def("export", export_items);
   module.def("is_extra_state", is_extra_state, "name"_a);
-  module.def("is_dtype", [](std::string_view name) { return find_dtype(name).has_value(); }, "name"_a);
+  module.def(
+      "is_dtype", [](std::string_view name) { return find_dtype(name).has_value(); }, "name"_a);
 }
 
 }  // namespace shoestring::python

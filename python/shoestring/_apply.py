@@ -30,7 +30,7 @@ def apply(data: Data, tensors: Arrays | Any, *, threads: int | None = None) -> N
         Unsupported: A tensor cannot be written to.
         CorruptPacket: The bytes are cut, damaged or foreign.
     """
-    module = tensors if hasattr(tensors, "set_extra_state") else None
+    module: Any = tensors if hasattr(tensors, "set_extra_state") else None
     state: Any = tensors if module is None else module.state_dict()
     targets = dict(named_items(state, "tensors"))
     on_host: dict[str, Any] = {}

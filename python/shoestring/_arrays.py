@@ -64,11 +64,9 @@ def stand_ins(arrays: Arrays) -> dict[str, Any]:
 class Destination:
     """Which framework and device each result goes to: those of its base, unless told."""
 
-    def __init__(
-        self, base: Arrays | None, framework: Framework | None, *, keeps_opaque: bool = False
-    ) -> None:
+    def __init__(self, base: Arrays | None, framework: Framework | None) -> None:
         check_framework(framework)
-        self._framework, self._keeps_opaque = framework, keeps_opaque
+        self._framework = framework
         items = () if base is None else named_items(base, "base")
         self._base = {name: each for name, each in items if not _extra_state.is_opaque(name, each)}
 
@@ -79,9 +77,7 @@ class Destination:
         for position, (own_name, dtype, shape, data, positions) in enumerate(tensors.export()):
             name = str(position) if tensors.is_list else own_name
             values, like = data.view(numpy_dtype(dtype)), self._base.get(name, fallback)
-            if self._keeps_opaque and positions is None:
-                arrays[name] = values.reshape(shape)
-            elif positions is None:
+            if positions is None:
                 arrays[name] = _extra_state.restore(
                     values.reshape(shape), partial(self._convert, like=like)
                 )

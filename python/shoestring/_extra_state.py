@@ -98,7 +98,7 @@ def _build(node: Any, data: io.BytesIO) -> Any:
             value.seek(rest[1])
         return value
     array = np.frombuffer(piece, _known_dtype(rest[1])).reshape(rest[2]).copy()
-    return {"tensor": to_torch, "scalar": lambda each: each[()], "array": np.asarray}[tag](array)
+    return to_torch(array) if tag == "tensor" else {"scalar": array[()], "array": array}[tag]
 
 
 def _known_dtype(name: str) -> np.dtype[Any]:

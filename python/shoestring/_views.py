@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - teaches NumPy the names of bfloat16 and the float8 types
 import numpy as np
 import numpy.typing as npt
 
@@ -13,19 +12,33 @@ from shoestring._errors import Error, Unsupported
 
 _DLPACK_CPU = 1
 
-# NumPy lacks these two, so each is a record of one byte that bears its name.
 FLOAT4_PAIR = "float4_e2m1fn_x2"
 OPAQUE = "opaque"
-_RECORDS = {name: np.dtype([(name, np.uint8)]) for name in (FLOAT4_PAIR, OPAQUE)}
+_FLOAT8S = [f"float8_{kind}" for kind in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")]
+# For each dtype that NumPy lacks, a record of its size that bears its name.
+_RECORDS = {
+    name: np.dtype([(name, np.uint16 if name == "bfloat16" else np.uint8)])
+    for name in ("bfloat16", *_FLOAT8S, FLOAT4_PAIR, OPAQUE)
+}
 
 
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    """Takes the name of any dtype that a packet can hold."""
+def storage_dtype(name: str) -> np.dtype[Any]:
+    """Gives a dtype for values that are only moved. It takes any name that a packet can hold."""
     return _RECORDS[name] if name in _RECORDS else np.dtype(name)
 
 
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """As `storage_dtype`, but one to compute with where there is one."""
+    if name not in _RECORDS or name in (FLOAT4_PAIR, OPAQUE):
+        return storage_dtype(name)
+    import ml_dtypes  # It takes longer to import than all else together.
+
+    scalar: type[np.generic] = getattr(ml_dtypes, name)
+    return np.dtype(scalar)
+
+
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    """The inverse of `numpy_dtype`."""
+    """The inverse of both."""
     return dtype.names[0] if dtype.names and dtype in _RECORDS.values() else dtype.name
 
 

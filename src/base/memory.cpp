@@ -63,6 +63,13 @@ void prefer_huge_pages(void* block, size_t nbytes) {
   if (nbytes >= kHuge) advise(block, nbytes, Advice::kUseHugePages);
 }
 
+void keep_working_space() {
+  // It keeps up to twice the largest block that it has seen freed, as mallopt(3) explains.
+  constexpr size_t kBlock = size_t{16} << 20;
+  void* volatile block = std::malloc(kBlock);
+  std::free(block);
+}
+
 bool is_read_only([[maybe_unused]] const void* address) {
 #ifdef MADV_POPULATE_WRITE
   const size_t offset = reinterpret_cast<uintptr_t>(address) % sysconf(_SC_PAGESIZE);

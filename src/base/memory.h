@@ -56,6 +56,10 @@ std::shared_ptr<uint8_t> share_zeros(size_t nbytes);
 // For memory that is about to be written for the first time. Does nothing to a small block.
 void prefer_huge_pages(void* block, size_t nbytes);
 
+// For a call that allocates and frees a tile's working space over and over. Without it, glibc hands
+// that space to the system after each tile, and faulting it in again takes as long as the coding.
+void keep_working_space();
+
 // Whether a write to `address` is known to fault. Only Linux tells, from 5.14 on.
 bool is_read_only(const void* address);
 

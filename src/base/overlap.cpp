@@ -84,8 +84,7 @@ uint64_t hash_ends(const Tensor& tensor) {
 }  // namespace
 
 bool is_same_view(const Tensor& one, const Tensor& other) {
-  return one.data == other.data && have_same_layout(one, other) &&
- axes_of(one) == axes_of(other);
+  return one.data == other.data && have_same_layout(one, other) && axes_of(one) == axes_of(other);
 }
 
 bool may_overlap_itself(const Tensor& tensor) {
@@ -124,9 +123,13 @@ std::vector<std::vector<size_t>> group_by_memory(std::span<const Tensor> tensors
 }
 
 std::vector<size_t> find_first_views(std::span<const Tensor> tensors) {
-  const auto address = [](const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data); };
+  const auto address = [](const Tensor& tensor) {
+    return reinterpret_cast<uintptr_t>(tensor.data);
+  };
   return find_firsts(tensors, address, is_same_view);
 }
+
+bool looks_constant(const Tensor& tensor) { return hash_ends(tensor) == 0; }
 
 std::vector<size_t> find_ties(std::span<const Tensor> tensors) {
   const std::vector<size_t> views = find_first_views(tensors);
@@ -134,7 +137,7 @@ std::vector<size_t> find_ties(std::span<const Tensor> tensors) {
       find_firsts(tensors, hash_ends, [](const Tensor& one, const Tensor& other) {
         return is_same_view(one, other) ||
                (have_same_layout(one, other) &&
- are_equal(Values(one), Values(other), count_values(one.dtype, one.shape)));
+                are_equal(Values(one), Values(other), count_values(one.dtype, one.shape)));
       });
   for (size_t i = 0; i < ties.size(); ++i) ties[i] = ties[views[i]];
   return ties;

@@ -22,7 +22,10 @@ std::vector<std::vector<size_t>> group_by_memory(std::span<const Tensor> tensors
 // For each tensor, the first that is the same view, which is most often itself.
 std::vector<size_t> find_first_views(std::span<const Tensor> tensors);
 
-// The same, but copies count too, as a cloned state dict has them. Tensors that look
+// Judged by its first and last values. It has some.
+bool looks_constant(const Tensor& tensor);
+
+// As `find_first_views`, but copies count too, as a cloned state dict has them. Tensors that look
 // constant do not count as copies: biases of zeros are equal without being tied.
 std::vector<size_t> find_ties(std::span<const Tensor> tensors);
 

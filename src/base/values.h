@@ -32,7 +32,8 @@ uint64_t count_values(DType dtype, const Shape& shape);
 // golden ratio spread evenly and fall in step with no row length.
 inline size_t scattered_index(size_t i, size_t taken, size_t count) {
   const uint64_t fraction = static_cast<uint32_t>(i * 0x9E3779B9);
-  return taken == count ? i : (fraction * (count >> 32)) + ((fraction * (count & UINT32_MAX)) >> 32);
+  return taken == count ? i
+                        : (fraction * (count >> 32)) + ((fraction * (count & UINT32_MAX)) >> 32);
 }
 
 class Values {

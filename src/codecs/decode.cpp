@@ -13,12 +13,14 @@ enum class Placement : uint8_t { kInTensor, kAlone };
 
 class MemorySink final : public Sink {
  public:
-  MemorySink(const Reference& reference, const Tile& tile, Placement placement, void* memory, size_t first = 0)
+  MemorySink(const Reference& reference, const Tile& tile, Placement placement, void* memory,
+             size_t first = 0)
       : base_(reference.base),
         size_(size_of(reference.dtype)),
         tile_(tile),
         alone_(placement == Placement::kAlone),
-        memory_(static_cast<uint8_t*>(memory)), first_(first) {}
+        memory_(static_cast<uint8_t*>(memory)),
+        first_(first) {}
 
   void* room_for(const Run& run, Block& /*scratch*/) override { return place(run); }
 
@@ -38,7 +40,8 @@ class MemorySink final : public Sink {
     with_word(size_, [&]<class Word>(Word) {
       for (size_t i = 0; i < changes.count; ++i) {
         const size_t position = changes.positions[i];
-        store(load<Word>(changes.values, i), memory_, alone_ ? tile_.offset(position) : position - first_);
+        store(load<Word>(changes.values, i), memory_,
+              alone_ ? tile_.offset(position) : position - first_);
       }
     });
   }

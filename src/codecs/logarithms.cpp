@@ -34,9 +34,9 @@ Values logarithms_of(const Values& values, DType dtype, float offset) {
 }
 
 void exponentiate(const float* logarithms, float offset, size_t count, DType dtype, void* out) {
-  // What was above zero in a dtype of narrow range must not round to zero. Zero's own logarithm is
-  // 0, so the line between them is drawn half-way.
-  constexpr float kLeastPositive = 64;
+  // Zero's logarithm is 0, and it is to come back as zero whatever the step. Anything else must
+  // not, even in a dtype of narrow range.
+  constexpr float kLeastPositive = 4;
   constexpr float kMost = 255;  // that of infinity
   const FloatFormat& format = traits(dtype).format;
   const auto least = static_cast<float>(std::ldexp(1.0, 1 - format.bias - format.mantissa_bits));
@@ -46,7 +46,7 @@ void exponentiate(const float* logarithms, float offset, size_t count, DType dty
     for (size_t i = 0; i < count; ++i) {
       const float logarithm = std::min(std::max(0.0F, logarithms[i] + offset), kMost);
       const auto value = std::bit_cast<float>(static_cast<int32_t>(logarithm * kOctave));
-      reals[i] = std::min(std::max(value, logarithm >= kLeastPositive ? least : 0), most);
+      reals[i] = logarithm < kLeastPositive ? 0 : std::min(std::max(value, least), most);
     }
     from_real(dtype, reals.data(), count, out);
   });

@@ -21,8 +21,8 @@ namespace shoestring {
 namespace {
 
 struct Account {
-  Tensor tensor;                 // the base's, or with no base just a name, dtype and shape
-  std::unique_ptr<Mean> mean{};  // from its first sender of any weight
+  Tensor tensor;                   // the base's, or with no base just a name, dtype and shape
+  std::unique_ptr<Mean> mean{};    // from its first sender of any weight
   std::optional<Tensor> latest{};  // extra state that has no mean, and stands in for it
 };
 
@@ -67,7 +67,8 @@ struct Aggregator::State {
     return carried;
   }
 
-  // Each averaged entry's mean. New ones are all allocated before any is entered, in case memory runs out.
+  // Each averaged entry's mean. New ones are all allocated before any is entered, in case memory
+  // runs out.
   std::vector<Mean*> open_means(const Packet& packet) {
     std::vector<std::unique_ptr<Mean>> fresh;
     fresh.reserve(packet.entries.size());
@@ -95,8 +96,9 @@ struct Aggregator::State {
         const Entry& entry = packet.entries[i];
         check_repeat(packet, i);
         if (!entry.whole_shape && (entry.slot || is_extra_state(entry.tensor.name))) continue;
-        throw WrongBase("tensor " + quote(entry.tensor.name) +
-                        " was packed with no twin of its shape in the base, and so cannot be averaged");
+        throw WrongBase(
+            "tensor " + quote(entry.tensor.name) +
+            " was packed with no twin of its shape in the base, and so cannot be averaged");
       }
       check_limits(packet, SparseTiles::kDense, options.max_decoded_bytes);
     } else if (base) {
@@ -140,7 +142,9 @@ struct Aggregator::State {
   }
 
   void finish_tile(const Account& account, const Tile& tile, const Tensor& out) const {
-    const Values origin = account.latest ? Values(*account.latest) : base ? Values(account.tensor) : Values();
+    const Values origin = account.latest ? Values(*account.latest)
+                          : base         ? Values(account.tensor)
+                                         : Values();
     Block scratch;
     tile.for_each_run([&](const Run& run) {
       uint8_t* place = writable(out, run.position);

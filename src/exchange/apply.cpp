@@ -3,14 +3,15 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <set>
 
 #include "base/dtype.h"
 #include "base/interrupt.h"
 #include "base/memory.h"
 #include "base/names.h"
+#include "base/overlap.h"
 #include "base/text.h"
 #include "codecs/decode.h"
-#include "base/overlap.h"
 #include "packet/bind.h"
 #include "packet/limits.h"
 #include "packet/tiles.h"
@@ -121,7 +122,8 @@ std::vector<Tensor> find_targets(const Packet& packet, const Base& target) {
     const ReadEntry& entry = packet.entries[i];
     const Tensor whole = entry.whole();
     if (entry.whole_shape && entry.slot)
-      throw WrongBase(describe_mismatch(whole, target[*entry.slot], "in the base") + "; use unpack");
+      throw WrongBase(describe_mismatch(whole, target[*entry.slot], "in the base") +
+                      "; use unpack");
     if (entry.repeats) {
       check_repeat(packet, i);
     } else if (is_extra_state(whole.name)) {
@@ -135,8 +137,12 @@ std::vector<Tensor> find_targets(const Packet& packet, const Base& target) {
     }
   }
   // A saved model has one name for tied tensors. `match` refuses any other name that it lacks.
-  for (const size_t i : homeless) {
-    if (!is_written[packet.entries[i].tied_to.value_or(i)]) target.match(packet.entries[i].tensor);
+  for (std::set<size_t> ties; const size_t i : homeless) {
+    const Tensor& tensor = packet.entries[i].tensor;
+    const size_t source = packet.entries[i].tied_to.value_or(i);
+    if (!is_written[source] || tensor.size() == 0) target.match(tensor);
+    if (ties.insert(source).second && looks_constant(decode_entry(packet, i, 1)))
+      target.match(tensor);
   }
   return targets;
 }

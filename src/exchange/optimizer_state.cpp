@@ -64,8 +64,8 @@ bool names_an_optimizer(std::string_view part) {
     words += std::isalpha(static_cast<uint8_t>(letter)) != 0 ? static_cast<char>(letter | 32) : '_';
   }
   words += '_';
-  constexpr std::array<std::string_view, 5> kMarks = {"optim_", "optimizer", "optimiser", "_optims_",
-                                                      "_opt_state"};
+  constexpr std::array<std::string_view, 5> kMarks = {"optim_", "optimizer", "optimiser",
+                                                      "_optims_", "_opt_state"};
   return std::ranges::any_of(kMarks, [&](auto mark) { return words.find(mark) != words.npos; });
 }
 

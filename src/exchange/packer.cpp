@@ -61,8 +61,8 @@ void throw_too_small(uint64_t cap, uint64_t minimum, uint64_t other_bytes, Draft
     others += draft != *largest ? 1 : 0;
   }
   if (other_bytes * 2 > minimum) {
-    message += "the checkpoint's metadata and other files take " + std::to_string(other_bytes) +
-               " bytes";
+    message +=
+        "the checkpoint's metadata and other files take " + std::to_string(other_bytes) + " bytes";
   } else if (alike * 4 > minimum) {
     message += "tensor " + quote((*largest)->entry.tensor.name) + " " + why_fixed(**largest) +
                (others == 0 ? ", and takes "

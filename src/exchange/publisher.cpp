@@ -7,12 +7,12 @@
 #include "base/dtype.h"
 #include "base/interrupt.h"
 #include "base/names.h"
+#include "base/overlap.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "base/turns.h"
 #include "codecs/lossless/lossless.h"
 #include "exchange/apply.h"
-#include "base/overlap.h"
 #include "exchange/packer.h"
 #include "exchange/publisher_state.h"
 #include "packet/bind.h"
@@ -41,7 +41,8 @@ PublisherState start(const Tensors& initial, const PublishOptions& options) {
 
 [[noreturn]] void refuse(const Tensor& tensor) {
   throw WrongBase("the replica has no tensor " + quote(tensor.name) + " of " +
-                  describe(tensor.dtype, tensor.shape) + "; for another model, start a new Publisher");
+                  describe(tensor.dtype, tensor.shape) +
+                  "; for another model, start a new Publisher");
 }
 
 // A size that a full copy is far from going under: half of what samples of it suggest.

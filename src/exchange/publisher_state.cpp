@@ -49,7 +49,8 @@ Bytes save_state(const PublisherState& state) {
 PublisherState load_publisher_state(ByteSpan saved) {
   ByteReader in = kEnvelope.open(saved);
   const uint8_t flags = in.byte();
-  if ((flags & ~(kHasFeedback | kIsList | kSharesValues)) != 0) throw_newer("Publisher flags " + std::to_string(flags));
+  if ((flags & ~(kHasFeedback | kIsList | kSharesValues)) != 0)
+    throw_newer("Publisher flags " + std::to_string(flags));
   PublisherState state{{}, (flags & kHasFeedback) != 0, in.varint()};
   state.extras = read_extras(in);
   state.sender = load_state(in.sized());

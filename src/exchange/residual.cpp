@@ -33,7 +33,8 @@ void add_difference(DType dtype, const void* to, const void* from, size_t count,
 
 bool has_residual(const Entry& entry) {
   return is_float(value_type(entry.tensor.dtype)) && !entry.is_statistic() &&
-         !entry.tensor.positions && entry.codec != CodecId::kSparse && !is_extra_state(entry.tensor.name);
+         !entry.tensor.positions && entry.codec != CodecId::kSparse &&
+         !is_extra_state(entry.tensor.name);
 }
 
 Residual::Residual(const Tensor& like) : tensor_{like.name, like.dtype, like.shape} {}
@@ -76,7 +77,8 @@ void Residual::add(DType dtype, const DecodedTile& decoded, const Tile& tile) {
   });
 }
 
-void expect_all(const Packet& packet, std::span<const Draft> drafts, std::span<Residual*> residuals) {
+void expect_all(const Packet& packet, std::span<const Draft> drafts,
+                std::span<Residual*> residuals) {
   // Entries are tied only if their residuals are equal.
   const auto source_of = [&](size_t i) {
     const std::optional<size_t> source = packet.entries[i].tied_to;

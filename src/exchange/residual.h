@@ -52,9 +52,10 @@ class Residual {
   std::shared_ptr<uint8_t[]> reals_;
 };
 
-// Readies the residuals of a packet's entries for its shortfall. One that is nullptr is passed over.
-// Tied entries come to share one. Afterwards only those are left that must keep a shortfall.
-void expect_all(const Packet& packet, std::span<const Draft> drafts, std::span<Residual*> residuals);
+// Readies the residuals of a packet's entries for its shortfall. One that is nullptr is passed
+// over. Tied entries come to share one. Afterwards only those are left that must keep a shortfall.
+void expect_all(const Packet& packet, std::span<const Draft> drafts,
+                std::span<Residual*> residuals);
 
 // What `decoded` adds to the base, as Reals in a lossless tile with no base.
 Bytes record_change(const Reference& reference, const DecodedTile& decoded, const Tile& tile);

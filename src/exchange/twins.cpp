@@ -22,7 +22,9 @@ bool resembles(const Tensor& tensor, const Tensor& twin) {
   const Shape common = common_shape(tensor.shape, twin.shape);
   const Tensor corner = crop(tensor, common);
   return corner.size() != 0 &&
-         (is_moment(classify_state(tensor.name)) || is_predicted_by(value_type(tensor.dtype), Values(corner), Values(crop(twin, common)), count_values(tensor.dtype, common)));
+         (is_moment(classify_state(tensor.name)) ||
+          is_predicted_by(value_type(tensor.dtype), Values(corner), Values(crop(twin, common)),
+                          count_values(tensor.dtype, common)));
 }
 
 // The ends of a name that start after one of its first dots, as "model." or "base_model.model."
@@ -33,8 +35,8 @@ std::vector<std::string> tails_of(const std::string& name) {
   std::vector<std::string> tails;
   // In a checkpoint's companions, the prefix comes after the file's name.
   const size_t start = stripped.rfind('/') + 1;
-  for (size_t dot = stripped.find('.', start); dot != std::string::npos && tails.size() < kMostParts;
-       dot = stripped.find('.', dot + 1)) {
+  for (size_t dot = stripped.find('.', start);
+       dot != std::string::npos && tails.size() < kMostParts; dot = stripped.find('.', dot + 1)) {
     tails.push_back(stripped.substr(0, start) + stripped.substr(dot + 1));
   }
   return tails;
@@ -90,7 +92,8 @@ Twins find_twins(const Tensors& tensors, const Base& base, Strangers strangers) 
   };
   bool is_complete = true;
   for (size_t i = 0; i < twins.size(); ++i) {
-    if (lacks_one(i) && base.has_twin(tensors.items[i])) twins[i] = base.find(tensors.items[i].name);
+    if (lacks_one(i) && base.has_twin(tensors.items[i]))
+      twins[i] = base.find(tensors.items[i].name);
     is_complete = is_complete && !lacks_one(i);
   }
   if (is_complete) return twins;

@@ -33,7 +33,8 @@ std::string codec_of(const ReadEntry& entry) {
                                                           : entry.head.describe(name);
 }
 
-// For each entry, the first whose result it may share: they are one tensor in the base, and stay so.
+// For each entry, the first whose result it may share: they are one tensor in the base, and stay
+// so.
 std::vector<size_t> find_shared(const Packet& packet, const Base* base) {
   std::vector<Tensor> twins(base ? packet.entries.size() : 0, Tensor{.shape = {0}});
   for (size_t i = 0; i < twins.size(); ++i) {
@@ -57,7 +58,8 @@ void join_rims(const Packet& packet, Tensors& tensors) {
       continue;
     }
     Tensor& common = tensors.items[kept - 1];
-    const Tensor whole = allocate_tensors({{packet.entries[i - 1].whole()}, tensors.is_list}).items[0];
+    const Tensor whole =
+        allocate_tensors({{packet.entries[i - 1].whole()}, tensors.is_list}).items[0];
     join_rim(common, tensors.items[i], whole);
     common = whole;
   }

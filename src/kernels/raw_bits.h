@@ -25,7 +25,26 @@ class BitWriter {
     pending_bits_ %= 8;
   }
 
-  // The same for up to 64 bits.
+  // Many at once. Its bytes could be any of its members for all the compiler knows, so this works
+  // on copies of them.
+  void put_all(const uint32_t* values, const uint8_t* counts, size_t count) {
+    uint8_t* next = bytes_.data() + size_;
+    uint64_t pending = pending_;
+    size_t bits = pending_bits_;
+    for (size_t i = 0; i < count; ++i) {
+      pending |= uint64_t{values[i]} << bits;
+      bits += counts[i];
+      store(pending, next);
+      next += bits / 8;
+      pending >>= bits & ~size_t{7};
+      bits %= 8;
+    }
+    size_ = static_cast<size_t>(next - bytes_.data());
+    pending_ = pending;
+    pending_bits_ = bits;
+  }
+
+  // `put` for up to 64 bits.
   void put_wide(uint64_t value, int count) {
     if (count > 32) {
       put(static_cast<uint32_t>(value), 32);
@@ -65,6 +84,14 @@ class BitReader {
       std::memcpy(&window, bytes_.data() + first, bytes_.size() - first);
     }
     return window >> (position_ % 8);
+  }
+
+  // `peek`, where `has` has shown that the bytes are there.
+  bool has(size_t bits) const {
+    return ((position_ + bits) / 8) + sizeof(uint64_t) <= bytes_.size();
+  }
+  uint64_t peek_within() const {
+    return load<uint64_t>(bytes_.data() + (position_ / 8)) >> (position_ % 8);
   }
 
   size_t position() const { return position_; }

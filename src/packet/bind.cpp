@@ -21,7 +21,8 @@ void bind_twin(ReadEntry& entry, const Base& base, size_t slot) {
   }
   entry.slot = slot;
   entry.tensor.dtype = twin.dtype;
-  entry.tensor.shape = entry.whole_shape ? common_shape(*entry.whole_shape, twin.shape) : twin.shape;
+  entry.tensor.shape =
+      entry.whole_shape ? common_shape(*entry.whole_shape, twin.shape) : twin.shape;
   entry.reference.base = Values(entry.whole_shape ? crop(twin, entry.tensor.shape) : twin);
 }
 
@@ -53,7 +54,8 @@ void add_followers(Packet& packet, const Base& base, const SendersBase& senders)
   for (size_t i = 0; i < packet.entries.size(); ++i) {
     ReadEntry& entry = packet.entries[i];
     // The sender's model may have had the name that its base lacked.
-    const auto own = entry.has_own_name || !entry.slot ? base.find(entry.tensor.name) : std::nullopt;
+    const auto own =
+        entry.has_own_name || !entry.slot ? base.find(entry.tensor.name) : std::nullopt;
     if (const auto found = own ? leaders.find(*own) : leaders.end(); found != leaders.end()) {
       if (entry.slot == found->second) entry.slot = own;
       leaders.erase(found);

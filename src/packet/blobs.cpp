@@ -126,7 +126,8 @@ void decode_blob(const Blob& blob, ByteSpan reference, int threads,
   }
   const auto make = [&](size_t index) {
     const size_t size = std::min<size_t>(kFrameBytes, blob.size - (index * kFrameBytes));
-    if (!frames[index].empty()) return decompress(frames[index], prefix_for(reference, index), size);
+    if (!frames[index].empty())
+      return decompress(frames[index], prefix_for(reference, index), size);
     const ByteSpan same = clip(reference, index * kFrameBytes, size);
     if (same.size() != size) throw_malformed("a file copies bytes that its reference lacks");
     return Bytes(same.begin(), same.end());

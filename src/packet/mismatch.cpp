@@ -21,7 +21,8 @@ std::string one_too_many(const Tensor& tensor) {
 std::optional<std::string> compare_with_outline(const Header& header, const Base& base) {
   NameIndex tied;
   for (const std::vector<std::string>& group : header.ties) {
-    const auto here = std::ranges::find_if(group, [&](auto& name) { return base.find(name).has_value(); });
+    const auto here =
+        std::ranges::find_if(group, [&](auto& name) { return base.find(name).has_value(); });
     for (size_t i = 0; here != group.end() && i < group.size(); ++i)
       tied.emplace(group[i], base.find(*here).value_or(0));
   }
@@ -80,7 +81,8 @@ std::optional<std::string> leave_one_out(const Header& header, const Base& base)
 std::optional<std::string> find_difference(const Packet& packet, const Base& base) {
   const Header& header = packet.header;
   if (!header.outline.empty()) return compare_with_outline(header, base);
-  if (header.base && base.id().layout == header.base->layout) return try_exact_entries(packet, base);
+  if (header.base && base.id().layout == header.base->layout)
+    return try_exact_entries(packet, base);
   return leave_one_out(header, base);
 }
 

@@ -191,7 +191,8 @@ void check_entries(Packet& packet) {
     entry.reference.nonnegative = entry.nonnegative;
     entry.reference.domain = entry.domain;
     if (!entry.is_rim && !names.insert(tensor.name).second) refuse("comes twice");
-    if (entry.domain.log_offset && entry.codec != CodecId::kAuto && entry.codec != CodecId::kLowRank) {
+    if (entry.domain.log_offset && entry.codec != CodecId::kAuto &&
+        entry.codec != CodecId::kLowRank) {
       refuse("has logarithms, but a codec that takes none");
     }
     if (find_codec(entry.codec).lossy && !is_float(entry.reference.dtype)) {

@@ -28,10 +28,11 @@ std::vector<Kept> guess_kept(const Base& base, const Groups& groups, size_t most
 
   // Savers keep the same member of every group: the first or the last, as given or by name.
   using Pick = size_t (*)(const std::vector<size_t>&);
-  constexpr std::array<Pick, 4> kPicks = {[](const auto& group) { return group.front(); },
-                                          [](const auto& group) { return group.back(); },
-                                          [](const auto& group) { return std::ranges::min(group); },
-                                          [](const auto& group) { return std::ranges::max(group); }};
+  constexpr std::array<Pick, 4> kPicks = {
+      [](const auto& group) { return group.front(); },
+      [](const auto& group) { return group.back(); },
+      [](const auto& group) { return std::ranges::min(group); },
+      [](const auto& group) { return std::ranges::max(group); }};
   for (const bool takes_copies : {false, true}) {
     for (const Pick pick : kPicks) {
       Kept& kept = guesses.emplace_back();
@@ -63,14 +64,13 @@ class Search {
 
   Recognition run() && {
     SendersBase same;
-    for (size_t slot = 0; slot < base_.size(); ++slot) same.slots.push_back({base_[slot].name, slot});
+    for (size_t slot = 0; slot < base_.size(); ++slot)
+      same.slots.push_back({base_[slot].name, slot});
     const bool is_list = base_.tensors().is_list;
     if (header_.is_list == is_list && fits(std::move(same))) return std::move(result_);
     if (header_.is_list) {
       try_as_list();
-    } else if (is_list) {
-      try_with_numbers();
-    } else {
+    } else if (!fits_with_numbers() && !is_list) {
       try_with_other_names();
     }
     return std::move(result_);
@@ -92,7 +92,8 @@ class Search {
     const auto fits_in_order = [&](const auto& key) {
       std::ranges::stable_sort(slots, {}, key);
       SendersBase list;
-      for (const size_t slot : slots) list.slots.push_back({std::to_string(list.slots.size()), slot});
+      for (const size_t slot : slots)
+        list.slots.push_back({std::to_string(list.slots.size()), slot});
       return fits(std::move(list));
     };
     if (fits_in_order([&](size_t slot) { return base_[slot].name.size(); })) return;
@@ -100,13 +101,18 @@ class Search {
   }
 
   // As a saved list's are named, by `np.savez` among others.
-  void try_with_numbers() {
+  bool fits_with_numbers() {
     for (const char* prefix : {"", "arr_"}) {
       SendersBase named;
-      for (size_t slot = 0; slot < base_.size(); ++slot)
-        named.slots.push_back({prefix + base_[slot].name, slot});
-      if (fits(std::move(named))) return;
+      for (size_t slot = 0; slot < base_.size(); ++slot) {
+        const std::string& name = base_[slot].name;
+        const std::string number = name.substr(name.starts_with("arr_") ? 4 : 0);
+        if (number.find_first_not_of("0123456789") != std::string::npos) return false;
+        named.slots.push_back({prefix + number, slot});
+      }
+      if (fits(std::move(named))) return true;
     }
+    return false;
   }
 
   void try_with_other_names() {
@@ -129,7 +135,8 @@ class Search {
       if (fits(with_senders_ties(own))) return;
       for (const std::string_view prefix : kPrefixes) {
         SendersBase wrapped = own;
-        for (NamedSlot& slot : wrapped.slots) slot.name = std::string(prefix) + strip_wrappers(slot.name);
+        for (NamedSlot& slot : wrapped.slots)
+          slot.name = std::string(prefix) + strip_wrappers(slot.name);
         if (fits(with_senders_ties(std::move(wrapped)))) return;
       }
     }
@@ -156,7 +163,8 @@ class Search {
     NameIndex known;
     for (const auto& [name, slot] : candidate.slots) known.emplace(name, slot);
     for (const std::vector<std::string>& group : header_.ties) {
-      const auto here = std::ranges::find_if(group, [&](auto& name) { return known.contains(name); });
+      const auto here =
+          std::ranges::find_if(group, [&](auto& name) { return known.contains(name); });
       if (here == group.end()) continue;
       const size_t slot = known.at(*here);
       for (const std::string& name : group) {

@@ -79,8 +79,9 @@ template <class Payload>
 void walk_entries(ByteWriter& out, const Header& header, std::span<CodedEntry* const> entries,
                   const Payload& payload) {
   const bool has_features =
-      header.is_in_checkpoint ||
-      std::ranges::any_of(entries, [](const CodedEntry* coded) { return coded->entry.has_own_name; });
+      header.is_in_checkpoint || std::ranges::any_of(entries, [](const CodedEntry* coded) {
+        return coded->entry.has_own_name;
+      });
   write_header(out, header, has_features);
   out.varint(entries.size());
   NameCode names;
@@ -96,7 +97,8 @@ void walk_entries(ByteWriter& out, const Header& header, std::span<CodedEntry* c
 // Hands `emit` each piece of a payload, and calls `reserve` where its reserved bytes come. Lengths
 // wait in `framing` for the next piece.
 template <class Emit, class Reserve>
-void walk_payload(CodedEntry& coded, ByteWriter& framing, const Emit& emit, const Reserve& reserve) {
+void walk_payload(CodedEntry& coded, ByteWriter& framing, const Emit& emit,
+                  const Reserve& reserve) {
   const auto put = [&](Bytes& piece) {
     Bytes lengths = framing.take();
     emit(lengths);
@@ -193,7 +195,7 @@ void drain_payload(CodedEntry& coded, const std::function<void(ByteSpan)>& emit,
   const uint64_t size = payload_size(coded);
   const auto hand_over = [&](Bytes& piece) {
     emit(piece);
-    release(piece);
+    piece = Bytes();
   };
   ByteWriter framing;
   walk_payload(coded, framing, hand_over, [&] {

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import forge
 import shoestring
-from reference.tensors import DTYPES
+from reference.tensors import DTYPES, RECORDS
 from shoestring import ByName, ByRole, BySize, Indices
 
 BF16 = ml_dtypes.bfloat16
@@ -102,6 +102,16 @@ def run_command(line, folder):
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
 
 
+def packed_files(new, old, **options):
+    """A checkpoint's packet, of a lone safetensors file."""
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, name) for name in ("new.safetensors", "p.shoe", "old.safetensors")]
+        safetensors.numpy.save_file(new, paths[0], {"epoch": "3"})
+        safetensors.numpy.save_file(old, paths[2])
+        shoestring.pack_path(*paths, threads=1, **options)
+        return Case(paths[1].read_bytes(), old)
+
+
 def packed(tensors, base=None, **options):
     return Case(shoestring.pack(tensors, base=base, threads=1, **options), base)
 
@@ -172,11 +182,65 @@ def _(draw):
     """From the command line, where a tensor may also be new to the base."""
     old = {"z": draw.normal(100), "kept": draw.normal(50), "é": draw.normal(9)}
     new = {"z": draw.nudged(old["z"], 0.2), "new": draw.normal(200), "kept": draw.normal(5, 10)}
-    with tempfile.TemporaryDirectory() as folder:
-        safetensors.numpy.save_file(old, Path(folder, "old.safetensors"))
-        safetensors.numpy.save_file(new, Path(folder, "new.safetensors"), {"epoch": "3"})
-        run_command("pack new.safetensors --base old.safetensors -o patch.shoe", folder)
-        return Case(Path(folder, "patch.shoe").read_bytes(), old)
+    return packed_files(new, old)
+
+
+@case("lossless-lines.shoe")
+def _(draw):
+    """Exponents are coded less an offset for each row and each column."""
+    squares = np.exp(draw.normal(40, 1, scale=4) + draw.normal(70, scale=3) + draw.normal(40, 70))
+    return packed({"squares": squares.astype(BF16), "short": squares.repeat(2)[:5000]})
+
+
+@case("lossless-resized.shoe")
+def _(draw):
+    """Axes grow and shrink, and a name has a wrapper."""
+    old = {name: draw.normal(6, 5, 4) for name in ("rows", "both", "fewer", "wrapped")}
+    new = {name: draw.nudged(array, 0.2) for name, array in old.items()}
+    new["rows"] = np.concatenate([new["rows"], draw.normal(2, 5, 4)])
+    new["both"] = np.concatenate([new["both"], draw.normal(6, 1, 4)], axis=1)[:, :, :3].copy()
+    new["fewer"] = new["fewer"][:4, :3].copy()
+    new["module.wrapped"] = new.pop("wrapped")
+    return packed_files(new, old)
+
+
+@case("lowrank-moments.shoe")
+def _(draw):
+    """Second moments go by their logarithms, and a first moment leaves its stale base."""
+
+    def state(scales):
+        squares = scales * np.exp(draw.normal(96, 128, scale=0.3))
+        vectors = {f"{dtype}.exp_avg_sq": squares[0].astype(dtype) for dtype in ("f2", "f8")}
+        return {"exp_avg": draw.normal(500), "exp_avg_sq": squares, **vectors}
+
+    scales = np.exp(draw.normal(96, 1, scale=2) + draw.normal(1, 128) - 12)
+    return packed_files(
+        state(scales * np.exp(draw.normal(96, 1, scale=3))), state(scales), ratio=12
+    )
+
+
+@case("tied-base.shoe")
+def _(draw):
+    """The header names a tie in the base, and an entry has a name of its own."""
+    weight, codes = draw.normal(20, 8), draw.bits(np.uint8, 30).view(RECORDS[21])
+    old = {"embed": weight, "head": weight, "codes": codes}
+    moved = draw.nudged(weight, 0.3)
+    return packed({"embed": moved, "head": moved, "_orig_mod.codes": codes[::-1]}, old)
+
+
+@case("tied.sender")
+def _(draw):
+    sender, weight = shoestring.Sender(ratio=4), draw.normal(20, 8)
+    sender.pack({"embed": weight, "bias": draw.normal(8), "head": weight})
+    return Case(sender.save())
+
+
+@case("tied.publisher")
+def _(draw):
+    weight = draw.normal(20, 8)
+    publisher = shoestring.Publisher({"embed": weight, "bias": draw.normal(8), "head": weight})
+    publisher.publish({"embed": weight + 1})
+    return Case(publisher.save())
 
 
 def with_manifest(draw, names, shards, files=None, contents=b""):

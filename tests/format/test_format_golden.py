@@ -11,7 +11,7 @@ import forge
 import reference
 import shoestring
 from readers import GOLDEN, LIBRARY, READERS, REFERENCE, base_path, contents, files, is_base, pins
-from reference.packet import CODECS
+from reference.packet import CODECS, RIM
 
 SPECIFICATION = Path(__file__).parents[2] / "docs/format.md"
 PACKETS = [path for path in files(GOLDEN, [".shoe"]) if not is_base(path)]
@@ -53,11 +53,12 @@ def test_a_packet_is_described_alike(path):
     data, base = path.read_bytes(), base_of(path)
     packet = reference.bind(reference.read_packet(data), base)
     info = shoestring.inspect(data, base=base)
+    entries = [entry for entry in packet.entries if not entry.features & RIM]
     assert info.extras == packet.extras
     assert [(x.name, x.shape, x.role) for x in info.entries] == [
-        (x.name, x.layout.shape, x.role) for x in packet.entries
+        (x.name, (x.whole or x.layout).shape, x.role) for x in entries
     ]
-    for found, entry in zip(info.entries, packet.entries, strict=True):
+    for found, entry in zip(info.entries, entries, strict=True):
         assert entry.codec in found.codec
 
 
@@ -106,7 +107,7 @@ def test_a_publisher_goes_on_publishing(path):
         assert publisher.catch_up(f"{fingerprint:016x}") == saved.patches[missed:]
 
     model = publisher.replica
-    for array in by_name(model).values():
+    for array in {x.ctypes.data: x for x in by_name(model).values()}.values():
         array += array
     received = reference.unpack(publisher.publish(model), saved.replica)
     assert REFERENCE.fingerprint(received) == publisher.fingerprint != pins()[path.name]

@@ -6,21 +6,26 @@
 
 #include "base/tensor.h"
 #include "fuzz.h"
+#include "packet/read.h"
 
 namespace shoestring {
 namespace {
 
 constexpr UnpackOptions kSmall{.max_decoded_bytes = 1 << 17};
 constexpr size_t kFlagsAt = 5;
-constexpr size_t kBaseIdAt = 6;
+constexpr size_t kEnding = sizeof(uint64_t) + kChecksumSize;  // of a checkpoint
 
 Bytes resealed(ByteSpan input, const Tensors* base) {
   Bytes packet(input.begin(), input.end());
-  if (base != nullptr && packet.size() >= kBaseIdAt + sizeof(BaseId)) {
+  size_t flags_at = kFlagsAt;
+  if (packet.size() >= kFlagsAt + 1 + kEnding && packet[kFlagsAt] == kCheckpointMark) {
+    flags_at += 1 + (load<uint64_t>(&packet[packet.size() - kEnding]) % packet.size());
+  }
+  if (base != nullptr && packet.size() >= flags_at + 1 + sizeof(BaseId)) {
     const BaseId id = Base(*base, 1).id();
-    packet[kFlagsAt] |= Header::kHasBase;
-    store(id.fingerprint, &packet[kBaseIdAt]);
-    store(id.layout, &packet[kBaseIdAt + sizeof(id.fingerprint)]);
+    packet[flags_at] |= Header::kHasBase;
+    store(id.fingerprint, &packet[flags_at + 1]);
+    store(id.layout, &packet[flags_at + 1 + sizeof(id.fingerprint)]);
   }
   if (packet.size() >= kChecksumSize) seal(packet);
   return packet;
@@ -41,7 +46,15 @@ void aggregate(ByteSpan packet, const Tensors* base) {
 void compare_readers(ByteSpan packet, const Tensors* base) {
   const CheckpointReader reader(packet, base, kSmall);
   Tensors dense = reader.layouts();
-  for (size_t i = 0; i < dense.items.size(); ++i) dense.items[i] = reader.read(i);
+  for (size_t i = 0; i < dense.items.size(); ++i) {
+    const Tensor& tensor = dense.items[i] = reader.read(i);
+    Tensor pieces = allocate_tensors({{tensor}}).items[0];
+    reader.read_in_pieces(std::array{i}, [&](size_t /*i*/, uint64_t offset, ByteSpan bytes) {
+      require(offset + bytes.size() <= tensor.nbytes(), "a piece lies in its tensor");
+      std::ranges::copy(bytes, writable(pieces) + offset);
+    });
+    require(have_equal_bits(pieces, tensor), "pieces make up their tensor");
+  }
 
   Tensors whole;
   require(is_accepted([&] { whole = unpack(packet, base); }), "unpack takes what a reader takes");
@@ -52,13 +65,32 @@ void compare_readers(ByteSpan packet, const Tensors* base) {
 
   const Tensors live = checked(base != nullptr ? copy_of(*base) : allocate_tensors(dense));
   if (!is_accepted([&] { shoestring::apply(packet, live); })) return;
+  const bool renames = std::ranges::any_of(read_packet(packet).entries, &Entry::has_own_name);
   const NameIndex places = index_names(live);
   for (const Tensor& tensor : dense.items) {
-    require(have_equal_bits(live.items[places.at(tensor.name)], tensor), "apply and unpack agree");
+    const auto place = places.find(tensor.name);
+    if (place == places.end() || is_extra_state(tensor.name) || renames) continue;
+    require(have_equal_bits(live.items[place->second], tensor), "apply and unpack agree");
   }
 }
 
+void read_other_parts(ByteSpan packet, const Tensors* base) {
+  const Checkpoint checkpoint(packet);
+  const std::vector<uint64_t> sizes = checkpoint.blob_sizes();
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    uint64_t size = 0;
+    const auto read = [&] {
+      checkpoint.read_blob(i, {}, [&](ByteSpan piece) { size += piece.size(); });
+    };
+    if (sizes[i] <= kSmall.max_decoded_bytes && is_accepted(read))
+      require(size == sizes[i], "a blob has its size");
+  }
+  const CheckpointReader reader(checkpoint, CheckpointPart::kCompanions, base, kSmall);
+  for (size_t i = reader.layouts().items.size(); i-- > 0;) reader.read(i);
+}
+
 void read_every_way(ByteSpan packet, const Tensors* base) {
+  is_accepted([&] { read_other_parts(packet, base); });
   inspect(packet, base);
   is_accepted([&] { aggregate(packet, base); });
   // A sparse tensor may be too large for a reader that makes it dense.

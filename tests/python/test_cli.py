@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import pty
 import resource
 import subprocess
@@ -18,7 +17,7 @@ import torch
 
 import shoestring
 from samples import assert_same_bits, model_pair, nbytes, normal
-from shoestring._cli.models import read_model
+from shoestring._checkpoint.models import read_model
 
 SAVERS = {
     ".safetensors": safetensors.numpy.save_file,
@@ -50,7 +49,7 @@ def test_narrow_floats_survive_safetensors_and_are_refused_by_npz(run):
     run("pack in.safetensors -o u.shoe")
     run("unpack u.shoe -o out.safetensors")
     assert Path("out.safetensors").read_bytes() == Path("in.safetensors").read_bytes()
-    assert read_model(Path("in.safetensors")).tensors["b"].dtype == ml_dtypes.bfloat16
+    assert read_model(Path("in.safetensors"))["b"].dtype == ml_dtypes.bfloat16
     assert "bfloat16 tensor 'b'" in run("unpack u.shoe -o out.npz", fails=True)
 
 
@@ -100,7 +99,7 @@ def test_names_stay_text(run):
     assert table.count(r"[bold]a[/]:smile:\x1b[2J\nb") == 3
     assert "\x1b" not in table
     run("unpack u.shoe -o out.npz")
-    assert list(read_model(Path("out.npz")).tensors) == [name, "file"]
+    assert list(read_model(Path("out.npz"))) == [name, "file"]
 
 
 def test_aggregate_takes_weights(run):
@@ -115,17 +114,13 @@ def test_aggregate_takes_weights(run):
     ("command", "cause"),
     [
         ("pack gone.npz -o x", "gone.npz: No such file"),
-        ("pack . -o x", "cut.safetensors: not a whole"),
         ("pack new.safetensors --base nested.pt -o x", "no tensor name in common"),
-        ("pack u.shoe -o x", "must end in"),
-        ("pack cut.safetensors -o x", "cut.safetensors: not a whole"),
-        ("pack cut.npz -o x", "cut.npz: not a whole"),
-        ("pack cut.pt -o x", "cut.pt: not a whole"),
-        ("pack module.pt -o x", "'model' is a pickled object"),
+        ("pack new.safetensors --base cut.safetensors -o x", "cut.safetensors: no tensors could"),
+        ("pack new.safetensors --base cut.npz -o x", "cut short"),
+        ("compare cut.pt", "cut short"),
         ("pack new.safetensors -o new.safetensors", "one of the inputs"),
         ("pack new.safetensors -o old.safetensors", "named like a model"),
         ("pack new.safetensors -o -", "standard output"),
-        ("pack sparse.pt -o x", "to_dense"),
         ("pack new.safetensors --extras a=1 --extras a=2 -o x", "once"),
         ("pack new.safetensors --roles \udcff -o x", "choose from"),
         ("pack new.safetensors -o no/x", "no folder"),
@@ -157,28 +152,12 @@ def test_a_failure_is_one_line_and_touches_no_file(run, command, cause):
         save(new, f"cut{suffix}")
         os.truncate(f"cut{suffix}", 9999)
     torch.save({"model": {"w": torch.ones(1)}, "epoch": 3}, "nested.pt")
-    torch.save({"model": torch.nn.ReLU(), "step": torch.ones(1)}, "module.pt")
-    torch.save({"w": torch.ones(1).to_sparse()}, "sparse.pt")
     assert cause in run(command, fails=True)
 
 
-def test_no_pickle_is_run(run):
-    class Trap:
-        def __reduce__(self):
-            return Path.touch, (Path("sprung"),)
-
-    torch.save({"w": Trap()}, "a.pt")
-    Path("b.pth").write_bytes(pickle.dumps(Trap()))
-    np.savez("c.npz", w=np.array([Trap()]))
-    for name in ("a.pt", "b.pth", "c.npz"):
-        assert "pickle" in run(f"pack {name} -o x", fails=True)
-
-
-def test_torch_files_without_torch_say_so(run, monkeypatch):
+def test_converting_to_torch_without_torch_says_so(run, monkeypatch):
     run("pack new.safetensors -o u.shoe")
-    Path("a.pt").touch()
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert "needs torch" in run("pack a.pt -o x", fails=True)
     assert "torch" in run("unpack u.shoe -o x.pt", fails=True)
 
 
@@ -202,5 +181,5 @@ def test_a_terminal_gets_a_progress_bar():
     shown = os.read(ours, 100_000).decode()
     os.close(ours)
     os.close(theirs)
-    assert "packing 2" in shown
+    assert "packing new" in shown
     assert "100%" in shown

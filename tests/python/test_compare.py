@@ -78,7 +78,7 @@ def test_an_unchanged_model_is_exact_at_every_budget(run):
     [
         ("new.safetensors -o plot.txt", "must end in .png"),
         ("new.safetensors --base other.safetensors", "shape"),
-        ("empty.safetensors", "no values"),
+        ("empty.safetensors", "no tensors"),
         ("new.safetensors --ratio 0", "above 0"),
     ],
 )

@@ -51,6 +51,8 @@ def test_a_profile_is_planned(run, content):
         (CSV.replace("9000", "90000"), "the least that works is 102000"),
         (CSV.replace("4.5", "soon"), "line 3, ftime: 'soon' is not a time"),
         (CSV.replace("4.5", '"4,500"'), "two ways"),
+        (CSV.replace("9000", "9.000"), "'9.000' could be read in two ways"),
+        (CSV.replace("9000", "1.009.000 B"), "two ways"),
         (CSV.replace("4.5", "4,5"), "line 3 has more cells"),
         (CSV.replace("4.5", "-1"), "ftime[1] is -1"),
         (CSV.replace("\n,1", "\n2,1"), "the last row is the loss"),

@@ -16,7 +16,14 @@ from shoestring._cli.main import commands
 
 HERE = Path(__file__).parent
 HOSTS = {"flower": "flwr", "hivemind": "hivemind", "torch": "torch"}
-ONLY_RETURNED = {"EntryInfo", "GradientCompression", "PacketInfo", "Placement", "Plan"}
+ONLY_RETURNED = {
+    "EntryInfo",
+    "GradientCompression",
+    "PacketInfo",
+    "PathReport",
+    "Placement",
+    "Plan",
+}
 PROTOCOLS = ("__call__", "__iter__", "__len__", "__str__")
 
 
@@ -71,7 +78,8 @@ def describe_flag(flag):
 
 
 def describe_commands():
-    for name, command in [("shoestring", commands), *sorted(commands.commands.items())]:
+    named = [(name, commands.get_command(None, name)) for name in commands.list_commands(None)]
+    for name, command in [("shoestring", commands), *named]:
         yield name
         yield from map(describe_flag, command.params)
 

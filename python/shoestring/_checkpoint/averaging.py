@@ -8,7 +8,6 @@ from typing import Literal
 
 from shoestring import _core
 from shoestring._arguments import unpack_options
-from shoestring._arrays import Destination
 from shoestring._checkpoint import bases, templates
 from shoestring._checkpoint.contents import Contents
 from shoestring._checkpoint.first_manifest import FirstManifest
@@ -55,7 +54,7 @@ def aggregate_paths(
                 total.add(inputs.map(path).tobytes(), weight)
             inputs.unmap(path)
         starting(output)
-        mean = ArraySource(Destination(None, "numpy", keeps_opaque=True)(total.finish()))
+        mean = ArraySource(total.finish())
         lender = "the base" if old else str(first.path)
         return templates.write_like(output, mean, template, lender, inputs.verify)
 

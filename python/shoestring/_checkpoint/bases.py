@@ -8,8 +8,10 @@ import numpy as np
 
 from shoestring import _core
 from shoestring._arrays import to_core
-from shoestring._checkpoint.contents import Contents, Located, companion_name, natural_order
+from shoestring._checkpoint.container import Located
+from shoestring._checkpoint.contents import Contents, companion_name
 from shoestring._checkpoint.inputs import NOTHING, Octets
+from shoestring._checkpoint.weights import natural_order
 from shoestring._errors import WrongBase
 
 _Result = TypeVar("_Result")
@@ -35,7 +37,7 @@ def arrays_of(tensors: Mapping[str, Located], *, as_list: bool = False) -> _core
 
 
 def in_form_of(tensors: dict[str, Located], *, is_list: bool) -> dict[str, Located]:
-    """Puts a base's tensors in the order of a list if one is wanted: that of their numbers, if any."""
+    """If a list is wanted, puts a base's tensors in the order of their numbers, if any."""
     if is_list and all(re.fullmatch(r"(arr_)?\d+", name) for name in tensors):
         return {name: tensors[name] for name in sorted(tensors, key=natural_order)}
     return tensors

@@ -2,73 +2,31 @@
 
 import fnmatch
 import json
-import re
+import os
 import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from shoestring import _core
 from shoestring._arguments import text_of
-from shoestring._checkpoint import compressed, containers
+from shoestring._checkpoint.container import Container, Located, open_container
 from shoestring._checkpoint.containers import distributed
-from shoestring._checkpoint.containers.found import Found, Malformed
 from shoestring._checkpoint.inputs import Inputs, Octets
 from shoestring._checkpoint.listing import Listing, list_folder
-from shoestring._checkpoint.regions import Array, Region
+from shoestring._checkpoint.weights import (
+    INDEX_SUFFIX,
+    USUAL_NAMES,
+    likeliest_weights,
+    without_clashes,
+)
 from shoestring._errors import Error
 
-INDEX_SUFFIX = ".index.json"
-# The first of these that a folder has is its model, in the order that transformers tries.
-_WEIGHTS = (
-    "model.safetensors",
-    f"model.safetensors{INDEX_SUFFIX}",
-    "pytorch_model.bin",
-    f"pytorch_model.bin{INDEX_SUFFIX}",
-    f"*.safetensors{INDEX_SUFFIX}",
-    "*.safetensors",
-    "*_model.bin",
-)
 # Beside a model, smaller files travel as plain bytes, and so stay exact under a budget.
 _SMALLEST_COMPANION = 16 << 10
 # So do those beyond these counts. Linux gives a process 65,530 maps, and a packet has two inputs.
 _MOST_CONTAINERS = 24_000
 _MOST_TENSORS = 1 << 19
 _LONGEST_GROUP = 300  # in characters, so that a tensor's name stays within its limit
-
-
-@dataclass(frozen=True)
-class Container:
-    """A file that holds tensors."""
-
-    path: str  # within its folder
-    data: Octets  # the file's bytes, or those of its image if it has `methods`
-    found: Found
-    methods: list[int] = field(default_factory=list)  # see `compressed`
-
-    @property
-    def group(self) -> str:
-        """What the names of its tensors are relative to. A sharded checkpoint's files share one."""
-        return self.path.rpartition("/")[0] if self.found.kind == "shard" else self.path
-
-    @property
-    def nbytes(self) -> int:
-        """That of its tensors."""
-        return sum(region.nbytes for region in self.found.tensors.values())
-
-
-@dataclass(frozen=True)
-class Located:
-    """A tensor in a file."""
-
-    container: Container
-    region: Region
-
-    @property
-    def array(self) -> Array:
-        """A view of it."""
-        return self.region.view(self.container.data)
 
 
 class Contents:
@@ -119,14 +77,22 @@ class Contents:
         """Gives the sets of files that could be the model, the likeliest first."""
         top = [name for name in self.listing.files if "/" not in name]
         top += [name for name in self.listing.links if "/" not in name and self._resolve(name)]
-        for pattern in [self._index] if self._index else _WEIGHTS if self.is_folder else ():
+        for pattern in [self._index] if self._index else USUAL_NAMES if self.is_folder else ():
             names = [name for name in top if name == pattern or fnmatch.fnmatchcase(name, pattern)]
             if names and pattern.endswith(INDEX_SUFFIX):
                 names = self._shards_in(names[0])
-            if model := self._without_clashes(sorted(filter(None, map(self._resolve, names)))):
+            if model := without_clashes(
+                map(self._scan, sorted(filter(None, map(self._resolve, names))))
+            ):
                 yield model
-        if model := self._largest_set(_SMALLEST_COMPANION) or self._largest_set(0):
-            yield model
+        for smallest in (_SMALLEST_COMPANION, 0):
+            self._scan_all(smallest)
+            large = (
+                x for name, x in self.containers.items() if self.listing.size_of(name) >= smallest
+            )
+            if model := likeliest_weights(large):
+                yield model
+                return
 
     def model_tensors(self, model: list[Container] | None = None) -> dict[str, Located]:
         """Gives them by their own names, in order."""
@@ -168,7 +134,7 @@ class Contents:
     def _resolve(self, name: str) -> str | None:
         """Follows a link within the folder to its file."""
         if name in self.listing.links:
-            real, root = (self.root / name).resolve(strict=False), self.root.resolve()
+            real, root = Path(os.path.realpath(self.root / name)), self.root.resolve()
             name = real.relative_to(root).as_posix() if real.is_relative_to(root) else ""
         return name if name in self.listing.files else None
 
@@ -179,39 +145,6 @@ class Contents:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             self.problems[index] = "it is not JSON with a weight_map from tensors to files"
             return []
-
-    def _without_clashes(self, names: list[str]) -> list[Container]:
-        """Takes each file that has tensors, unless an earlier one has one of their names."""
-        model, taken = [], set[str]()
-        for name in names:
-            container = self._scan(name)
-            if container and container.found.tensors and taken.isdisjoint(container.found.tensors):
-                model.append(container)
-                taken.update(container.found.tensors)
-        return model
-
-    def _largest_set(self, smallest: int) -> list[Container]:
-        """Among the sets of files with one folder and one extension, picks the likeliest weights."""
-        self._scan_all(smallest)
-        sets = defaultdict(list)
-        for name, container in self.containers.items():
-            is_state = _core.is_optimizer_state(f"{text_of(name)}/x")
-            if container.found.tensors and self.listing.size_of(name) >= smallest:
-                path = PurePosixPath(name)
-                is_data = container.found.kind in ("npy", "npz")
-                key = (not is_state, not is_data, "/" not in name, path.parent, path.suffix)
-                sets[key].append(name)
-
-        def rank(key: tuple[bool, bool, bool, PurePosixPath, str]) -> tuple[object, ...]:
-            largest = max(self.containers[name].nbytes for name in sets[key])
-            return *key[:3], largest, natural_order(f"{key[3]}/{key[4]}")
-
-        if not sets:
-            return []
-        names = sorted(sets[max(sets, key=rank)], key=natural_order)
-        if self.containers[names[0]].found.kind != "shard":
-            names.sort(key=lambda name: -self.containers[name].nbytes)
-        return self._without_clashes(names)
 
     def _scan_all(self, smallest: int) -> None:
         for name in self.listing.files:
@@ -239,7 +172,7 @@ class Contents:
         container = (
             Container(name, data, distributed.scan_shard(data, pieces))
             if pieces
-            else _open(name, data)
+            else open_container(name, data)
         )
         count = len(container.found.tensors) + len(container.found.inner)
         if container.found.problem:
@@ -251,25 +184,6 @@ class Contents:
         return self.containers.get(name)
 
 
-def natural_order(name: str) -> list[tuple[int, str]]:
-    """A key by which "step-900" comes before "step-1000"."""
-    return [(len(part) * part.isdigit(), part) for part in re.split(r"(\d+)", name)]
-
-
 def companion_name(group: str, name: str) -> str:
     """Gives the name that a companion has in a packet."""
     return f"{text_of(group)}/{name}" if group else name
-
-
-def _open(name: str, data: Octets) -> Container:
-    found = containers.scan(data)
-    methods = (
-        compressed.methods_of(data) if found.kind in ("npz", "torch") and found.archives else []
-    )
-    if not methods:
-        return Container(name, data, found)
-    try:
-        image = compressed.image_of(data, methods)
-    except Malformed as error:
-        return Container(name, data, Found(problem=str(error)))
-    return Container(name, image, containers.scan(image), methods)

@@ -16,10 +16,11 @@ from typing import Any, BinaryIO
 
 from shoestring._arguments import text_of
 from shoestring._checkpoint import formats, trees
-from shoestring._checkpoint.contents import INDEX_SUFFIX, Contents
+from shoestring._checkpoint.contents import Contents
 from shoestring._checkpoint.manifest import malformed
 from shoestring._checkpoint.regions import Array
 from shoestring._checkpoint.sources import Source
+from shoestring._checkpoint.weights import INDEX_SUFFIX
 from shoestring._errors import WrongBase
 
 _RAW_DEFLATE = -15

@@ -13,10 +13,10 @@ import numpy as np
 from shoestring import _extra_state
 from shoestring._checkpoint.containers import safetensors_files
 from shoestring._checkpoint.containers.found import Kind
-from shoestring._checkpoint.contents import INDEX_SUFFIX
 from shoestring._checkpoint.inputs import about
 from shoestring._checkpoint.regions import Array, Region
 from shoestring._checkpoint.sources import Source
+from shoestring._checkpoint.weights import INDEX_SUFFIX
 from shoestring._errors import Error
 from shoestring._views import OPAQUE, dtype_name, is_extension, to_torch
 

@@ -28,7 +28,7 @@ class Listing:
 
 
 class Exclusions:
-    """Shell patterns. One with a slash is matched against a whole path, and others against names."""
+    """Shell patterns. One with a slash must match a whole path, and any other a name."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns = patterns

@@ -5,10 +5,12 @@ from pathlib import Path
 from shoestring._checkpoint.contents import Contents
 from shoestring._checkpoint.inputs import Inputs
 from shoestring._checkpoint.regions import Array
+from shoestring._views import to_numpy
 
 
 def read_model(path: Path, inputs: Inputs | None = None) -> dict[str, Array]:
     """Gives mapped arrays, of which `inputs` can tell if they changed. A list's have numbers."""
     contents = Contents(path, inputs or Inputs(), is_base=True)
     contents.require_model()
-    return {name: located.array for name, located in contents.model_tensors().items()}
+    arrays = {name: located.array for name, located in contents.model_tensors().items()}
+    return {name: to_numpy(name, array) for name, array in arrays.items()}

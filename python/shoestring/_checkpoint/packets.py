@@ -13,7 +13,7 @@ from shoestring._checkpoint.first_manifest import FirstManifest, read_first_mani
 from shoestring._checkpoint.inputs import Inputs, about
 from shoestring._checkpoint.manifest import Manifest, is_first_kind, read_manifest
 from shoestring._checkpoint.sources import PacketSource
-from shoestring._errors import WrongBase
+from shoestring._errors import CorruptPacket, WrongBase
 from shoestring._packet import PacketInfo, to_info
 
 _Result = TypeVar("_Result")
@@ -43,7 +43,16 @@ class PacketFile:
         with about(path):
             self.checkpoint = _core.Checkpoint(data)
             self._bare = [to_info(self.checkpoint.inspect(part, None, 1)) for part in (False, True)]
-            self.manifest = self._read_manifest()
+
+    @cached_property
+    def manifest(self) -> Manifest | FirstManifest | None:
+        """A packet from Python has none."""
+        if not (manifest := self.checkpoint.manifest()):
+            return None
+        with about(self.path):
+            if is_first_kind(manifest):
+                return read_first_manifest(manifest, len(self._bare[0].entries))
+            return read_manifest(manifest)
 
     @cached_property
     def model(self) -> PacketSource:
@@ -62,7 +71,7 @@ class PacketFile:
             return PacketSource(_core.CheckpointReader(self.checkpoint, True, base, self.options))
 
     def inspect(self) -> tuple[PacketInfo, PacketInfo]:
-        """Lists the model and its companions. What they leave to a base is known only if it is there."""
+        """Lists the model and its companions. Names that are left to a base need that."""
         if self.base is None:
             return self._bare[0], self._bare[1]
         threads = self.options.threads
@@ -75,7 +84,10 @@ class PacketFile:
 
     def list_files(self) -> tuple[dict[str, int | None], dict[str, str]]:
         """Gives each file's size, if the packet says it, and each link's target."""
-        manifest = self.manifest
+        try:
+            manifest = self.manifest
+        except CorruptPacket:  # A program in C++ may have put a manifest of its own there.
+            return {}, {}
         if isinstance(manifest, Manifest):
             return {file.path: file.nbytes for file in manifest.files}, manifest.links
         if manifest is None or not manifest.is_folder:
@@ -100,10 +112,3 @@ class PacketFile:
         return bases.arrays_of(
             bases.companions_base(self.manifest.twins, self.base) if self.base else {}
         )
-
-    def _read_manifest(self) -> Manifest | FirstManifest | None:
-        if not (manifest := self.checkpoint.manifest()):
-            return None
-        if is_first_kind(manifest):
-            return read_first_manifest(manifest, len(self._bare[0].entries))
-        return read_manifest(manifest)

@@ -24,7 +24,7 @@ class PackedFile:
         self._packet, self._blob, self._tensors = packet, blob, tensors
 
     def write(self, file: BinaryIO, scratch: Path, count: Callable[[int], object] | None) -> None:
-        """`scratch` is a folder for temporary files, and `count` is told the bytes that are done."""
+        """Keeps temporary files in `scratch`, and tells `count` of the bytes that are done."""
         record = self.record
         for placed in self._tensors:
             placed.source.written = count
@@ -89,10 +89,10 @@ def packed_files(
             blob += len(own)
         if blob != len(sizes):
             raise malformed()
-        if unbounded > packet.options.max_decoded_bytes:
+        if unbounded > (limit := packet.options.max_decoded_bytes):
             raise Unsupported(
                 f"the files would take {unbounded} bytes beside their tensors, over the limit of "
-                f"{packet.options.max_decoded_bytes}; raise max_decoded_bytes if you trust the packet"
+                f"{limit}; raise max_decoded_bytes if you trust the packet"
             )
     return packed
 

@@ -6,9 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from shoestring import _core
-from shoestring._arrays import Arrays
 from shoestring._checkpoint.regions import Array, Layout, Region
-from shoestring._views import numpy_dtype
+from shoestring._views import storage_dtype
 
 
 class Source(Protocol):
@@ -32,7 +31,7 @@ class PacketSource:
         self._reader = reader
         self.is_list, items = reader.layouts()
         self.layouts = {
-            name: Layout(numpy_dtype(dtype), tuple(shape)) for name, dtype, shape in items
+            name: Layout(storage_dtype(dtype), tuple(shape)) for name, dtype, shape in items
         }
         self._indices = {name: index for index, name in enumerate(self.layouts)}
         self.written: Callable[[int], object] | None = None
@@ -52,13 +51,15 @@ class PacketSource:
 
 
 class ArraySource:
-    """NumPy arrays that exist already."""
+    """Dense tensors that the core has made."""
 
-    def __init__(self, arrays: Arrays) -> None:
-        items = arrays.items() if isinstance(arrays, Mapping) else enumerate(arrays)
-        self._arrays: dict[str, Array] = {str(name): array for name, array in items}
+    def __init__(self, tensors: _core.Tensors) -> None:
+        self.is_list = tensors.is_list
+        self._arrays: dict[str, Array] = {
+            str(position) if self.is_list else name: data.view(storage_dtype(dtype)).reshape(shape)
+            for position, (name, dtype, shape, data, _) in enumerate(tensors.export())
+        }
         self.layouts = {name: Layout(x.dtype, x.shape) for name, x in self._arrays.items()}
-        self.is_list = not isinstance(arrays, Mapping)
         self.written: Callable[[int], object] | None = None
 
     def read(self, name: str) -> Array:
@@ -66,6 +67,6 @@ class ArraySource:
         return self._arrays[name]
 
     def write(self, descriptor: int, offsets: Mapping[str, int]) -> None:
-        """Copies only those that are not row-major."""
+        """Takes them as they lie."""
         for name, offset in offsets.items():
             _core.write_at(descriptor, self._arrays[name].reshape(-1).view(np.uint8), offset)

@@ -8,11 +8,13 @@ import numpy as np
 
 from shoestring._checkpoint import bases, compressed, formats
 from shoestring._checkpoint.assembly import Blueprint, Placed
-from shoestring._checkpoint.contents import INDEX_SUFFIX, Container, Contents, Located
+from shoestring._checkpoint.container import Container, Located
+from shoestring._checkpoint.contents import Contents
 from shoestring._checkpoint.inputs import Octets, spool
 from shoestring._checkpoint.regions import distinct, plain_ranges
 from shoestring._checkpoint.report import listed
 from shoestring._checkpoint.sources import Source
+from shoestring._checkpoint.weights import INDEX_SUFFIX
 from shoestring._errors import Error
 from shoestring._output import (
     NewFolder,
@@ -53,7 +55,7 @@ def write_like(
 ) -> list[str]:
     """Copies the template with these tensors in place of its model's, as far as that fits.
 
-    `verify` is called before the output counts. Returns notes on what was taken and what is lacking.
+    `verify` is called before the output counts. Returns notes on what was taken and lost.
     """
     names = _names_in(source, template.model_tensors()) if template and template.model else None
     model = template.model if template else []
@@ -111,7 +113,7 @@ def _names_in(source: Source, tensors: dict[str, Located]) -> dict[str, str] | N
         first, second = (source.read(name).reshape(-1).view(np.uint8) for name in (one, other))
         return first.tobytes() == second.tobytes()
 
-    # What is one tensor in the template must be so in the source. A saved model has one name for it.
+    # What is one tensor in the template must be so in the source, under any further names.
     firsts = {(x.container.path, x.region): names[name] for name, x in tensors.items()}
     if not all(are_equal(firsts[x.container.path, x.region], names[n]) for n, x in tensors.items()):
         return None

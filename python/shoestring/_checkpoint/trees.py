@@ -14,7 +14,7 @@ _TENSORS = ("tensor", "parameter", "same")
 
 
 def rebuild(tree: Any, arrays: dict[str, Array]) -> Any:
-    """Gives what `torch.save` was given. A tree that makes no sense raises any of several errors."""
+    """Gives what `torch.save` was given. A tree that makes no sense may raise any error."""
     torch = sys.modules["torch"]
     names = list(arrays)
     made: list[Any] = []

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shoestring._arguments import to_path
 from shoestring._checkpoint import formats, templates
-from shoestring._checkpoint.contents import INDEX_SUFFIX, Contents
+from shoestring._checkpoint.contents import Contents
 from shoestring._checkpoint.first_manifest import FirstManifest
 from shoestring._checkpoint.inputs import Inputs
 from shoestring._checkpoint.listing import list_folder
@@ -14,6 +14,7 @@ from shoestring._checkpoint.manifest import Manifest
 from shoestring._checkpoint.packets import PacketFile
 from shoestring._checkpoint.report import PathReport, Progress, listed
 from shoestring._checkpoint.restoring import packed_files
+from shoestring._checkpoint.weights import INDEX_SUFFIX
 from shoestring._errors import Error
 from shoestring._output import check_folder_output, check_output, creating_folder, replacing
 

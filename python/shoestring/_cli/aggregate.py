@@ -6,6 +6,7 @@ from typing import Literal
 import click
 
 from shoestring._checkpoint.averaging import aggregate_paths
+from shoestring._cli.display import steps
 from shoestring._cli.options import (
     PATH,
     base_option,
@@ -13,7 +14,7 @@ from shoestring._cli.options import (
     model_output_option,
     threads_option,
 )
-from shoestring._cli.terminal import say, say_notes, steps
+from shoestring._cli.terminal import say, say_notes
 
 
 def _parse_weights(text: str) -> list[float]:

@@ -11,10 +11,11 @@ from shoestring import _quantities as quantities
 from shoestring._checkpoint.inputs import Inputs
 from shoestring._checkpoint.models import read_model
 from shoestring._cli.comparison import Comparison
+from shoestring._cli.display import steps
 from shoestring._cli.options import PATH, base_option, threads_option
 from shoestring._cli.plots import check_plot_output, plot_option, save_plot
 from shoestring._cli.policies import read_policy
-from shoestring._cli.terminal import printable, steps
+from shoestring._cli.terminal import printable
 from shoestring._compare import trials
 from shoestring._quantities import Ratio, format_size
 

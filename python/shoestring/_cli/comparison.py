@@ -6,7 +6,8 @@ from typing import Any
 
 from rich.table import Table
 
-from shoestring._cli.terminal import console, plain_table, printable, say
+from shoestring._cli.display import console, plain_table
+from shoestring._cli.terminal import printable, say
 from shoestring._compare.trials import Trial
 from shoestring._quantities import format_ratio, format_shape, format_size
 

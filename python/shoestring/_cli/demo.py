@@ -8,9 +8,10 @@ import click
 from rich import box
 from rich.table import Table
 
+from shoestring._cli.display import console, steps
 from shoestring._cli.options import PATH
 from shoestring._cli.plots import check_plot_output, plot_option, save_plot
-from shoestring._cli.terminal import console, say, steps
+from shoestring._cli.terminal import say
 from shoestring._demo import fashion_mnist, federated
 from shoestring._demo.federated import Round
 from shoestring._quantities import format_ratio, format_size, parse_ratio

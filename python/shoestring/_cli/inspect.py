@@ -13,10 +13,11 @@ import shoestring
 from shoestring._checkpoint.contents import Contents
 from shoestring._checkpoint.inputs import Inputs
 from shoestring._checkpoint.packets import PacketFile
+from shoestring._cli.display import console, plain_table
 from shoestring._cli.options import PATH, base_option, threads_option
-from shoestring._cli.terminal import console, plain_table, printable, say, say_files
+from shoestring._cli.terminal import printable, say, say_files
 from shoestring._quantities import format_ratio, format_shape, format_size
-from shoestring._views import numpy_dtype
+from shoestring._views import storage_dtype
 
 
 @click.command()
@@ -73,7 +74,7 @@ def _for_json(value: Any) -> Any:
 
 
 def _decoded_size(entry: shoestring.EntryInfo) -> int:
-    return math.prod(entry.shape or ()) * numpy_dtype(entry.dtype or "uint8").itemsize
+    return math.prod(entry.shape or ()) * storage_dtype(entry.dtype or "uint8").itemsize
 
 
 def _table(entries: list[shoestring.EntryInfo], is_described: bool) -> Table:

@@ -1,5 +1,6 @@
 """The entry point, and the one place where a failure becomes a line and an exit status."""
 
+import importlib
 import signal
 import sys
 from typing import NoReturn
@@ -7,20 +8,27 @@ from typing import NoReturn
 import click
 
 import shoestring
-from shoestring._cli.aggregate import aggregate
-from shoestring._cli.compare import compare
-from shoestring._cli.demo import demo
-from shoestring._cli.inspect import inspect
-from shoestring._cli.pack import pack
-from shoestring._cli.place import place
-from shoestring._cli.plan import plan
 from shoestring._cli.terminal import printable
-from shoestring._cli.unpack import unpack
 from shoestring._quantities import join_units
+
+_NAMES = ("aggregate", "compare", "demo", "inspect", "pack", "place", "plan", "unpack")
+
+
+class _Commands(click.Group):
+    """Imports a command only when it is to run, as imports are much of a short run."""
+
+    def list_commands(self, _context: click.Context) -> list[str]:
+        return list(_NAMES)
+
+    def get_command(self, _context: click.Context, name: str) -> click.Command | None:
+        if name not in _NAMES:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"{__package__}.{name}"), name)
+        return command
 
 
 @click.group(
-    commands=[pack, unpack, inspect, aggregate, compare, plan, place, demo],
+    cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(shoestring.__version__, prog_name="shoestring")

@@ -117,8 +117,8 @@ def pack(
 ) -> None:
     """Pack a checkpoint, or its difference from a base.
 
-    MODEL is any file or folder. With no budget and no policy, every byte of it comes back. A budget,
-    of which you may give one, changes the values of tensors and nothing else.
+    MODEL is any file or folder. With no budget and no policy, every byte of it comes back. Give at
+    most one budget. It changes the values of tensors and nothing else.
     """
     if sum(budget is not None for budget in (max_bytes, ratio, bits, snr)) > 1:
         raise click.UsageError("give at most one of --max-bytes, --ratio, --bits and --snr")

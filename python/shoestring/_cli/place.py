@@ -11,9 +11,10 @@ from shoestring import Error, _core, placement
 from shoestring._checkpoint.inputs import about
 from shoestring._checkpoint.models import read_model
 from shoestring._checkpoint.report import listed
+from shoestring._cli.display import console, plain_table
 from shoestring._cli.options import PATH
 from shoestring._cli.plots import check_plot_output, plot_option, save_plot
-from shoestring._cli.terminal import console, plain_table, say, say_notes
+from shoestring._cli.terminal import say, say_notes
 from shoestring._quantities import format_size, parse_size
 from shoestring.placement import Placement
 

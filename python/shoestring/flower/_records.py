@@ -12,7 +12,7 @@ from numpy.lib import format as npy
 
 from shoestring._arrays import Arrays, Framework, check_framework, named_items
 from shoestring._errors import Unsupported
-from shoestring._views import is_extension, to_numpy, to_torch
+from shoestring._views import is_extension, numpy_dtype, to_numpy, to_torch
 
 Values: TypeAlias = npt.NDArray[Any]
 Tensors: TypeAlias = dict[str, Values]
@@ -78,7 +78,7 @@ def view_of(array: Array) -> Values | None:
         shape, is_fortran, dtype = read_header(file)
         if dtype.kind == "V" and not dtype.names:
             # The legacy API drops an array's dtype. Two bytes without one can only be bfloat16.
-            dtype = np.dtype(array.dtype or ("bfloat16" if dtype.itemsize == 2 else dtype))
+            dtype = numpy_dtype(array.dtype or ("bfloat16" if dtype.itemsize == 2 else dtype.str))
         values = np.frombuffer(array.data, dtype, math.prod(shape), file.tell())
     except (ValueError, TypeError):
         return None

@@ -13,6 +13,7 @@ namespace shoestring {
 namespace {
 
 using Distances = std::array<int64_t, kBlock>;
+using NarrowDistances = std::array<int32_t, kBlock>;  // for values of at most four bytes
 
 // What both forms start with: the ruler, and each place's band.
 struct Preamble {
@@ -70,21 +71,67 @@ size_t mark_idle_rows(const Places& places, Preamble& preamble, const IsIdle& is
   return tables;
 }
 
+void write_narrow_tokens(const Update& update, const Places& places, const Ruler& ruler,
+                         uint8_t* symbols, BitWriter& bits) {
+  UpdateReader reader(update);
+  NarrowDistances distances;
+  std::array<uint8_t, kBlock> low_bits;
+  std::array<uint32_t, kBlock> rests;
+  places.for_each_batch([&](const Batch& batch) {
+    batch.load(reader);
+    ruler.measure(reader.goal, reader.base, batch.count, distances.data());
+    take_tokens(distances.data(), batch.count, symbols + batch.first, low_bits.data(),
+                rests.data());
+    bits.put_all(rests.data(), low_bits.data(), batch.count);
+  });
+}
+
 // What a token's symbol stands for.
 struct Bucket {
   uint64_t least;
   int low_bits;
+  uint32_t mask;  // of those, if they are at most 32
 };
+using Buckets = std::array<Bucket, 256>;
 
-std::array<Bucket, 256> buckets_of(int precision) {
-  std::array<Bucket, 256> buckets{};
+Buckets buckets_of(int precision) {
+  Buckets buckets{};
   for (int symbol = 0; Bucket& bucket : buckets) {
     const int number = ++symbol / 2;
     bucket.low_bits = std::clamp((number >> precision) - 1, 0, 62);
     bucket.least = static_cast<uint64_t>(number - (bucket.low_bits << precision))
                    << bucket.low_bits;
+    bucket.mask = static_cast<uint32_t>((uint64_t{1} << bucket.low_bits) - 1);
   }
   return buckets;
+}
+
+Distances read_distances(ByteSpan symbols, const Buckets& buckets, BitReader& rest) {
+  Distances distances;
+  BitReader bits = rest;
+  for (size_t i = 0; i < symbols.size(); ++i) {
+    const Bucket& bucket = buckets[symbols[i]];
+    distances[i] = with_sign(bucket.least + bits.get_wide(bucket.low_bits), symbols[i] % 2 != 0);
+  }
+  rest = bits;
+  return distances;
+}
+
+// The same where each has at most 32 low bits, and `rest` has that many for all.
+NarrowDistances read_narrow_distances(ByteSpan symbols, const Buckets& buckets, BitReader& rest) {
+  NarrowDistances distances;
+  BitReader bits = rest;
+  for (size_t i = 0; i < symbols.size(); ++i) {
+    const Bucket& bucket = buckets[symbols[i]];
+    distances[i] = static_cast<int32_t>(bucket.least + (bits.peek_within() & bucket.mask));
+    bits.skip(bucket.low_bits);
+  }
+  rest = bits;
+  for (size_t i = 0; i < symbols.size(); ++i) {
+    const uint32_t sign = 0 - (symbols[i] % 2U);
+    distances[i] = static_cast<int32_t>((static_cast<uint32_t>(distances[i]) ^ sign) - sign);
+  }
+  return distances;
 }
 
 }  // namespace
@@ -129,12 +176,15 @@ void write_tokens(RangeEncoder& out, const Update& update, const Places& places,
 
   const auto symbols = allocate<uint8_t>(count);
   BitWriter bits(8 * size * count);
-  for_each_distance(update, places, preamble.ruler,
-                    [&, precision = Token::precision(size)](size_t i, int64_t distance) {
-                      const Token token = Token::of(distance, precision);
-                      symbols[i] = token.symbol;
-                      bits.put_wide(token.rest, token.low_bits);
-                    });
+  if (size <= sizeof(int32_t)) {
+    write_narrow_tokens(update, places, preamble.ruler, symbols.get(), bits);
+  } else {
+    for_each_distance(update, places, preamble.ruler, [&](size_t i, int64_t distance) {
+      const Token token = Token::of(distance, Token::precision(sizeof(int64_t)));
+      symbols[i] = token.symbol;
+      bits.put_wide(token.rest, token.low_bits);
+    });
+  }
   const uint8_t* contexts = preamble.bands.data();
   write_symbols(out, count_symbols(symbols.get(), contexts, count, tables), symbols.get(), contexts,
                 count);
@@ -148,19 +198,17 @@ Producer read_tokens(RangeDecoder& in, const Reference& reference, const Places&
   Bytes symbols(places.count());
   read_symbols(in, 256, tables, preamble.bands.data(), symbols.size(), symbols.data());
 
+  const size_t size = size_of(reference.dtype);
   return [ruler = preamble.ruler, symbols = std::move(symbols), rest = BitReader(in.section()),
-          buckets = buckets_of(Token::precision(size_of(reference.dtype)))](
-             const Batch& batch, const void* base, void* values) mutable {
-    Distances distances;
-    BitReader bits = rest;
-    for (size_t i = 0; i < batch.count; ++i) {
-      const uint8_t symbol = symbols[batch.first + i];
-      const auto [least, low_bits] = buckets[symbol];
-      distances[i] = with_sign(least + bits.get_wide(low_bits), symbol % 2 != 0);
+          buckets = buckets_of(Token::precision(size)),
+          size](const Batch& batch, const void* base, void* values) mutable {
+    const std::span own(&symbols[batch.first], batch.count);
+    if (size <= sizeof(int32_t) && rest.has(32 * batch.count)) {
+      ruler.move(base, read_narrow_distances(own, buckets, rest).data(), batch.count, values);
+    } else {
+      ruler.move(base, read_distances(own, buckets, rest).data(), batch.count, values);
     }
-    rest = bits;
     if (batch.first + batch.count == symbols.size()) rest.finish();
-    ruler.move(base, distances.data(), batch.count, values);
   };
 }
 

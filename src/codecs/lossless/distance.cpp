@@ -17,7 +17,7 @@ Word spread_sign(Word word) {
 }
 
 template <class Word>
-int64_t as_signed(Word word) {
+auto as_signed(Word word) {
   return static_cast<std::make_signed_t<Word>>(word);
 }
 
@@ -28,7 +28,7 @@ Word high_bits(Word bits, int shift) {
 
 // Past zero, a float's place on its base's ruler is the complement of its magnitude.
 template <class Word>
-int64_t float_distance(Word value, Word base, int shift) {
+auto float_distance(Word value, Word base, int shift) {
   const Word place = high_bits(value, shift) ^ spread_sign<Word>(value ^ base);
   return as_signed(static_cast<Word>(place - high_bits(base, shift)));
 }
@@ -43,30 +43,54 @@ Word moved_float(Word base, Word distance, int shift) {
                            ((base ^ (crosses & ~kMagnitude<Word>)) & ~changing));
 }
 
+// As functions of their own with plain arguments, these loops are vectorised.
+template <class Word, bool kFloats, class Distance>
+void measure_all(const void* values, const void* base, size_t count, int shift,
+                 Distance* __restrict distances) {
+  for (size_t i = 0; i < count; ++i) {
+    const auto to = load<Word>(values, i);
+    const auto from = load<Word>(base, i);
+    distances[i] =
+        static_cast<Distance>(kFloats ? float_distance(to, from, shift)
+                                      : as_signed(static_cast<Word>(to - from)) >> shift);
+  }
+}
+
+template <class Word, bool kFloats, class Distance>
+void move_all(const void* base, const Distance* distances, size_t count, int shift,
+              void* __restrict values) {
+  for (size_t i = 0; i < count; ++i) {
+    const auto from = load<Word>(base, i);
+    const auto distance = static_cast<Word>(distances[i]);
+    store(kFloats ? moved_float(from, distance, shift)
+                  : static_cast<Word>(from + (distance << shift)),
+          values, i);
+  }
+}
+
 }  // namespace
 
-void Ruler::measure(const void* values, const void* base, size_t count,
-                    int64_t* __restrict distances) const {
-  with_word(size_of(dtype), [&, shift = shift, floats = is_float(dtype)]<class Word>(Word) {
-    for (size_t i = 0; i < count; ++i) {
-      const auto to = load<Word>(values, i);
-      const auto from = load<Word>(base, i);
-      distances[i] = floats ? float_distance(to, from, shift)
-                            : as_signed(static_cast<Word>(to - from)) >> shift;
-    }
+template <class Distance>
+void Ruler::measure(const void* values, const void* base, size_t count, Distance* distances) const {
+  with_word(size_of(dtype), [&]<class Word>(Word) {
+    const auto measure =
+        is_float(dtype) ? measure_all<Word, true, Distance> : measure_all<Word, false, Distance>;
+    measure(values, base, count, shift, distances);
   });
 }
 
-void Ruler::move(const void* base, const int64_t* distances, size_t count, void* values) const {
-  with_word(size_of(dtype), [=, shift = shift, floats = is_float(dtype)]<class Word>(Word) {
-    for (size_t i = 0; i < count; ++i) {
-      const auto from = load<Word>(base, i);
-      const auto distance = static_cast<Word>(distances[i]);
-      store(floats ? moved_float(from, distance, shift)
-                   : static_cast<Word>(from + (distance << shift)),
-            values, i);
-    }
+template <class Distance>
+void Ruler::move(const void* base, const Distance* distances, size_t count, void* values) const {
+  with_word(size_of(dtype), [&]<class Word>(Word) {
+    const auto move =
+        is_float(dtype) ? move_all<Word, true, Distance> : move_all<Word, false, Distance>;
+    move(base, distances, count, shift, values);
   });
 }
+
+template void Ruler::measure(const void*, const void*, size_t, int32_t*) const;
+template void Ruler::measure(const void*, const void*, size_t, int64_t*) const;
+template void Ruler::move(const void*, const int32_t*, size_t, void*) const;
+template void Ruler::move(const void*, const int64_t*, size_t, void*) const;
 
 }  // namespace shoestring

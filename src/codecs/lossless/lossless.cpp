@@ -124,8 +124,13 @@ Bytes encode_tile(const Update& update, const Tile& tile) {
     return out.finish();
   };
   if (!has_base) return finish_as(Form::kPlanes);
-  Bytes bytes = finish_as(are_few ? Form::kRunning : Form::kTokens);
-  if (!are_far(update, places, {update.reference.dtype, shift})) return bytes;
+  const Form distances = are_few ? Form::kRunning : Form::kTokens;
+  if (!are_far(update, places, {update.reference.dtype, shift})) return finish_as(distances);
+  if (update.hurried && !places.are_listed()) {
+    if (const std::optional<bool> alone = are_smaller_alone(update, tile))
+      return finish_as(*alone ? Form::kPlanes : distances);
+  }
+  Bytes bytes = finish_as(distances);
   Bytes planes = finish_as(Form::kPlanes);
   return planes.size() < bytes.size() ? std::move(planes) : std::move(bytes);
 }

@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "base/memory.h"
+#include "codecs/lossless/line_offsets.h"
 #include "kernels/rans.h"
 #include "kernels/raw_bits.h"
 #include "kernels/symbols.h"
@@ -15,6 +16,8 @@ namespace {
 
 // In place of a plane's width in bits.
 constexpr int kEntropyCoded = 9;
+// Line offsets, and then a plane of any other kind.
+constexpr int kOffsetByLines = 11;
 constexpr int kKindBits = 4;
 
 const uint8_t* one_context() {
@@ -67,8 +70,7 @@ void write_plane(RangeEncoder& out, uint8_t* plane, size_t count) {
 }
 
 // Returns the plane where it lies in the stream, or else in `room`.
-const uint8_t* read_plane(RangeDecoder& in, size_t count, uint8_t* room) {
-  const auto width = static_cast<int>(in.raw(kKindBits));
+const uint8_t* read_plane(RangeDecoder& in, int width, size_t count, uint8_t* room) {
   if (width > kEntropyCoded) throw_malformed("a byte plane has an unknown kind");
   if (width == 8) return in.attached(count).data();
   const auto most = static_cast<uint8_t>(in.raw(8));
@@ -81,6 +83,18 @@ const uint8_t* read_plane(RangeDecoder& in, size_t count, uint8_t* room) {
     for (size_t i = 0; i < count; ++i) room[i] = static_cast<uint8_t>(bits.get(width));
   }
   subtract_from(most, room, count);
+  return room;
+}
+
+const uint8_t* read_any_plane(RangeDecoder& in, const Places& places, uint8_t* room) {
+  const size_t count = places.count();
+  const auto read_kind = [&] { return static_cast<int>(in.raw(kKindBits)); };
+  const int kind = read_kind();
+  if (kind != kOffsetByLines || places.are_listed()) return read_plane(in, kind, count, room);
+  const LineOffsets offsets = LineOffsets::read(in, places.tile);
+  const uint8_t* plane = read_plane(in, read_kind(), count, room);
+  if (plane != room) std::copy_n(plane, count, room);
+  offsets.add_to(room, count);
   return room;
 }
 
@@ -135,7 +149,15 @@ void write_planes(RangeEncoder& out, const Update& update, const Places& places)
     split_into_planes(dtype, reader.goal, batch.count, &planes[batch.first], count);
   });
   for (size_t plane = 0; plane < size_of(dtype); ++plane) {
-    write_plane(out, &planes[plane * count], count);
+    uint8_t* bytes = &planes[plane * count];
+    const bool has_exponents =
+        is_float(dtype) && plane + 1 == size_of(dtype) && !places.are_listed();
+    if (const auto offsets = has_exponents ? LineOffsets::fit(bytes, places.tile) : std::nullopt) {
+      out.raw(kOffsetByLines, kKindBits);
+      offsets->write(out);
+      offsets->subtract_from(bytes, count);
+    }
+    write_plane(out, bytes, count);
   }
 }
 
@@ -145,7 +167,7 @@ Producer read_planes(RangeDecoder& in, const Reference& reference, const Places&
   const std::shared_ptr<uint8_t[]> room = allocate<uint8_t>(size_of(dtype) * count);
   Planes planes{};
   for (size_t plane = 0; plane < size_of(dtype); ++plane) {
-    planes[plane] = read_plane(in, count, room.get() + (plane * count));
+    planes[plane] = read_any_plane(in, places, room.get() + (plane * count));
   }
   return [dtype, planes, room](const Batch& batch, const void* /*base*/, void* values) {
     with_word(size_of(dtype), [&]<class Word>(Word) {

@@ -11,7 +11,8 @@
 namespace shoestring {
 namespace {
 
-// Subspaces take up to 4/3 of a byte for each value, and a search holds its bytes up to three times.
+// Subspaces take up to 4/3 of a byte for each value, and a search holds its bytes up to three
+// times.
 constexpr double kMostValues = 96 << 20;
 constexpr double kMostBytes = 48 << 20;
 

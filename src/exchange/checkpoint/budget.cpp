@@ -25,7 +25,10 @@ Groups group_by_kind(Drafts drafts) {
         entry.role == Role::kOptimizer ? classify_state(entry.tensor.name) : StateKind::kNone;
     // Where one optimizer has squares under a name, another may have a mean.
     const bool is_square = state == StateKind::kSecondMoment && entry.nonnegative;
-    groups[is_square ? kSecondMoments : is_moment(state) ? kFirstMoments : kWeights].push_back(draft);
+    groups[is_square          ? kSecondMoments
+           : is_moment(state) ? kFirstMoments
+                              : kWeights]
+        .push_back(draft);
   }
   return groups;
 }
@@ -48,7 +51,8 @@ uint64_t share_of(const Groups& groups, Kind kind, uint64_t limit) {
 }
 
 // Returns what they cost, or nothing if that is over the limit.
-std::optional<uint64_t> write_exactly_within(Heap& heap, Drafts drafts, uint64_t limit, int threads) {
+std::optional<uint64_t> write_exactly_within(Heap& heap, Drafts drafts, uint64_t limit,
+                                             int threads) {
   if (!may_fit_exactly(drafts, limit) || measure_exactly(drafts, limit, threads) > limit)
     return std::nullopt;
   heap.start_wave();
@@ -71,7 +75,8 @@ std::optional<uint64_t> write_under_cap(Heap& heap, Drafts drafts, uint64_t limi
   for (const Kind kind : {kWeights, kFirstMoments, kSecondMoments}) {
     if (groups[kind].empty()) continue;
     const uint64_t own = kind == kSecondMoments ? second_moments.least() : 0;
-    const auto cost = write_exactly_within(heap, groups[kind], own + share_of(groups, kind, spare), threads);
+    const auto cost =
+        write_exactly_within(heap, groups[kind], own + share_of(groups, kind, spare), threads);
     if (!cost) continue;
     spare = spare + own - *cost;
     groups[kind].clear();
@@ -85,7 +90,8 @@ std::optional<uint64_t> write_under_cap(Heap& heap, Drafts drafts, uint64_t limi
       const uint64_t least = second_moments.least();
       spare -= second_moments.write_within(heap, least + share) - least;
     } else {
-      spare -= write_within(heap, groups[kind], share, kind == kWeights ? effort : Effort::kFast, threads);
+      spare -= write_within(heap, groups[kind], share, kind == kWeights ? effort : Effort::kFast,
+                            threads);
     }
     groups[kind].clear();
   }

@@ -22,24 +22,29 @@ int extra_length_bits(uint32_t symbol) {
   return symbol < 265 || symbol == 285 ? 0 : static_cast<int>(symbol - 261) / 4;
 }
 
-int extra_distance_bits(uint32_t symbol) { return symbol < 4 ? 0 : static_cast<int>(symbol / 2) - 1; }
+int extra_distance_bits(uint32_t symbol) {
+  return symbol < 4 ? 0 : static_cast<int>(symbol / 2) - 1;
+}
 
 uint32_t length_of(uint32_t symbol, uint32_t extra) {
   if (symbol < 265) return symbol - 254;
-  return symbol == 285 ? 258 : 3 + ((4 + ((symbol - 261) % 4)) << extra_length_bits(symbol)) + extra;
+  return symbol == 285 ? 258
+                       : 3 + ((4 + ((symbol - 261) % 4)) << extra_length_bits(symbol)) + extra;
 }
 
 // A canonical prefix code, whose bits come in the stream's order.
 class Code {
  public:
-  explicit Code(ByteSpan lengths) : lengths_(lengths.begin(), lengths.end()), bits_(lengths.size()) {
+  explicit Code(ByteSpan lengths)
+      : lengths_(lengths.begin(), lengths.end()), bits_(lengths.size()) {
     longest_ = std::max<int>(std::ranges::max(lengths), 1);
     uint32_t next = 0;
     for (int length = 1; length <= kLongestCode; ++length, next *= 2) {
       for (size_t symbol = 0; symbol < lengths.size(); ++symbol) {
         if (lengths[symbol] != length) continue;
         if (next >> length != 0) throw_bad_stream();
-        for (int bit = 0; bit < length; ++bit) bits_[symbol] |= ((next >> bit) & 1) << (length - 1 - bit);
+        for (int bit = 0; bit < length; ++bit)
+          bits_[symbol] |= ((next >> bit) & 1) << (length - 1 - bit);
         ++next;
       }
     }
@@ -217,7 +222,8 @@ Bytes restore_literals(ByteSpan choices, ByteSpan inflated) {
     copy_bits(BitReader(head_bits), head_in.position(), out);
     for (const uint8_t byte : content.raw(head.stored)) out.put(byte, 8);
     while (head.codes) {
-      for (const uint8_t byte : content.raw(fields[kRuns].varint())) head.codes->literals.write(out, byte);
+      for (const uint8_t byte : content.raw(fields[kRuns].varint()))
+        head.codes->literals.write(out, byte);
       const uint32_t symbol = kEndOfBlock + fields[kLengths].byte();
       if (symbol > 285) throw_bad_stream();
       head.codes->literals.write(out, symbol);

@@ -21,6 +21,7 @@ Heap::Heap(PacketWriter write, int threads) : write_(std::move(write)), threads_
   start.byte(kCheckpointMark);
   this->write(start.bytes());
   start_ = size_;
+  keep_working_space();
 }
 
 uint64_t Heap::size_with(uint64_t table) const {

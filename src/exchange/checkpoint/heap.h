@@ -49,7 +49,8 @@ class Heap {
   uint8_t wave_ = 0;
 };
 
-// At least what `write_exactly` would add to the packet. It stops counting once that passes `limit`.
+// At least what `write_exactly` would add to the packet. It stops counting once that passes
+// `limit`.
 uint64_t measure_exactly(Drafts drafts, uint64_t limit, int threads);
 
 }  // namespace shoestring

@@ -17,7 +17,8 @@
 namespace shoestring {
 namespace {
 
-// In octaves. A value is off by at most two thirds of it, and a step of training by half of that.
+// In octaves. A value is off by at most three quarters of it, and a step of training by half of
+// that.
 constexpr double kCoarsestStep = 3;
 // The factors get a byte for this many values.
 constexpr uint64_t kValuesPerFactorByte = 512;
@@ -32,7 +33,8 @@ Spread sample_spread(const Draft& draft, const Values& base) {
   const DType dtype = draft.update.reference.dtype;
   const size_t count = std::min(draft.tiling.values(), kBlock);
   std::array<size_t, kBlock> positions{};
-  for (size_t i = 0; i < count; ++i) positions[i] = scattered_index(i, count, draft.tiling.values());
+  for (size_t i = 0; i < count; ++i)
+    positions[i] = scattered_index(i, count, draft.tiling.values());
   std::array<Block, 2> scratch;
   const auto sample = [&](const Values& values, Block& room) {
     const Values logarithms = values.present() ? logarithms_of(values, dtype, 0) : values;
@@ -53,8 +55,8 @@ Draft in_logarithms(const Draft& draft) {
   Entry entry = draft.entry;
   entry.codec = CodecId::kAuto;
   entry.domain.ignores_base = alone.deviation < from_base.deviation;
-  entry.domain.log_offset =
-      static_cast<int16_t>(std::lround(16 * (entry.domain.ignores_base ? alone : from_base).median));
+  entry.domain.log_offset = static_cast<int16_t>(
+      std::lround(16 * (entry.domain.ignores_base ? alone : from_base).median));
 
   Update update = draft.update;
   update.values = logarithms_of(update.values, update.reference.dtype, entry.domain.offset());
@@ -83,8 +85,8 @@ void drop_stale_bases(Drafts first_moments, int threads) {
   std::vector<Draft*> stale;
   for (Draft* draft : first_moments) {
     Reference& reference = draft->update.reference;
-    if (!reference.base.present() ||
-        is_predicted_by(reference.dtype, draft->update.values, reference.base, draft->tiling.values())) {
+    if (!reference.base.present() || is_predicted_by(reference.dtype, draft->update.values,
+                                                     reference.base, draft->tiling.values())) {
       continue;
     }
     draft->entry.domain.ignores_base = true;
@@ -97,7 +99,8 @@ void drop_stale_bases(Drafts first_moments, int threads) {
 }
 
 SecondMoments::SecondMoments(Drafts drafts, int threads) : originals_(drafts), threads_(threads) {
-  for (const Draft* draft : drafts) all_.push_back(&logarithms_.emplace_back(in_logarithms(*draft)));
+  for (const Draft* draft : drafts)
+    all_.push_back(&logarithms_.emplace_back(in_logarithms(*draft)));
   survey(all_, Purpose::kBudget, threads);
   // The batches must not depend on the budget, as the least size does not. So they are cut for a
   // byte to each value.
@@ -117,7 +120,8 @@ uint64_t SecondMoments::write_within(Heap& heap, uint64_t limit) {
   for (size_t i = 0; i < batches_.size(); ++i) {
     const Drafts batch = batches_[i];
     const uint64_t own = values_in(batch);
-    const uint64_t extra = fraction_of(spare, static_cast<double>(own) / static_cast<double>(values));
+    const uint64_t extra =
+        fraction_of(spare, static_cast<double>(own) / static_cast<double>(values));
     values -= own;
     // With less, a search could end on a step that is coarser still.
     if (extra > coarsest_[i] / 2) {

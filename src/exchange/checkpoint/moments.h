@@ -18,7 +18,7 @@ namespace shoestring {
 void drop_stale_bases(Drafts first_moments, int threads);
 
 // Coded by their logarithms, which are close to a sum of one term for the row and one for the
-// column. No value is ever off by more than a factor of about 4.
+// column. No value is ever off by more than a factor of about 5.
 class SecondMoments {
  public:
   // Finds the coarsest coding. The drafts are nonnegative, and stay as they are until `write`.

@@ -100,7 +100,8 @@ ByteSpan Checkpoint::manifest() const { return state_->contents.model.header.man
 bool Checkpoint::is_list() const { return state_->contents.model.header.is_list; }
 
 PacketInfo Checkpoint::inspect(CheckpointPart part, const Tensors* base, int threads) const {
-  return describe_packet(state_->part(part), state_->nbytes, base, names_for(state_->part(part)), threads);
+  return describe_packet(state_->part(part), state_->nbytes, base, names_for(state_->part(part)),
+                         threads);
 }
 
 std::vector<uint64_t> Checkpoint::blob_sizes() const {
@@ -165,6 +166,7 @@ Tensor CheckpointReader::read(size_t index) const {
 void CheckpointReader::read_in_pieces(std::span<const size_t> indices,
                                       const PieceTaker& take) const {
   const Packet& packet = state_->packet;
+  keep_working_space();
   std::vector<Wanted> wanted;
   uint64_t values = 0;
   for (size_t i = 0; i < indices.size(); ++i) {

@@ -102,7 +102,8 @@ struct CheckpointWriter::State {
                                " bytes is too small: the optimizer's second moments take " +
                                std::to_string(*lacking) +
                                " bytes at the least precision that training can resume from; "
-                               "allow at least " + std::to_string(bare + *lacking) + " bytes",
+                               "allow at least " +
+                               std::to_string(bare + *lacking) + " bytes",
                            bare + *lacking);
     }
     if (lacking || bare > cap) {
@@ -132,8 +133,8 @@ void CheckpointWriter::add_blob(std::span<const ByteSpan> pieces, ByteSpan refer
   if (state.is_finished) throw Error("this CheckpointWriter has finished");
   uint64_t size = 0;
   for (const ByteSpan piece : pieces) size += piece.size();
-  const bool at_leisure = size <= std::min(kLongestAtLeisure, state.leisure) &&
-                          reference.size() <= kLongestAtLeisure;
+  const bool at_leisure =
+      size <= std::min(kLongestAtLeisure, state.leisure) && reference.size() <= kLongestAtLeisure;
   if (at_leisure) state.leisure -= size;
   const uint64_t before = state.heap.size();
   encode_blob(pieces, reference, at_leisure, state.options.threads,
@@ -142,7 +143,8 @@ void CheckpointWriter::add_blob(std::span<const ByteSpan> pieces, ByteSpan refer
 }
 
 CheckpointWriter::Twins CheckpointWriter::finish(ByteSpan manifest, const CheckpointTensors& model,
-                              const CheckpointTensors& companions, const Extras& extras) {
+                                                 const CheckpointTensors& companions,
+                                                 const Extras& extras) {
   State& state = *state_;
   if (std::exchange(state.is_finished, true)) throw Error("this CheckpointWriter has finished");
   const DefaultFloatMode mode;
@@ -170,7 +172,8 @@ CheckpointWriter::Twins CheckpointWriter::finish(ByteSpan manifest, const Checkp
   if (const std::optional<uint64_t> cap = cap_of(options, all)) {
     state.meet_cap(*cap, first, second, negotiable, other_bytes);
   } else {
-    if (options.snr) write_above_snr(heap, negotiable, *options.snr, options.effort, options.threads);
+    if (options.snr)
+      write_above_snr(heap, negotiable, *options.snr, options.effort, options.threads);
     first.add_outline();
     second.add_outline();
   }

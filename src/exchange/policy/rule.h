@@ -41,8 +41,8 @@ struct Policy::Rule {
 };
 
 // The recipe by which an entry is coded if its values are finite: the one that the policy gives, or
-// "lossless" for what must be exact. Running statistics and delicate entries take a lossy named codec
-// only if the policy singles them out. Throws Error if it has none for the entry.
+// "lossless" for what must be exact. Running statistics and delicate entries take a lossy named
+// codec only if the policy singles them out. Throws Error if it has none for the entry.
 Recipe recipe_for(const Policy& policy, const Entry& entry, size_t position,
                   bool is_delicate = false);
 

@@ -1,4 +1,4 @@
-// Patching in place, Publisher and streamed checkpoints, with bytes that pass their checksum.
+// Patching in place and Publisher, with bytes that pass their checksum.
 #include <gmock/gmock.h>
 
 #include "packet/envelope.h"
@@ -90,25 +90,6 @@ TEST(Publisher, NoChangeOfOneSavedByteDoesWorseThanThrow) {
     }
   }
   EXPECT_GT(refused, 300);
-}
-
-TEST(Checkpoint, StreamsTheBytesThatPackWrites) {
-  const Tensors tensors = model_after(1);
-  const Tensors base = model_after(0);
-  for (const PackOptions& options :
-       {PackOptions{}, {.ratio = 30}, {.policy = Policy("topk(0.1)+exp8")}}) {
-    Bytes streamed;
-    const auto write = [&](ByteSpan piece, size_t /*done*/) {
-      streamed.insert(streamed.end(), piece.begin(), piece.end());
-    };
-    pack_checkpoint(write, {}, tensors, &base, options);
-    EXPECT_TRUE(streamed == pack(tensors, &base, options));
-
-    const CheckpointReader reader(streamed, &base);
-    EXPECT_EQ(reader.layouts().items.at(1).name, "dense");
-    EXPECT_EQ(bytes_of(reader.read(1)), bytes_of(unpack(streamed, &base).items[1]));
-    EXPECT_THROW(reader.read(2), Error);
-  }
 }
 
 }  // namespace

@@ -19,6 +19,7 @@
 #include "kernels/rans.h"
 #include "kernels/select.h"
 #include "kernels/statistics.h"
+#include "kernels/tokens.h"
 #include "samples.h"
 
 namespace shoestring {
@@ -286,6 +287,24 @@ TEST(Twins, FindAbove) {
       on_every_target([&] { EXPECT_EQ(run(find_above), run(scalar::find_above)); });
     }
   }
+}
+
+TEST(Twins, TakeTokens) {
+  Random random(1);
+  std::vector<int32_t> distances = {0, INT32_MIN, INT32_MAX};
+  for (int bits = 0; bits < 31; ++bits) {
+    const int32_t power = 1 << bits;
+    for (const int32_t near : {power - 1, power, power + 1, static_cast<int32_t>(random() % power)})
+      distances.insert(distances.end(), {near, -near});
+  }
+  const auto tokens_by = [&](auto take) {
+    std::tuple tokens(Bytes(distances.size()), Bytes(distances.size()),
+                      std::vector<uint32_t>(distances.size()));
+    auto& [symbols, low_bits, rests] = tokens;
+    take(distances.data(), distances.size(), symbols.data(), low_bits.data(), rests.data());
+    return tokens;
+  };
+  on_every_target([&] { EXPECT_EQ(tokens_by(take_tokens), tokens_by(scalar::take_tokens)); });
 }
 
 TEST(Twins, Statistics) {

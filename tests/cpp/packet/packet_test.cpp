@@ -54,7 +54,7 @@ Bytes low_rank_claim(const Shape& shape, size_t rank, uint8_t ties) {
 
 TEST(Packet, UnknownNumbersAskForANewerVersion) {
   for (const Bytes& packet :
-       {sealed({0, 0, 0}, 2), sealed({64, 0, 0}), sealed({0, 1, 0, 9, 0}),
+       {sealed({0, 0, 0}, 2), sealed({8, 0, 0}), sealed({0, 1, 0, 9, 0}),
         empty_entry(DType::kFloat32, {1}, 0x7F0), empty_entry(DType::kFloat32, {1}, 0x17),
         empty_entry(static_cast<DType>(99), {1}, 0x10)}) {
     EXPECT_THAT([&] { unpack(packet); }, ThrowsMessage<Unsupported>(HasSubstr("newer shoestring")));

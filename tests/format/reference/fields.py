@@ -6,7 +6,7 @@ import struct
 import numpy as np
 
 from .errors import Corrupt, Unsupported, require
-from .tensors import DTYPES, Layout, hash64
+from .tensors import BY_NUMBER, Layout, hash64
 
 MOST_ENTRIES = 2**20
 LONGEST_NAME = 4096
@@ -99,8 +99,8 @@ class Fields:
 
     def layout(self):
         number = self.u8()
-        require(number < len(DTYPES), "the dtype is known", Unsupported)
-        dtype, axes = DTYPES[number], self.varint()
+        require(number in BY_NUMBER, "the dtype is known", Unsupported)
+        dtype, axes = BY_NUMBER[number], self.varint()
         require(axes <= 64, "there are at most 64 axes")
         shape = tuple(self.varint() for _ in range(axes))
         nbytes = dtype.itemsize * math.prod(max(length, 1) for length in shape)

@@ -30,10 +30,10 @@ def decode_tile(stream, tile, base, has_base):
     form = stream.raw(2)
     require(form <= TOKENS, "the lossless form is known", Unsupported)
     values = base.copy()
+    whole = None if is_listed else tile
     if form == PLANES:
-        words_of(values)[places] = read_planes(stream, len(places), base.dtype)
+        words_of(values)[places] = read_planes(stream, len(places), base.dtype, whole)
     else:
-        whole = None if is_listed else tile
         words_of(values)[places] = read_moves(stream, form, base[places], whole)
     require(check in (None, hash64(values.tobytes()) % 2**32), "a tile's check holds")
     return values
@@ -72,16 +72,26 @@ def read_list(stream, base, has_base):
     return np.sort(np.concatenate(places))
 
 
-def read_planes(stream, n, dtype):
-    planes = [read_plane(stream, n) for _ in range(dtype.itemsize)]
+def read_planes(stream, n, dtype, whole):
+    planes = [read_plane(stream, n, whole) for _ in range(dtype.itemsize)]
     words = np.stack(planes, axis=1).view(f"u{dtype.itemsize}").ravel()
     if is_float(dtype):
         return words >> 1 | words << 8 * dtype.itemsize - 1
     return unzigzag(words) if dtype.kind == "i" else words
 
 
-def read_plane(stream, n):
+def read_offsets(stream, count):
+    model = NumberModel()
+    changes = [stream.signed(model) for _ in range(count)]
+    require(all(abs(change) <= 128 for change in changes), "an offset changes by at most 128")
+    return np.cumsum(changes)
+
+
+def read_plane(stream, n, whole):
     kind = stream.raw(4)
+    if kind == 11 and whole:
+        sums = np.add.outer(read_offsets(stream, whole.rows), read_offsets(stream, whole.width))
+        return (read_plane(stream, n, None) + sums.ravel()[:n]).astype(np.uint8)
     require(kind <= 9, "the kind of plane is known")
     if kind == 8:
         return np.frombuffer(stream.attached(n), np.uint8)

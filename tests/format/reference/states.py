@@ -14,7 +14,7 @@ from .tensors import Layout, is_float, values_of
 from .tiles import grid, join
 from .values import Target
 
-ERROR_FEEDBACK, IS_LIST = 1, 2
+ERROR_FEEDBACK, IS_LIST, SHARES_VALUES = 1, 2, 8
 
 
 class Residual(NamedTuple):
@@ -56,8 +56,21 @@ def load_sender(data):
     count = fields.entry_count()
     residuals = {tensor_name(fields.sized()): read_residual(fields) for _ in range(count)}
     require(len(residuals) == count, "the names of residuals are distinct")
-    fields.finish()
+    if rest := fields.rest():
+        share_residuals(Fields(rest), residuals)
     return Sender(options, read_receipts(Fields(receipts), list(residuals.values())), residuals)
+
+
+def share_residuals(fields, residuals):
+    names = list(residuals)
+    pairs = fields.repeated(lambda: (fields.varint(), fields.varint()))
+    require(pairs, "a list of shared residuals is not empty")
+    for index, holder in pairs:
+        require(holder < index < len(names), "a residual shares an earlier one")
+        own, other = residuals[names[index]], residuals[names[holder]]
+        require(own.layout == other.layout and not own.data, "a residual shares one like it")
+        residuals[names[index]] = own._replace(data=other.data)
+    fields.finish()
 
 
 def read_residual(fields):
@@ -109,14 +122,26 @@ def reclaim(sender, data):
 def load_publisher(data):
     fields = Fields.unsealed(data, b"SHOP")
     flags = fields.u8()
-    require(flags < 4, "the flags are known", Unsupported)
+    require(
+        not flags & ~(ERROR_FEEDBACK | IS_LIST | SHARES_VALUES), "the flags are known", Unsupported
+    )
     history, extras, sender = fields.varint(), fields.extras(), load_sender(fields.sized())
     layouts = [residual.layout for residual in sender.residuals.values()]
-    arrays = [layout.tensor(fields.array(np.uint8, layout.nbytes)) for layout in layouts]
-    ties = [fields.varint() for _ in layouts]
-    for index, tie in enumerate(ties):
+
+    def read_earlier(index):
+        tie = fields.varint()
         require(tie <= index, "a tie is to an earlier tensor")
         require(layouts[tie] == layouts[index], "tied tensors have one layout")
+        return tie
+
+    arrays = []
+    for index, layout in enumerate(layouts):
+        first = read_earlier(index) if flags & SHARES_VALUES else index
+        is_held = first == index
+        arrays.append(
+            layout.tensor(fields.array(np.uint8, layout.nbytes)) if is_held else arrays[first]
+        )
+    ties = [read_earlier(index) for index in range(len(layouts))]
     patches = fields.repeated(fields.sized)
     require(all(read_packet(patch).base_hashes for patch in patches), "a patch has a base")
     fields.finish()

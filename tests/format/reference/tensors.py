@@ -19,7 +19,11 @@ DTYPES = [
         *(np.complex64, np.complex128),
     )
 ]
-CODED_AS = {8: np.uint8, 9: np.uint8, 18: np.float32, 19: np.float64}
+CODED_AS = {8: np.uint8, 9: np.uint8, 18: np.float32, 19: np.float64, 21: np.uint8, 22: np.uint8}
+# NumPy has nothing for these two, and the library gives records of one byte.
+RECORDS = {21: np.dtype([("float4_e2m1fn_x2", "u1")]), 22: np.dtype([("opaque", "u1")])}
+BY_NUMBER = dict(enumerate(DTYPES)) | RECORDS
+NUMBERS = {dtype: number for number, dtype in BY_NUMBER.items()}
 PIECE = 2**20
 
 
@@ -42,7 +46,7 @@ class Layout(NamedTuple):
 
     @property
     def value_type(self):
-        return np.dtype(CODED_AS.get(DTYPES.index(self.dtype), self.dtype))
+        return np.dtype(CODED_AS.get(NUMBERS[self.dtype], self.dtype))
 
     @property
     def nbytes(self):
@@ -61,11 +65,16 @@ def values_of(array):
     return np.frombuffer(array.tobytes(), Layout.of(array).value_type)
 
 
+def is_extra_state(name):
+    return f".{name}".endswith("._extra_state")
+
+
 def slots(tensors):
     """Pairs of name and array, in the order of their slots."""
     if isinstance(tensors, list):
         return [(str(position), array) for position, array in enumerate(tensors)]
-    return sorted(tensors.items(), key=lambda item: item[0].encode())
+    counted = (item for item in tensors.items() if not is_extra_state(item[0]))
+    return sorted(counted, key=lambda item: item[0].encode())
 
 
 def varint(number):
@@ -79,7 +88,7 @@ def varint(number):
 def summary(tensors):
     parts = [bytes([isinstance(tensors, list)])]
     for name, array in slots(tensors):
-        parts += [varint(len(name.encode())), name.encode(), bytes([DTYPES.index(array.dtype)])]
+        parts += [varint(len(name.encode())), name.encode(), bytes([NUMBERS[array.dtype]])]
         parts += map(varint, (array.ndim, *array.shape))
     return b"".join(parts)
 

@@ -1,6 +1,6 @@
 """Folders of torch.distributed.checkpoint.
 
-A hidden pickle says where each piece of each tensor lies, as a small file within a rank's large one.
+A hidden pickle says where each piece of each tensor lies, as a small file within a rank's own.
 """
 
 from collections import defaultdict

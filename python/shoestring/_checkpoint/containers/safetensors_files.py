@@ -12,7 +12,7 @@ from shoestring._checkpoint.containers.found import Found, Malformed, counts
 from shoestring._checkpoint.inputs import Octets
 from shoestring._checkpoint.regions import Layout, Region
 from shoestring._errors import Error
-from shoestring._views import FLOAT4_PAIR, dtype_name, numpy_dtype
+from shoestring._views import FLOAT4_PAIR, dtype_name, storage_dtype
 
 _METADATA = "__metadata__"
 _LONGEST_HEADER = 100_000_000  # as the library has it
@@ -92,4 +92,4 @@ def _region(offset: int, item: dict[str, Any]) -> Region | None:
         if not shape or shape[-1] % 2:
             return None
         shape = (*shape[:-1], shape[-1] // 2)
-    return Region(offset, numpy_dtype(_DTYPES[code]), shape) if code in _DTYPES else None
+    return Region(offset, storage_dtype(_DTYPES[code]), shape) if code in _DTYPES else None

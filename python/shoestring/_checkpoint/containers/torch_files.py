@@ -14,7 +14,7 @@ from shoestring._checkpoint.containers.pickles import Name, Object, Persistent
 from shoestring._checkpoint.containers.zips import Member
 from shoestring._checkpoint.inputs import Octets
 from shoestring._checkpoint.regions import Range, Region
-from shoestring._views import FLOAT4_PAIR, is_extension, numpy_dtype
+from shoestring._views import FLOAT4_PAIR, is_extension, storage_dtype
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _STORAGES = {
@@ -87,7 +87,7 @@ def scan_legacy(data: Octets) -> Found:
 
 def _gather(data: Octets, root: Any, find: Callable[[str], Range | None], *, is_big: bool) -> Found:
     found = Found("torch")
-    others = {}
+    others: dict[str, str] = {}
     for leaf in torch_trees.leaves_of(root):
         region = leaf.call and _region(leaf.call, find, is_big=is_big)
         is_added = region and found.add(leaf.name, region, data, is_inner=leaf.is_inner)
@@ -100,11 +100,11 @@ def _gather(data: Octets, root: Any, find: Callable[[str], Range | None], *, is_
 
 
 def _storage_of(storage: Any) -> tuple[str, np.dtype[Any]] | None:
-    """Gives its key and its dtype. The oldest files could hold views of storages, which this skips."""
+    """Gives its key and its dtype. It skips the views of storages that the oldest files have."""
     match storage:
         case Persistent(("storage", Name(text), str(key), _, _, *rest)) if not any(rest):
             name = _STORAGES.get(text.rpartition(".")[2].removesuffix("Storage"))
-            return (key, numpy_dtype(name)) if name else None
+            return (key, storage_dtype(name)) if name else None
     return None
 
 
@@ -116,7 +116,7 @@ def _region(call: Object, find: Callable[[str], Range | None], *, is_big: bool) 
     if call.maker.endswith("_v3"):
         named = rest.pop(2) if len(rest) > 2 else None
         name = named.text.removeprefix("torch.") if isinstance(named, Name) else ""
-        dtype = numpy_dtype(name) if key and name in _NEWER_DTYPES else None
+        dtype = storage_dtype(name) if key and name in _NEWER_DTYPES else None
     # A tensor that is marked as conjugated or negated does not lie there as it is.
     is_marked = len(rest) > 2 and bool(torch_trees.items_of(rest[2]))
     if dtype is None or is_marked or (where := find(key)) is None:

@@ -1,7 +1,7 @@
 """Naming the tensors in what `torch.save` was given."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from shoestring._checkpoint.containers.found import LONE_NAME, Malformed
 from shoestring._checkpoint.containers.pickles import DICT, LIST, SET, Name, Object
@@ -96,7 +96,7 @@ class _Walk:
             )
         self._open.remove(id(value))
 
-    def _members(self, module: Object, prefix: str) -> Iterator[tuple[str, Any]]:
+    def _members(self, module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         """Gives a pickled module's parameters and buffers, as its state dict names them."""
         parts = attributes_of(module)
         for part in _MODULE_PARTS:
@@ -110,7 +110,7 @@ class _Walk:
                     yield prefix + name, member
 
 
-def _is(value: Any, maker: str) -> bool:
+def _is(value: Any, maker: str) -> TypeGuard[Object]:
     return isinstance(value, Object) and value.maker == maker
 
 
@@ -131,7 +131,7 @@ def _elements(value: Any) -> list[Any] | None:
 
 
 def _children(value: Any) -> tuple[list[tuple[str, Any]], bool]:
-    """Also says whether it is a plain container, rather than an object with a meaning of its own."""
+    """Also says whether it is a plain container, and not an object with a meaning of its own."""
     if (elements := _elements(value)) is not None:
         return [(str(i), element) for i, element in enumerate(elements)], True
     if (items := items_of(value)) is not None:

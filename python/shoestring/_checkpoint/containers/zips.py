@@ -41,7 +41,7 @@ def read_members(data: Octets) -> list[Member]:
         members = []
         for info in infos:
             members.append(_locate(data, info, central))
-            central += _CENTRAL_HEADER.size + sum(_CENTRAL_HEADER.unpack_from(data, central))
+            central += _CENTRAL_HEADER.size + sum(_CENTRAL_HEADER.unpack_from(data.data, central))
     except zipfile.BadZipFile:
         raise Malformed("it is cut short, or is a damaged zip") from None
     except (struct.error, OSError, OverflowError):
@@ -57,7 +57,7 @@ def read_members(data: Octets) -> list[Member]:
 def refresh_checksums(data: Octets) -> list[tuple[int, bytes]]:
     """Gives the offsets and bytes that make each stored member's CRC-32 fit its content."""
     return [
-        (place, zlib.crc32(data[member.start : member.end]).to_bytes(4, "little"))
+        (place, zlib.crc32(data[member.start : member.end].data).to_bytes(4, "little"))
         for member in read_members(data)
         if member.is_stored
         for place in member.checksums
@@ -86,7 +86,7 @@ def recompress(data: Octets, methods: Sequence[int], out: BinaryIO) -> None:
 def _locate(data: Octets, info: zipfile.ZipInfo, central: int) -> Member:
     if info.header_offset < 0:
         raise struct.error
-    magic, flags, *sizes = _LOCAL_HEADER.unpack_from(data, info.header_offset)
+    magic, flags, *sizes = _LOCAL_HEADER.unpack_from(data.data, info.header_offset)
     start = info.header_offset + _LOCAL_HEADER.size + sum(sizes)
     end = start + info.compress_size
     if magic != MAGIC or end + _CENTRAL_HEADER.size > len(data):
