@@ -1,4 +1,4 @@
-"""The command line on a sharded checkpoint of 4 GB. Linux only, with 16 GB of free disk."""
+"""The command line's memory on large checkpoints. Linux only, with 45 GB of free disk."""
 
 import filecmp
 import re
@@ -10,56 +10,64 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import ml_dtypes
-import numpy as np
-from safetensors.numpy import save_file
+import safetensors.torch
+import torch
 
+from corpus import trainer_run
 from tables import print_table
 
-_SHARDS, _TENSORS, _SHAPE = 8, 15, (4096, 4096)
-_LIMIT = 3 * 2 * _SHAPE[0] * _SHAPE[1] + 256e6
+_TIMES = 10
+_FLAGS = ("--base old", "", "--base old --ratio 20", "--ratio 20")
 
 
 def report(folder: Path) -> None:
     """Prints each command's time and its peak of memory that is not file cache."""
-    with tempfile.TemporaryDirectory(dir=folder) as name:
-        work = Path(name)
-        _write_pair(work)
-        print_table(["4 GB", "Packet MB", "Seconds", "Peak MB", "Limit in MB"], _rows(work))
+    pair = trainer_run.checkpoints(folder / "corpus" / "trainer")
+    for times in (1, _TIMES):
+        with tempfile.TemporaryDirectory(dir=folder) as name:
+            work = Path(name)
+            for checkpoint, age in zip(pair, ("new", "old"), strict=True):
+                _enlarge(checkpoint, work / age, times)
+            size = sum(path.stat().st_size for path in (work / "new").iterdir())
+            print_table([f"{size / 1e9:.1f} GB", "Packet MB", "Seconds", "Peak MB"], _rows(work))
 
 
-def _write_pair(work: Path) -> None:
-    """Gaussian weights in bfloat16, before and after a step that changes most of them."""
-    random = np.random.default_rng(0)
-    values = 0.02 * random.standard_normal(_SHAPE[0] * _SHAPE[1], np.float32)
-    stepped = values + 3e-4 * random.standard_normal(len(values), np.float32)
-    for age, flat in (("old", values), ("new", stepped)):
-        (work / age).mkdir()
-        narrow = flat.astype(ml_dtypes.bfloat16)
-        for shard in range(_SHARDS):
-            numbers = range(shard * _TENSORS, (shard + 1) * _TENSORS)
-            tensors = {f"layer.{i}": np.roll(narrow, i).reshape(_SHAPE) for i in numbers}
-            save_file(tensors, work / age / f"model-{shard}.safetensors")
+def _enlarge(checkpoint: Path, folder: Path, times: int) -> None:
+    """Gives each tensor that many copies. They are scaled, or they would travel as one."""
+    shutil.copytree(checkpoint, folder)
+    weights = safetensors.torch.load_file(checkpoint / "model.safetensors")
+    scales = {f"copy{i}.": 1 + i / 61 for i in range(times)}
+    copies = {
+        copy + name: x * scale for copy, scale in scales.items() for name, x in weights.items()
+    }
+    safetensors.torch.save_file(copies, folder / "model.safetensors")
+    del copies
+    optimizer = torch.load(checkpoint / "optimizer.pt")
+    states = [
+        {kind: x * scale for kind, x in state.items()}
+        for scale in scales.values()
+        for state in optimizer["state"].values()
+    ]
+    torch.save(optimizer | {"state": dict(enumerate(states))}, folder / "optimizer.pt")
 
 
 def _rows(work: Path) -> Iterator[list[str]]:
-    for flags in ("--base old", "", "--base old --ratio 100"):
-        for command in (f"pack new {flags} -o p", f"unpack p {flags[:10]} -o out"):
+    for flags in _FLAGS:
+        for command in (
+            f"pack new {flags} -o p",
+            f"unpack p {flags.partition('--ratio')[0]} -o out",
+        ):
             seconds, peak = _run(command, work)
             size = (work / "p").stat().st_size
             name = f"`{' '.join(command.split()[:-2])}`"
-            yield [
-                name,
-                f"{size / 1e6:,.0f}",
-                f"{seconds:.0f}",
-                f"{peak / 1e6:.0f}",
-                f"{_LIMIT / 1e6:.0f}",
-            ]
+            yield [name, f"{size / 1e6:,.0f}", f"{seconds:.1f}", f"{peak / 1e6:.0f}"]
         files = [path.name for path in (work / "new").iterdir()]
         same = filecmp.cmpfiles(work / "new", work / "out", files, shallow=False)[0]
         if "--ratio" not in flags and same != files:
             raise RuntimeError("the checkpoint did not come back as it was")
+        filecmp.clear_cache()
         shutil.rmtree(work / "out")
+        (work / "p").unlink()
 
 
 def _run(command: str, work: Path) -> tuple[float, int]:

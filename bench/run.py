@@ -7,13 +7,13 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import argparse
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
 import accuracy
-import checkpoint
 import corpus
 import links
 import memory
@@ -28,9 +28,10 @@ PARTS_APART = (
     *("flower_traffic", "flower_memory", "hivemind_drift"),
     *("planner", "activations", "owners", "shampoo"),
 )
+PARTS_ON_CHECKPOINTS = ("trainer", "trainer_sizes", "resuming", "checkpoint")
 PARTS = (
-    *("bytes", "peers", "speed", "named", "scaling", "memory", "patches", "checkpoint"),
-    *("trainer", "trainer_sizes", "resuming"),
+    *("bytes", "peers", "speed", "named", "scaling", "memory", "patches"),
+    *PARTS_ON_CHECKPOINTS,
     *("training", "links", "diloco"),
     *PARTS_APART,
 )
@@ -77,9 +78,7 @@ def _run(part: str, flags: argparse.Namespace) -> None:
         speed.report_scaling(flags.repeats)
     if part == "patches" and (steps := list(updates(*STEPS))):
         patches.report(steps, flags.repeats)
-    if part == "checkpoint":
-        checkpoint.report(BUILD)
-    if part in ("trainer", "trainer_sizes", "resuming"):
+    if part in PARTS_ON_CHECKPOINTS:
         _run_on_checkpoints(part, flags.repeats)
     if part == "training":
         accuracy.report()
@@ -92,12 +91,16 @@ def _run(part: str, flags: argparse.Namespace) -> None:
 
 
 def _run_on_checkpoints(part: str, repeats: int) -> None:
-    import trainer  # It needs the peers.
+    import checkpoint  # These need the hub and the peers.
+    import trainer
 
-    if part == "trainer":
-        trainer.report(BUILD, repeats)
-    else:
-        (trainer.report_sizes if part == "trainer_sizes" else trainer.report_resuming)(BUILD)
+    reports: dict[str, Callable[[Path], None]] = {
+        "trainer": partial(trainer.report, repeats=repeats),
+        "trainer_sizes": trainer.report_sizes,
+        "resuming": trainer.report_resuming,
+        "checkpoint": checkpoint.report,
+    }
+    reports[part](BUILD)
 
 
 if __name__ == "__main__":

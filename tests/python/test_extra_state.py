@@ -81,7 +81,7 @@ def test_a_worker_follows_a_publisher(kind, takes_module):
 
 
 def test_what_only_a_pickle_could_carry_is_refused_by_name():
-    with pytest.raises(shoestring.Unsupported, match="'a._extra_state' holds a range"):
+    with pytest.raises(shoestring.Unsupported, match=r"'a\._extra_state' holds a range"):
         shoestring.pack({"a._extra_state": {"steps": range(3)}})
 
 

@@ -100,7 +100,7 @@ def _check_target(target: Path, source: Path, base: Path | None) -> None:
 
 
 def _is_output(name: str, source: Path, target: Path) -> bool:
-    """Says whether this in the source folder is the packet itself, as it was or as it is written."""
+    """Says whether a path in the source is the packet itself, as it was or as it is written."""
     own = name.rpartition("/")[2]
     if own != target.name and not is_temporary(own):
         return False

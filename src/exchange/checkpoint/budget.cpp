@@ -34,11 +34,11 @@ Groups group_by_kind(Drafts drafts) {
 }
 
 // Training makes its moments anew, but keeps any error in the weights. So a moment's value gets an
-// eighth of a weight's bits. A weight with no base has much more to say, and counts three times.
+// eighth of a weight's bits. A weight with no base has much more to say, and counts eight times.
 double claim_of(const Groups& groups, Kind kind) {
   double claim = 0;
   for (const Draft* draft : groups[kind]) {
-    const double weight = kind != kWeights ? 1 : draft->entry.slot ? 8 : 24;
+    const double weight = kind != kWeights ? 1 : draft->entry.slot ? 8 : 64;
     claim += weight * static_cast<double>(draft->tiling.values());
   }
   return claim;

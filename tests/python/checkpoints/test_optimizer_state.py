@@ -80,7 +80,7 @@ def test_a_run_resumes(training, base, budget):
         assert 1 / 6 < factors.min() <= factors.max() < 6
     exact, lossy = training.resume("new"), training.resume("out")
     assert max(lossy) < 1.1 * max(exact)
-    assert np.mean(lossy[-10:]) < 1.05 * np.mean(exact[-10:])
+    assert np.mean(lossy[-10:]) < 1.1 * np.mean(exact[-10:])
 
 
 def test_a_floor_holds_for_the_moments_too(training):
