@@ -28,7 +28,12 @@ def report(build: Path, repeats: int) -> None:
         work = Path(name)
         for base in (None, old):
             for threads in (cpus, 1):
-                archivers = [Ours(threads), OurCommand(threads), Zstd(3, threads), Zipnn(threads)]
+                archivers: list[Archiver] = [
+                    Ours(threads),
+                    OurCommand(threads),
+                    Zstd(3, threads),
+                    Zipnn(threads),
+                ]
                 rows = _timed(archivers, new, base, work, max(repeats, _LEAST_REPEATS))
                 title = f"{'With a' if base else 'No'} base, {threads} thread{'s' * (threads > 1)}"
                 print_table([title, "MB", "Pack, s", "Unpack, s"], rows)

@@ -36,7 +36,8 @@ struct CheckpointTensors {
 
 // Differs from `pack` in these ways:
 // - A tensor whose axes have grown or shrunk is coded against the part that its twin has too.
-// - What has no twin in a base that is given travels whole and exactly.
+// - What has no twin in a base that is given travels whole and exactly. So does a companion
+//   whose twin is nothing like it.
 // - An optimizer's state is told by its names, and under a budget is coded so that training can
 //   resume from it.
 //

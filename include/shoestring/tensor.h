@@ -46,8 +46,8 @@ std::string_view dtype_name(DType dtype);
 std::optional<DType> find_dtype(std::string_view name);
 
 // Whether the name is one under which a state dict holds what a torch module's `get_extra_state`
-// gave. Such a value may change its size and type at any step. So it always travels whole and
-// exactly, and is no part of a fingerprint.
+// gave, or a checkpoint a part of that. Such a value may change its size and type at any step. So
+// it always travels whole and exactly, and is no part of a fingerprint.
 bool is_extra_state(std::string_view name);
 
 // A read-only view of an array in host memory. Copying a Tensor never copies its values.

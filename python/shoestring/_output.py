@@ -43,10 +43,13 @@ def is_temporary(name: str) -> bool:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Gives a new file, which takes the place of `path` if the block succeeds."""
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Gives a new file, which takes the place of `path` if the block succeeds.
+
+    It keeps the mode of a file that is there, and otherwise has this one less the umask.
+    """
     with _Staging(path) as staging:
-        yield staging.open(staging.temporary)
+        yield staging.open(staging.temporary, mode)
         staging.name_files()
         staging.move_in()
 

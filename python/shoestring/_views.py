@@ -39,7 +39,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """The inverse of both."""
-    return dtype.names[0] if dtype.names and dtype in _RECORDS.values() else dtype.name
+    return dtype.names[0] if dtype.names and _is_record(dtype) else dtype.name
 
 
 def to_numpy(name: str, array: Any) -> npt.NDArray[Any]:
@@ -63,7 +63,7 @@ def to_torch(array: npt.NDArray[Any]) -> Any:
 
 def is_extension(dtype: np.dtype[Any]) -> bool:
     """Says whether a dtype, such as bfloat16, comes from ml_dtypes or from here."""
-    return dtype.type.__module__.startswith("ml_dtypes") or dtype in _RECORDS.values()
+    return dtype.type.__module__.startswith("ml_dtypes") or _is_record(dtype)
 
 
 @contextmanager
@@ -117,6 +117,10 @@ def host_view(array: Any) -> tuple[Any, str | None]:
 def is_packable(dtype: np.dtype[Any]) -> bool:
     """Says whether it is a type of number, other than a long double."""
     return is_extension(dtype) or (dtype.kind in "biufc" and dtype.char not in "gG")
+
+
+def _is_record(dtype: np.dtype[Any]) -> bool:
+    return dtype.names is not None and dtype in _RECORDS.values()
 
 
 def _numpy_view(array: npt.NDArray[Any]) -> tuple[Any, str]:

@@ -28,8 +28,9 @@ std::string strip_wrappers(std::string_view name) {
 }
 
 bool is_extra_state(std::string_view name) {
-  constexpr std::string_view kEnding = "._extra_state";
-  return name.ends_with(kEnding) || name == kEnding.substr(1);
+  constexpr std::string_view kPart = "_extra_state";
+  return name.find(kPart) != std::string_view::npos &&
+         std::ranges::count(split_name(name), kPart) != 0;
 }
 
 }  // namespace shoestring

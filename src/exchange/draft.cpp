@@ -75,7 +75,7 @@ void Draft::drop_factors() {
 std::vector<Draft> draft_all(const Tensors& tensors, const Base* base, const Roles& roles,
                              const Policy& policy, Strangers strangers) {
   const size_t count = tensors.items.size();
-  const bool is_checkpoint = strangers == Strangers::kAdmitted;
+  const bool is_checkpoint = strangers != Strangers::kRefused;
   const auto twins =
       base ? find_twins(tensors, *base, strangers) : std::vector<std::optional<size_t>>(count);
   const std::vector<Role> assigned = assign_roles(roles, tensors, base);
@@ -84,10 +84,11 @@ std::vector<Draft> draft_all(const Tensors& tensors, const Base* base, const Rol
   for (size_t i = 0; i < count; ++i) {
     const Tensor& tensor = tensors.items[i];
     Entry entry{.tensor = tensor, .slot = twins[i], .role = assigned[i]};
-    const StateKind state = is_checkpoint && !is_given(roles, tensor.name)
-                                ? classify_state(tensor.name)
-                                : StateKind::kNone;
-    if (state != StateKind::kNone) entry.role = Role::kOptimizer;
+    StateKind state = is_checkpoint ? classify_state(tensor.name) : StateKind::kNone;
+    // A role of the caller's frees other state to be coded as weights are, but never a moment.
+    const bool has_role = is_given(roles, tensor.name);
+    if (has_role && !is_moment(state)) state = StateKind::kNone;
+    if (state != StateKind::kNone && !has_role) entry.role = Role::kOptimizer;
     const Recipe recipe = recipe_for(policy, entry, i, /*is_delicate=*/state != StateKind::kNone);
     // A selection's indices count the elements of the whole tensor.
     if (entry.slot && recipe.is_named() && (*base)[*entry.slot].shape != tensor.shape)
@@ -100,7 +101,7 @@ std::vector<Draft> draft_all(const Tensors& tensors, const Base* base, const Rol
     } else if (recipe.codec == CodecId::kAuto && base && !draft.entry.slot) {
       keep_exact(draft, "has no twin in the base");
     } else if (recipe.codec == CodecId::kAuto && state == StateKind::kOther) {
-      keep_exact(draft, "is an optimizer's state of an unknown kind");
+      keep_exact(draft, "is an optimizer's state of an unknown kind, and was given no role");
     }
     if (draft.entry.tensor.size() == tensor.size()) continue;
     Entry rim{.tensor = cut_rim(tensor, draft.entry.tensor.shape), .role = draft.entry.role};

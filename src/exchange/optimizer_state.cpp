@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <ranges>
+#include <span>
 
 #include "base/names.h"
 #include "shoestring/checkpoint.h"
@@ -69,16 +69,33 @@ bool names_an_optimizer(std::string_view part) {
   return std::ranges::any_of(kMarks, [&](auto mark) { return words.find(mark) != words.npos; });
 }
 
+// Where the parts begin that an optimizer chose, or the end. A name may start with a file's path.
+// Then the folders say nothing, and nor does a file that is named for the model too.
+size_t find_state(std::span<const std::string_view> parts) {
+  constexpr std::array<std::string_view, 8> kExtensions = {"pt",  "pth", "bin", "ckpt",
+                                                           "tar", "npz", "npy", "safetensors"};
+  const auto follows = [&](size_t i, char mark) { return *(parts[i].data() - 1) == mark; };
+  size_t first = 0;
+  for (size_t i = 1; i + 1 < parts.size(); ++i) {
+    if (!follows(i, '.') || !follows(i + 1, '/') || std::ranges::count(kExtensions, parts[i]) == 0)
+      continue;
+    size_t stem = i - 1;
+    while (stem > 0 && follows(stem, '.')) --stem;
+    first = parts[stem].find("model") == std::string_view::npos ? stem : i + 1;
+  }
+  for (size_t i = first; i + 1 < parts.size(); ++i) {
+    const bool is_torchs = parts[i] == "state" && is_number(parts[i + 1]) && follows(i + 1, '/') &&
+                           i + 2 < parts.size();
+    if (is_torchs || names_an_optimizer(parts[i])) return i + 1;
+  }
+  return parts.size();
+}
+
 }  // namespace
 
 StateKind classify_state(std::string_view name) {
   const std::vector<std::string_view> parts = split_name(name);
-  size_t inside = parts.size();  // where the parts that the optimizer chose begin
-  for (size_t i = parts.size() - 1; i-- > 0;) {
-    const bool is_torchs = parts[i] == "state" && is_number(parts[i + 1]) &&
-                           *(parts[i + 1].data() - 1) == '/' && i + 2 < parts.size();
-    if (is_torchs || names_an_optimizer(parts[i])) inside = i + 1;
-  }
+  const size_t inside = find_state(parts);
   // torch puts the kind last, and optax before the parameter's own name. A shard's offsets follow.
   const size_t last = split_name(name.substr(0, name.rfind('@'))).size() - 1;
   for (size_t i = last + 1; i-- > 0;) {

@@ -21,8 +21,9 @@ bool resembles(const Tensor& tensor, const Tensor& twin) {
     return false;
   const Shape common = common_shape(tensor.shape, twin.shape);
   const Tensor corner = crop(tensor, common);
-  return corner.size() != 0 &&
-         (is_moment(classify_state(tensor.name)) ||
+  const bool is_little = corner.size() <= 1;  // to judge by, or to gain from
+  if (is_little) return tensor.shape == twin.shape;
+  return (is_moment(classify_state(tensor.name)) ||
           is_predicted_by(value_type(tensor.dtype), Values(corner), Values(crop(twin, common)),
                           count_values(tensor.dtype, common)));
 }
@@ -77,7 +78,7 @@ void follow_ties(const Tensors& tensors, const Base& base, Strangers strangers, 
   }
   for (size_t i = 0; i < twins.size() && !tensors.is_list; ++i) {
     const std::string& name = tensors.items[i].name;
-    const bool may_follow = strangers == Strangers::kAdmitted || !base.find(name);
+    const bool may_follow = strangers != Strangers::kRefused || !base.find(name);
     if (!twins[i] && may_follow && !is_extra_state(name)) twins[i] = by_first[firsts[i]];
   }
 }
@@ -92,13 +93,13 @@ Twins find_twins(const Tensors& tensors, const Base& base, Strangers strangers) 
   };
   bool is_complete = true;
   for (size_t i = 0; i < twins.size(); ++i) {
-    if (lacks_one(i) && base.has_twin(tensors.items[i]))
+    if (lacks_one(i) && strangers != Strangers::kSuspected && base.has_twin(tensors.items[i]))
       twins[i] = base.find(tensors.items[i].name);
     is_complete = is_complete && !lacks_one(i);
   }
   if (is_complete) return twins;
 
-  if (strangers == Strangers::kAdmitted) admit_strangers(tensors, base, twins);
+  if (strangers != Strangers::kRefused) admit_strangers(tensors, base, twins);
   follow_ties(tensors, base, strangers, twins);
   for (size_t i = 0; i < twins.size() && strangers == Strangers::kRefused; ++i) {
     if (lacks_one(i)) base.match(tensors.items[i]);  // which says what differs

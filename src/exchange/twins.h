@@ -17,6 +17,8 @@ enum class Strangers : uint8_t {
   // It takes a twin of another size or under another prefix, if there is one that resembles it.
   // Otherwise it travels whole and exactly.
   kAdmitted,
+  // The same, and even a twin of its name and layout must resemble it. For a base that is a guess.
+  kSuspected,
 };
 
 // Each tensor's slot. Names are seen through wrappers, and a tensor whose name the base lacks takes

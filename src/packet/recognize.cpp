@@ -21,6 +21,26 @@ constexpr size_t kAll = SIZE_MAX;
 constexpr size_t kMostGuesses = 128;
 constexpr size_t kMostNamesTried = 1 << 15;
 
+// Tensors that lie apart and are equal may be a tie that was cloned, or a target network that has
+// just been copied. Models tie an embedding to a head, so the names tell.
+bool may_be_tied(const Base& base, const std::vector<size_t>& group) {
+  const auto is_same = [&](size_t slot) { return is_same_view(base[group[0]], base[slot]); };
+  const auto is_named_so = [&](size_t slot) {
+    constexpr std::array<std::string_view, 5> kWords = {"emb", "wte", "shared", "head", "decoder"};
+    const std::string& name = base[slot].name;
+    return std::ranges::any_of(kWords, [&](auto word) { return name.find(word) != name.npos; });
+  };
+  // Copies of one layer differ in their first parts alone.
+  const auto layer_of = [&](size_t slot) {
+    std::vector<std::string_view> parts = split_name(base[slot].name);
+    parts.erase(parts.begin(), parts.end() - std::min<ptrdiff_t>(std::ssize(parts), 2));
+    return parts;
+  };
+  const auto is_other_layer = [&](size_t slot) { return layer_of(slot) != layer_of(group[0]); };
+  return std::ranges::all_of(group, is_same) ||
+         (std::ranges::any_of(group, is_named_so) && std::ranges::any_of(group, is_other_layer));
+}
+
 // The likeliest first.
 std::vector<Kept> guess_kept(const Base& base, const Groups& groups, size_t most) {
   std::vector<Kept> guesses{Kept(groups.size(), kAll)};
@@ -125,6 +145,7 @@ class Search {
     constexpr std::array<std::string_view, 5> kPrefixes = {
         "", "module.", "_orig_mod.", "_orig_mod.module.", "module._orig_mod."};
     Groups groups = base_.ties();
+    std::erase_if(groups, [&](const auto& group) { return !may_be_tied(base_, group); });
     std::ranges::stable_sort(groups, std::greater(),
                              [&](const auto& group) { return base_[group[0]].nbytes(); });
     size_t names = base_.size() + 1;

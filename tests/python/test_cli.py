@@ -117,6 +117,7 @@ def test_aggregate_takes_weights(run):
         ("pack new.safetensors --base nested.pt -o x", "no tensor name in common"),
         ("pack new.safetensors --base cut.safetensors -o x", "cut.safetensors: no tensors could"),
         ("pack new.safetensors --base cut.npz -o x", "cut short"),
+        ("pack cut.pt --ratio 9 -o x", "cut short"),
         ("compare cut.pt", "cut short"),
         ("pack new.safetensors -o new.safetensors", "one of the inputs"),
         ("pack new.safetensors -o old.safetensors", "named like a model"),

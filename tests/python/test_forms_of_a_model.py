@@ -72,6 +72,14 @@ def test_every_form_follows_a_publisher(form):
     assert_same_bits(worker, FORMS[form](tied(1)))
 
 
+@pytest.mark.parametrize("layer", ["weight", "head.weight"])
+def test_a_copy_of_a_network_is_no_tie(layer):
+    old = normal(0, 9, 9)
+    data = shoestring.pack({f"online.{layer}": old + 1}, {f"online.{layer}": old})
+    with pytest.raises(shoestring.WrongBase, match=f"'target.{layer}' was not in"):
+        shoestring.apply(data, {f"online.{layer}": old.copy(), f"target.{layer}": old.copy()})
+
+
 def test_a_list_is_its_state_dict_in_order():
     new, old = without("head")(tied(1)), without("head")(tied(0))
     shoestring.apply(

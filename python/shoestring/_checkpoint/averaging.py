@@ -12,6 +12,7 @@ from shoestring._checkpoint import bases, templates
 from shoestring._checkpoint.contents import Contents
 from shoestring._checkpoint.first_manifest import FirstManifest
 from shoestring._checkpoint.inputs import Inputs, about
+from shoestring._checkpoint.manifest import Manifest
 from shoestring._checkpoint.packets import PacketFile
 from shoestring._checkpoint.sources import ArraySource
 from shoestring._checkpoint.unpacking import unpack_to
@@ -39,9 +40,8 @@ def aggregate_paths(
         if old:
             old.require_model()
             is_list = first.model.is_list  # which also finds the files that are its base
-            tensors = bases.arrays_of(
-                bases.in_form_of(old.model_tensors(), is_list=is_list), as_list=is_list
-            )
+            arrays = bases.model_base(first.pairing, old, is_list=is_list)
+            tensors = bases.for_core(arrays, is_list=is_list)
         elif first.manifest:
             scratch = tempfile.TemporaryDirectory(prefix="shoestring-")
             template = _unpacked(first, Path(stack.enter_context(scratch)))
@@ -60,16 +60,12 @@ def aggregate_paths(
 
 
 def _unpacked(packet: PacketFile, folder: Path) -> Contents:
-    manifest = packet.manifest
-    if isinstance(manifest, FirstManifest):
-        name = (
-            ""
-            if manifest.is_folder
-            else "model.pt"
-            if manifest.shards[0].tree
-            else "model.safetensors"
-        )
-    else:
-        name = manifest.files[0].path if manifest and manifest.folder is None else ""
+    match packet.manifest:
+        case Manifest(files=[lone], folder=None):
+            name = lone.path
+        case FirstManifest(shards=[shard]) if not shard.file:
+            name = "model.safetensors" if shard.tree is None else "model.pt"
+        case _:
+            name = ""
     unpack_to(packet, folder / name, lambda: None)
     return Contents(folder / name, Inputs(), is_base=True)

@@ -1,138 +1,164 @@
-"""Which parts of a base each part of a checkpoint is coded against."""
+"""Which of a base's tensors each part of a checkpoint is coded against.
+
+`pair` decides that, and a packet's manifest keeps the decision. So a base may gain files later.
+"""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, TypeVar
-
-import numpy as np
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from shoestring import _core
 from shoestring._arrays import to_core
-from shoestring._checkpoint.container import Located
+from shoestring._checkpoint import shards
+from shoestring._checkpoint.container import Container, Located
 from shoestring._checkpoint.contents import Contents, companion_name
-from shoestring._checkpoint.inputs import NOTHING, Octets
+from shoestring._checkpoint.paths import PathTwins
+from shoestring._checkpoint.regions import Array, Layout
 from shoestring._checkpoint.weights import natural_order
 from shoestring._errors import WrongBase
 
-_Result = TypeVar("_Result")
-
-# Files this small travel even if the base has them, since they differ between copies of one base.
-_SMALL_FILE = 4096
-# Below this, a changed file travels whole, so that unpacking does not hang on the base's copy.
-_SMALLEST_PATCHED = 1 << 20
+_Tensor = TypeVar("_Tensor")
 
 
-class Reference(NamedTuple):
-    """The start of a file in the base. It may have grown since, as a log does."""
+class Cut(NamedTuple):
+    """A shard's twin: its box within one of the base's whole tensors, as far as that reaches."""
 
-    path: str
-    size: int
-    fingerprint: str
-
-
-def arrays_of(tensors: Mapping[str, Located], *, as_list: bool = False) -> _core.Tensors:
-    """Views them for the core."""
-    arrays = {name: located.array for name, located in tensors.items()}
-    return to_core(list(arrays.values()) if as_list else arrays)
+    whole: str
+    box: shards.Box
 
 
-def in_form_of(tensors: dict[str, Located], *, is_list: bool) -> dict[str, Located]:
-    """If a list is wanted, puts a base's tensors in the order of their numbers, if any."""
-    if is_list and all(re.fullmatch(r"(arr_)?\d+", name) for name in tensors):
+# By the shards' names. Where it is None, the base is taken as it is, sharded or not.
+Cuts: TypeAlias = dict[str, Cut] | None
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """What a packet uses of its base."""
+
+    model: list[str] | None = None  # the files of a base that is a folder
+    groups: dict[str, str] = field(default_factory=dict)  # of companions, to those of the base
+    model_cuts: Cuts = None
+    companion_cuts: Cuts = None
+
+
+def pair(new: Contents, old: Contents) -> Pairing:
+    """Also makes the set of files that suits the new model best the base's own."""
+    model = new.model_tensors()
+    old.model = _closest_model(new, old) if model else []
+    known = old.all_groups() if (groups := new.groups()) else {}
+    twins = PathTwins(known)
+    paired = {group: twin for group in groups if (twin := twins.find(group)) is not None}
+    uncut = companions_base(Pairing(groups=paired), old)
+    return Pairing(
+        [container.path for container in old.model] if old.is_folder else None,
+        paired,
+        _cuts(_layouts(model), _layouts(old.model_tensors())),
+        _cuts(_layouts(new.companions()), shards.layouts_of(uncut)),
+    )
+
+
+def models_to_try(pairing: Pairing, base: Contents) -> Iterator[list[Container]]:
+    """Gives the files that the packet names, and then any others that could be the same model."""
+    if pairing.model and (named := base.containers_at(pairing.model)):
+        yield named
+    yield from base.candidates()
+
+
+def model_base(pairing: Pairing, base: Contents, *, is_list: bool) -> dict[str, Array]:
+    """Gives the tensors of the base's model, in the order of a list if one is wanted."""
+    tensors = in_form_of(base.model_tensors(), is_list=is_list)
+    return _recut({name: located.array for name, located in tensors.items()}, pairing.model_cuts)
+
+
+def companions_base(pairing: Pairing, base: Contents) -> dict[str, Array]:
+    """Gives the companions' twins, under the names that they have in the packet."""
+    known = base.all_groups() if pairing.groups else {}
+    for twin in pairing.groups.values():
+        if twin not in known:
+            raise WrongBase(f"wrong base: it lacks the tensors of {twin or 'the file'!r}")
+    arrays = {
+        companion_name(group, name): located.array
+        for group, twin in pairing.groups.items()
+        for name, located in known[twin].items()
+    }
+    return _recut(arrays, pairing.companion_cuts)
+
+
+def for_core(arrays: Mapping[str, Array], *, is_list: bool = False) -> _core.Tensors:
+    """Views them."""
+    return to_core(list(arrays.values()) if is_list else arrays)
+
+
+def in_form_of(tensors: dict[str, _Tensor], *, is_list: bool) -> dict[str, _Tensor]:
+    """If a list is wanted, puts tensors in the order of their numbers, if they have them."""
+    if is_list and are_numbered(tensors):
         return {name: tensors[name] for name in sorted(tensors, key=natural_order)}
     return tensors
 
 
-def with_model_of(
-    base: Contents | None, is_list: bool, use: Callable[[_core.Tensors | None], _Result]
-) -> _Result:
-    """Tries each set of files that could be the base's model, and makes the one that fits so."""
-    if base is None:
-        return use(None)
-    failures = []
-    for model in base.candidates():
-        try:
-            tensors = in_form_of(base.model_tensors(model), is_list=is_list)
-            result = use(arrays_of(tensors, as_list=is_list))
-        except WrongBase as error:
-            failures.append(error)
-        else:
-            base.model = model
-            return result
-    raise failures[0]
+def are_numbered(names: Iterable[str]) -> bool:
+    """Says whether they are those of a saved list."""
+    return all(re.fullmatch(r"(arr_)?[0-9]+", name) for name in names)
 
 
-def pair_groups(groups: Mapping[str, object], base: Contents) -> dict[str, str]:
-    """Gives each group of companions its twin in the base, if it has one."""
-    known = Twins(base.groups(with_model=True) if groups else {}, is_folder=base.is_folder)
-    return {group: twin for group in groups if (twin := known.find(group)) is not None}
+def names_in_common(names: Iterable[str], others: Iterable[str]) -> int:
+    """Counts by their last parts, which no wrapper or prefix changes."""
+    endings = {_ending(name) for name in others}
+    return sum(_ending(name) in endings for name in names)
 
 
-def companions_base(pairs: Mapping[str, str], base: Contents) -> dict[str, Located]:
-    """Gives the tensors of those twins, under the names that they have in the packet."""
-    known = base.groups(with_model=True) if pairs else {}
-    for twin in pairs.values():
-        if twin not in known:
-            raise WrongBase(f"wrong base: it lacks the tensors of {twin or 'the file'!r}")
-    return {
-        companion_name(group, name): located
-        for group, twin in pairs.items()
-        for name, located in known[twin].items()
-    }
+def _ending(name: str) -> str:
+    return name.partition("@")[0].rpartition(".")[2].removeprefix("arr_")
 
 
-class Twins:
-    """Finds a path among the base's, though a step's number or the folder above it has changed."""
+def _closest_model(new: Contents, old: Contents) -> list[Container]:
+    """The twins of the new model's files, unless another set has more of its tensors."""
+    candidates = list(old.candidates())
+    twins = PathTwins(old.listing.files)
+    own = old.containers_at(sorted({twins.find(each.path) or "" for each in new.model}))
+    wider = (each for each in candidates if {x.path for x in each} >= {x.path for x in own})
+    options = [next(wider, own), *candidates] if own else candidates
+    if len(options) < 2:
+        return options[0] if options else []
+    names = new.model_tensors()
 
-    def __init__(self, paths: Mapping[str, object], *, is_folder: bool) -> None:
-        self._paths = paths
-        self._lone = None if is_folder else next(iter(paths), None)
-        ordered = sorted(paths, key=natural_order)  # so that the latest step wins
-        self._by_key = {key: path for path in ordered for key in _keys_of(path)}
+    def score(option: list[Container]) -> tuple[int, int]:
+        known = old.model_tensors(option)
+        return len(names.keys() & known.keys()), names_in_common(names, known)
 
-    def find(self, path: str) -> str | None:
-        """Gives the same path if the base has it."""
-        if path in self._paths:
-            return path
-        similar = (self._by_key[key] for key in _keys_of(path) if key in self._by_key)
-        return next(similar, self._lone if path == "" else None)
-
-
-def reference_for(
-    data: Octets, base: Contents, twin: str | None
-) -> tuple[Reference | None, Octets]:
-    """Gives what a file with no tensors is to be coded against, if anything."""
-    if twin is None or len(data) <= _SMALL_FILE or base.listing.size_of(twin) <= _SMALL_FILE:
-        return None, NOTHING
-    try:
-        known = base.map(twin)
-    except PermissionError:
-        return None, NOTHING
-    if len(data) >= _SMALLEST_PATCHED or np.array_equal(known, data):
-        return Reference(twin, len(known), _fingerprint(known)), known
-    base.release(twin, was_used=False)
-    return None, NOTHING
+    return max(options, key=score)
 
 
-def read_reference(reference: Reference, base: Contents | None) -> Octets:
-    """Raises WrongBase unless the base has those bytes."""
-    name = reference.path if base is None or base.is_folder else base.path.name
-    if base and name in base.listing.files:
-        known = base.map(name)[: reference.size]
-        base.release(name)
-        if _fingerprint(known) == reference.fingerprint:
-            return known
-    cause = "wrong base: it lacks" if base else "the packet needs a base that has"
-    raise WrongBase(f"{cause} the file {reference.path!r} as it was when the packet was made")
+def _layouts(tensors: Mapping[str, Located]) -> dict[str, Layout]:
+    return {name: located.region.layout for name, located in tensors.items()}
 
 
-def _fingerprint(data: Octets) -> str:
-    return f"{_core.fingerprint(to_core([data]), 1):016x}"
+def _cuts(new: dict[str, Layout], old: dict[str, Layout]) -> Cuts:
+    sharded, known = shards.find_sharded(new), shards.find_sharded(old)
+    if sharded == known:
+        return None
+    by_tail = {tail: name for name in old for tail in _tails(name)}
+    cuts: dict[str, Cut] = {}
+    for name, (layout, boxes) in sharded.items():
+        whole = next((tail for tail in _tails(name) if tail in old), by_tail.get(name))
+        if whole is not None and len(old[whole].shape) == len(layout.shape):
+            cuts |= {own: Cut(whole, box) for own, box in boxes.items()}
+    return cuts
 
 
-def _keys_of(path: str) -> Iterator[str]:
-    """From the most telling: a rank's number is in a file's name, and a step's in its folder's."""
-    folder, _, name = path.rpartition("/")
-    yield f"{re.sub(r'[0-9]+', '0', folder)}/{name}"
-    yield f"//{name}"
-    yield f"///{re.sub(r'[0-9]+', '0', name)}"
+def _tails(name: str) -> list[str]:
+    """The name, and what each of a few prefixes such as "model." would leave of it."""
+    return [name.split(".", count)[-1] for count in range(4)]
+
+
+def _recut(arrays: dict[str, Array], cuts: Cuts) -> dict[str, Array]:
+    if cuts is None:
+        return arrays
+    wholes = shards.joined(arrays)
+    for whole, box in cuts.values():
+        if whole not in wholes or wholes[whole].ndim != len(box.shape):
+            raise WrongBase(f"wrong base: it lacks tensor {whole!r} of {len(box.shape)} axes")
+    cut = {whole for whole, _ in cuts.values()}
+    kept = {name: array for name, array in wholes.items() if name not in cut}
+    return kept | {name: wholes[whole][box.slices] for name, (whole, box) in cuts.items()}

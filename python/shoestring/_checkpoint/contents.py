@@ -5,7 +5,7 @@ import json
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from shoestring._arguments import text_of
@@ -13,9 +13,11 @@ from shoestring._checkpoint.container import Container, Located, open_container
 from shoestring._checkpoint.containers import distributed
 from shoestring._checkpoint.inputs import Inputs, Octets
 from shoestring._checkpoint.listing import Listing, list_folder
+from shoestring._checkpoint.regions import Region
 from shoestring._checkpoint.weights import (
     INDEX_SUFFIX,
     USUAL_NAMES,
+    is_dwarfed,
     likeliest_weights,
     without_clashes,
 )
@@ -62,6 +64,9 @@ class Contents:
             self.listing = Listing(
                 {path.name: mode}, stamps={path.name: (0, len(self._lone), 0, 0)}
             )
+        self._shards: set[str] = set()
+        names = reversed(self.listing.files) if self.is_folder else ()
+        self._unread_metadata = [n for n in names if f"/{n}".endswith(f"/{distributed.METADATA}")]
         self.model = next(self.candidates(), [])
 
     def map(self, name: str) -> Octets:
@@ -75,24 +80,27 @@ class Contents:
 
     def candidates(self) -> Iterator[list[Container]]:
         """Gives the sets of files that could be the model, the likeliest first."""
-        top = [name for name in self.listing.files if "/" not in name]
-        top += [name for name in self.listing.links if "/" not in name and self._resolve(name)]
+        dwarfed = []
         for pattern in [self._index] if self._index else USUAL_NAMES if self.is_folder else ():
-            names = [name for name in top if name == pattern or fnmatch.fnmatchcase(name, pattern)]
-            if names and pattern.endswith(INDEX_SUFFIX):
-                names = self._shards_in(names[0])
-            if model := without_clashes(
-                map(self._scan, sorted(filter(None, map(self._resolve, names))))
+            model = self._matching(pattern)
+            if (
+                model
+                and "*" in pattern
+                and is_dwarfed(model, self._larger_than(_SMALLEST_COMPANION))
             ):
+                dwarfed.append(model)
+            elif model:
                 yield model
         for smallest in (_SMALLEST_COMPANION, 0):
-            self._scan_all(smallest)
-            large = (
-                x for name, x in self.containers.items() if self.listing.size_of(name) >= smallest
-            )
-            if model := likeliest_weights(large):
+            if model := likeliest_weights(self._larger_than(smallest)):
                 yield model
-                return
+                break
+        yield from dwarfed
+
+    def containers_at(self, names: list[str]) -> list[Container]:
+        """Gives those of these files that have tensors, and no name of an earlier one's."""
+        self._scan_shards()
+        return without_clashes(map(self._scan, filter(None, map(self._resolve, names))))
 
     def model_tensors(self, model: list[Container] | None = None) -> dict[str, Located]:
         """Gives them by their own names, in order."""
@@ -107,21 +115,20 @@ class Contents:
         """Whether the model is a saved list of tensors."""
         return len(self.model) == 1 and self.model[0].found.is_list
 
-    def groups(self, *, with_model: bool = False) -> dict[str, dict[str, Located]]:
+    def groups(self) -> dict[str, dict[str, Located]]:
         """Gives the companions by their groups, and then by their own names."""
-        self._scan_all(_SMALLEST_COMPANION)
         in_model = {container.path for container in self.model}
-        groups: dict[str, dict[str, Located]] = defaultdict(dict)
-        for name in self.listing.files:
-            container = self.containers.get(name)
-            is_large = self.listing.size_of(name) >= _SMALLEST_COMPANION
-            if container and (is_large or name in in_model):
-                found = container.found
-                is_own = with_model or name not in in_model
-                group = groups[container.group if self.is_folder else ""]
-                for own, region in (found.inner | (found.tensors if is_own else {})).items():
-                    group.setdefault(own, Located(container, region))
-        return {key: group for key, group in groups.items() if group and len(key) <= _LONGEST_GROUP}
+        others = (x for x in self._larger_than(_SMALLEST_COMPANION) if x.path not in in_model)
+        return self._grouped([*((x, x.found.inner) for x in self.model), *map(_all_of, others)])
+
+    def companions(self) -> dict[str, Located]:
+        """Gives them by the names that they have in a packet."""
+        groups = self.groups().items()
+        return {companion_name(key, name): x for key, group in groups for name, x in group.items()}
+
+    def all_groups(self) -> dict[str, dict[str, Located]]:
+        """As `groups`, for a base, any of whose files may be the twin of a companion."""
+        return self._grouped(map(_all_of, self._larger_than(_SMALLEST_COMPANION * self.is_folder)))
 
     def require_model(self) -> None:
         """Raises unless there are tensors, with the reason if one is known."""
@@ -146,18 +153,43 @@ class Contents:
             self.problems[index] = "it is not JSON with a weight_map from tensors to files"
             return []
 
-    def _scan_all(self, smallest: int) -> None:
-        for name in self.listing.files:
-            folder, _, own = name.rpartition("/")
-            if own == distributed.METADATA and name not in self._scanned:
-                self._scanned.add(name)
-                for file, pieces in distributed.read_pieces(self.map(name)).items():
-                    if (shard := f"{folder}/{file}".removeprefix("/")) in self.listing.files:
-                        self._scan(shard, pieces)
-                self.release(name)
-        for name in self.listing.files:
-            if self.listing.size_of(name) >= smallest:
-                self._scan(name)
+    def _matching(self, pattern: str) -> list[Container]:
+        top = [name for name in (*self.listing.files, *self.listing.links) if "/" not in name]
+        names = sorted(
+            name for name in top if name == pattern or fnmatch.fnmatchcase(name, pattern)
+        )
+        names = [name for name in names if self._resolve(name)]
+        is_index = names and pattern.endswith(INDEX_SUFFIX)
+        return self.containers_at(sorted(self._shards_in(names[0])) if is_index else names)
+
+    def _grouped(
+        self, found: Iterable[tuple[Container, dict[str, Region]]]
+    ) -> dict[str, dict[str, Located]]:
+        groups: dict[str, dict[str, Located]] = defaultdict(dict)
+        for container, regions in found:
+            group = groups[container.group if self.is_folder else ""]
+            for name, region in regions.items():
+                group.setdefault(name, Located(container, region))
+        return {key: group for key, group in groups.items() if group and len(key) <= _LONGEST_GROUP}
+
+    def _larger_than(self, smallest: int) -> list[Container]:
+        """A sharded checkpoint's files count whatever their size, since they make up one."""
+        self._scan_shards()
+        names = (
+            n
+            for n in self.listing.files
+            if self.listing.size_of(n) >= smallest or n in self._shards
+        )
+        return list(filter(None, map(self._scan, names)))
+
+    def _scan_shards(self) -> None:
+        while self._unread_metadata:
+            name = self._unread_metadata.pop()
+            for file, pieces in distributed.read_pieces(self.map(name)).items():
+                shard = name.removesuffix(distributed.METADATA) + file
+                if shard in self.listing.files and self._scan(shard, pieces):
+                    self._shards.add(shard)
+            self.release(name, was_used=False)
 
     def _scan(self, name: str, pieces: list[distributed.Piece] | None = None) -> Container | None:
         if name in self._scanned or len(self.containers) == _MOST_CONTAINERS:
@@ -187,3 +219,7 @@ class Contents:
 def companion_name(group: str, name: str) -> str:
     """Gives the name that a companion has in a packet."""
     return f"{text_of(group)}/{name}" if group else name
+
+
+def _all_of(container: Container) -> tuple[Container, dict[str, Region]]:
+    return container, container.found.inner | container.found.tensors

@@ -20,6 +20,7 @@ class Listing:
     stamps: dict[str, Stamp] = field(default_factory=dict)  # of the files
     followed: list[str] = field(default_factory=list)  # files that are links out of the folder
     strays: list[str] = field(default_factory=list)  # links that lead to nothing in it
+    anchored: list[str] = field(default_factory=list)  # links that lead into it from outside
     specials: list[str] = field(default_factory=list)  # pipes, sockets and devices
 
     def size_of(self, name: str) -> int:
@@ -79,22 +80,25 @@ def list_folder(
 def verify_listing(root: Path, before: Listing, skips: Callable[[str], bool]) -> None:
     """Raises if anything has come, gone or changed, as when a trainer is still saving."""
     now = list_folder(root, skips)
-    for part in ("stamps", "links"):
-        for name, _ in sorted(getattr(before, part).items() ^ getattr(now, part).items()):
-            raise changed(root / name)
+    differing = (before.stamps.items() ^ now.stamps.items()) | (
+        before.links.items() ^ now.links.items()
+    )
+    if differing:
+        raise changed(root / min(name for name, _ in differing))
 
 
 def _add(listing: Listing, name: str, entry: os.DirEntry[str], real_root: Path | None) -> None:
     if entry.is_symlink():
         path = Path(entry.path)
         target = os.readlink(path)  # noqa: PTH115 - a Path would tidy it
-        is_inside = real_root is None or (
-            not target.startswith("/") and Path(os.path.realpath(path)).is_relative_to(real_root)
-        )
+        is_inside = real_root is None or Path(os.path.realpath(path)).is_relative_to(real_root)
         # The hub's cache is all links to files elsewhere, which a receiver does not have.
         if is_inside or not path.is_file():
             listing.links[name] = target
-            listing.strays += [name] * (not is_inside)
+            if not is_inside:
+                listing.strays.append(name)
+            elif os.path.normpath(Path(name).parent / target).startswith(("/", "../")):
+                listing.anchored.append(name)
             return
         listing.followed.append(name)
     status = entry.stat()

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shoestring._checkpoint.bases import Reference
+from shoestring._checkpoint.bases import Cut, Cuts, Pairing
+from shoestring._checkpoint.references import Reference
 from shoestring._checkpoint.regions import Layout, Range, Region
+from shoestring._checkpoint.shards import Box
 from shoestring._errors import CorruptPacket
 
 _RAW_DEFLATE = -15
@@ -55,7 +57,7 @@ class Manifest:
     folder: str | None = None  # the extension of its name, which is most often empty
     folders: dict[str, int] = field(default_factory=dict)  # those within it, with their modes
     links: dict[str, str] = field(default_factory=dict)
-    twins: dict[str, str] = field(default_factory=dict)  # groups of companions, to the base's
+    pairing: Pairing = field(default_factory=Pairing)
 
 
 class Placer:
@@ -94,10 +96,17 @@ class Placer:
 
 def write_manifest(manifest: Manifest) -> bytes:
     """Leaves out what is as usual, since a small packet has few bytes to spare."""
+    pairing = manifest.pairing
+    optional = {
+        "folder": manifest.folder,
+        "base": pairing.model,
+        "cuts": pairing.model_cuts,
+        "companion_cuts": pairing.companion_cuts,
+    }
     fields = {
         "files": [_file_to_json(file) for file in manifest.files],
-        **({} if manifest.folder is None else {"folder": manifest.folder}),
-        **_set_only(folders=manifest.folders, links=manifest.links, twins=manifest.twins),
+        **{name: value for name, value in optional.items() if value is not None},
+        **_set_only(folders=manifest.folders, links=manifest.links, twins=pairing.groups),
     }
     text = json.dumps(fields, separators=(",", ":")).encode()
     deflated = _deflate(text, zlib.Z_DEFAULT_STRATEGY)
@@ -120,7 +129,8 @@ def read_manifest(manifest: bytes) -> Manifest:
         _require(inflater.eof and not inflater.unused_data and len(text) <= _limit_for(manifest))
         fields = json.loads(text)
         files = [_file_from_json(**file) for file in fields.pop("files")]
-        found = Manifest(files, **fields)
+        pairing = _pairing_from_json(fields)
+        found = Manifest(files, **fields, pairing=pairing)
         _check(found)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, zlib.error):
         raise malformed() from None
@@ -166,6 +176,27 @@ def _file_from_json(path: str, size: int, mode: int = _FILE_MODE, **rest: Any) -
     return file
 
 
+def _pairing_from_json(fields: dict[str, Any]) -> Pairing:
+    """Takes its own out of the fields."""
+    model = fields.pop("base", None)
+    return Pairing(
+        None if model is None else [_text(name) for name in model],
+        {group: _text(twin) for group, twin in fields.pop("twins", {}).items()},
+        _cuts_from_json(fields.pop("cuts", None)),
+        _cuts_from_json(fields.pop("companion_cuts", None)),
+    )
+
+
+def _cuts_from_json(listed: Any) -> Cuts:
+    if listed is None:
+        return None
+    cuts = {}
+    for name, (whole, (offsets, shape)) in listed.items():
+        _require(isinstance(whole, str) and len(offsets) == len(shape) > 0)
+        cuts[name] = Cut(whole, Box(tuple(map(_count, offsets)), tuple(map(_count, shape))))
+    return cuts
+
+
 def _place(skipped: int, gap: int, strides: Any = None, is_big_endian: bool = False) -> Place:
     _require(type(skipped) is int and type(gap) is int)
     checked = None if strides is None else tuple(map(_count, strides))
@@ -180,8 +211,6 @@ def _check(manifest: Manifest) -> None:
         _require(name not in ("", ".", "..") and (not slash or folder in manifest.folders))
     _require(all(_count(mode, 0o777) >= 0 for mode in manifest.folders.values()))
     _require(all(map(_text, manifest.links.values())))
-    for twin in manifest.twins.values():
-        _text(twin)
     if manifest.folder is None:
         _require(len(paths) == len(manifest.files) == 1)
     else:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from shoestring._checkpoint import shards
 from shoestring._checkpoint.contents import Contents
 from shoestring._checkpoint.inputs import Inputs
 from shoestring._checkpoint.regions import Array
@@ -13,4 +14,4 @@ def read_model(path: Path, inputs: Inputs | None = None) -> dict[str, Array]:
     contents = Contents(path, inputs or Inputs(), is_base=True)
     contents.require_model()
     arrays = {name: located.array for name, located in contents.model_tensors().items()}
-    return {name: to_numpy(name, array) for name, array in arrays.items()}
+    return {name: to_numpy(name, array) for name, array in shards.joined(arrays).items()}

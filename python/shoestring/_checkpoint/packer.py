@@ -2,20 +2,44 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 from shoestring import _core
 from shoestring._checkpoint import bases, compressed
-from shoestring._checkpoint.container import Located
+from shoestring._checkpoint.container import Container, Located
 from shoestring._checkpoint.containers import safetensors_files
-from shoestring._checkpoint.contents import Contents, companion_name
+from shoestring._checkpoint.contents import Contents
 from shoestring._checkpoint.inputs import NOTHING
 from shoestring._checkpoint.manifest import File, Manifest, Placer, write_manifest
-from shoestring._checkpoint.regions import Region, distinct, plain_pieces
+from shoestring._checkpoint.paths import PathTwins
+from shoestring._checkpoint.references import reference_for
+from shoestring._checkpoint.regions import Array, Region, distinct, plain_pieces
 from shoestring._checkpoint.report import Progress, listed
 from shoestring._errors import WrongBase
 
-_Part: TypeAlias = dict[str, Located]
+
+class _Part:
+    """The model or its companions."""
+
+    def __init__(self, tensors: dict[str, Located], *, is_list: bool = False) -> None:
+        self.tensors, self.is_list = tensors, is_list
+        self.names = list(tensors)
+        self.base: dict[str, Array] | None = None
+        self.twins: list[str | None] = []  # each tensor's in the base, once it is packed
+        self.placer = Placer()
+        self.by_file: dict[str, dict[int, Region]] = defaultdict(dict)
+        for index, located in enumerate(tensors.values()):
+            self.by_file[located.container.path][index] = located.region
+
+    def for_core(self) -> tuple[_core.Tensors, _core.Tensors | None]:
+        arrays = {name: located.array for name, located in self.tensors.items()}
+        base = None if self.base is None else bases.for_core(self.base, is_list=self.is_list)
+        return bases.for_core(arrays, is_list=self.is_list), base
+
+    def paired(self) -> Iterator[tuple[str, Located, Array | None]]:
+        for (name, located), twin in zip(self.tensors.items(), self.twins, strict=True):
+            if not _core.is_extra_state(name):
+                yield name, located, self.base[twin] if self.base and twin is not None else None
 
 
 class Packer:
@@ -25,79 +49,64 @@ class Packer:
         self, new: Contents, old: Contents | None, writer: _core.CheckpointWriter, is_exact: bool
     ) -> None:
         self._new, self._old, self._writer, self._is_exact = new, old, writer, is_exact
-        groups = new.groups()
-        companions = {
-            companion_name(key, n): x for key, group in groups.items() for n, x in group.items()
-        }
-        self._parts = (new.model_tensors(), companions)
-        self._pairs = bases.pair_groups(groups, old) if old else {}
-        self._bases: tuple[_Part | None, _Part | None] = (None, None)
-        if old and new.model:
-            old.require_model()
-        if old:
-            self._bases = (
-                _like(old.model_tensors(), self._parts[0], new.is_list) if new.model else None,
-                bases.companions_base(self._pairs, old) if companions else None,
-            )
+        self._model = _Part(new.model_tensors(), is_list=new.is_list)
+        self._companions = _Part(new.companions())
+        self._pairing = bases.pair(new, old) if old else bases.Pairing()
+        self._files: list[File] = []
+        # An empty base keeps tensors exact under a budget, which no base would not.
+        if old and self._model.tensors and (old.model or not is_exact):
+            known = bases.model_base(self._pairing, old, is_list=new.is_list)
+            self._model.base = _named_like(known, self._model)
+        if old and self._companions.tensors:
+            self._companions.base = bases.companions_base(self._pairing, old)
 
-    def run(self, extras: dict[str, Any], progress: Progress | None) -> list[str | None]:
-        """Writes the packet, and gives the name of each tensor's twin."""
+    def run(self, extras: dict[str, Any], progress: Progress | None) -> None:
+        """Writes the packet."""
         new, listing = self._new, self._new.listing
-        plain = sum(listing.size_of(name) for name in listing.files if name not in new.containers)
-        share = plain / max(sum(map(listing.size_of, listing.files)), 1)
-        files, done = [], 0
+        total = max(sum(map(listing.size_of, listing.files)), 1)
+        done = 0  # of the files with no tensors, which come first
         for file in self._add_files():
-            files.append(file)
-            if progress and file.path not in new.containers:
-                done += file.size
-                progress(share * done / max(plain, 1))
+            self._files.append(file)
+            if progress and not any(file.places):
+                done += listing.size_of(file.path)
+                progress(done / total)
         folder = new.root.resolve().suffix if new.is_folder else None
-        manifest = Manifest(files, folder, listing.folders, listing.links, self._pairs)
+        manifest = Manifest(self._files, folder, listing.folders, listing.links, self._pairing)
 
-        (model, companions), (model_base, companions_base) = self._parts, self._bases
-        count = max(len(model) + len(companions), 1)
+        count = len(self._model.tensors) + len(self._companions.tensors)
+
+        def count_tensors(finished: int) -> None:
+            if progress:
+                progress(1 - (1 - done / total) * (1 - finished / count))
+
         twins = self._writer.finish(
             write_manifest(manifest),
-            bases.arrays_of(model, as_list=new.is_list),
-            None if model_base is None else bases.arrays_of(model_base, as_list=new.is_list),
-            bases.arrays_of(companions),
-            None if companions_base is None else bases.arrays_of(companions_base),
+            *self._model.for_core(),
+            *self._companions.for_core(),
             extras,
-            (lambda tensors: progress(1 - (1 - share) * (1 - tensors / count)))
-            if progress
-            else None,
+            count_tensors if progress else None,
         )
+        self._model.twins = twins[: len(self._model.tensors)]
+        self._companions.twins = twins[len(self._model.tensors) :]
         if progress:
             progress(1)
-        return twins
 
-    def notes_on_twins(self, twins: list[str | None]) -> list[str]:
-        """Raises if the model has none at all."""
+    def notes_on_base(self) -> list[str]:
+        """Raises if it has nothing in common with the model, and was of no other use."""
         if self._old is None:
             return []
-        model = self._parts[0]
-        known = self._bases[0] or {}
-        if self._new.is_list:
-            known = {str(position): located for position, located in enumerate(known.values())}
-        own = twins[: len(model)]
-        names = [name for name in model if not _core.is_extra_state(name)]
-        if names and not any(own) and not known.keys() & model.keys():
-            raise WrongBase(
-                f"wrong base: {self._old.path} has no tensor name in common with "
-                f"{self._new.path}, such as {names[0]!r}"
-            )
-        whole, resized = [], []
-        parts = zip(
-            self._parts, (known, self._bases[1] or {}), (own, twins[len(model) :]), strict=True
-        )
-        for tensors, base, found in parts:
-            for (name, located), twin in zip(tensors.items(), found, strict=True):
-                if twin is None and not _core.is_extra_state(name):
-                    whole.append(repr(name))
-                elif twin is not None and base[twin].region.shape != located.region.shape:
-                    resized.append(repr(name))
-        used = {known[twin].region for twin in own if twin is not None}
-        unused = [repr(n) for n, x in known.items() if x.region not in used and n not in model]
+        self._check_base_is_related(self._old)
+        pairs = [*self._model.paired(), *self._companions.paired()]
+        whole = [repr(name) for name, _, twin in pairs if twin is None]
+        resized = [
+            repr(n) for n, own, twin in pairs if twin is not None and twin.shape != own.region.shape
+        ]
+        used = {twin.ctypes.data for _, _, twin in pairs if twin is not None}
+        unused = [
+            repr(name)
+            for name, array in (self._model.base or {}).items()
+            if array.ctypes.data not in used and name not in self._model.tensors
+        ]
         return [
             *listed("with no twin in the base, and packed whole", whole, most=5),
             *listed(
@@ -106,44 +115,43 @@ class Packer:
             *listed("only in the base", unused, most=5),
         ]
 
+    def _check_base_is_related(self, old: Contents) -> None:
+        names = self._model.names
+        is_used = any(
+            [*self._model.twins, *self._companions.twins, *(x.reference for x in self._files)]
+        )
+        if is_used or not names or (old.is_folder and not old.model):
+            return
+        old.require_model()
+        if not bases.names_in_common(names, old.model_tensors()):
+            raise WrongBase(
+                f"wrong base: {old.path} has no tensor name in common with {self._new.path}, "
+                f"such as {names[0]!r}"
+            )
+
     def _add_files(self) -> Iterator[File]:
         new, old = self._new, self._old
-        regions: dict[str, tuple[dict[int, Region], dict[int, Region]]] = defaultdict(
-            lambda: ({}, {})
-        )
-        for part, tensors in enumerate(self._parts):
-            for index, located in enumerate(tensors.values()):
-                regions[located.container.path][part][index] = located.region
-        placers = (Placer(), Placer())
-        twins = bases.Twins(old.listing.files, is_folder=old.is_folder) if old else None
-        names = list(self._parts[0])
+        twins = PathTwins(old.listing.files if old else ())
         for name, mode in new.listing.files.items():
-            if name in regions:
-                yield self._add_container(name, mode, regions[name], placers, names)
+            if name in self._model.by_file or name in self._companions.by_file:
+                yield self._add_container(new.containers[name], mode)
                 continue
             data, reference, known = new.map(name), None, NOTHING
-            if old and twins:
-                twin = twins.find(name if new.is_folder or old.is_folder else "")
-                reference, known = bases.reference_for(data, old, twin)
+            if old:
+                twin = twins.find(name) if new.is_folder or old.is_folder else old.path.name
+                reference, known = reference_for(data, old, twin)
             self._writer.add_blob([data], known)
             new.release(name)
             if old and reference:
                 old.release(reference.path)
             yield File(name, len(data), mode, reference=reference)
 
-    def _add_container(
-        self,
-        name: str,
-        mode: int,
-        regions: tuple[dict[int, Region], dict[int, Region]],
-        placers: tuple[Placer, Placer],
-        names: list[str],
-    ) -> File:
-        container = self._new.containers[name]
-        data, found = container.data, container.found
-        model, companions = map(distinct, regions)
+    def _add_container(self, container: Container, mode: int) -> File:
+        name, data, found = container.path, container.data, container.found
+        model = distinct(self._model.by_file.get(name, {}))
+        companions = distinct(self._companions.by_file.get(name, {}))
         is_primed = found.kind == "safetensors" and bool(model)
-        layouts = {names[i]: r.layout for i, r in model.items()}
+        layouts = {self._model.names[index]: region.layout for index, region in model.items()}
         primer = safetensors_files.primer(layouts) if is_primed else NOTHING
         self._writer.add_blob(plain_pieces(data, [*model.values(), *companions.values()]), primer)
 
@@ -156,7 +164,7 @@ class Packer:
             name,
             len(data),
             mode,
-            (placers[0].places(model), placers[1].places(companions)),
+            (self._model.placer.places(model), self._companions.placer.places(companions)),
             is_primed,
             archives=[] if self._is_exact else found.archives,
             methods=[] if self._is_exact else container.methods,
@@ -164,9 +172,11 @@ class Packer:
         )
 
 
-def _like(base: _Part, model: _Part, is_list: bool) -> _Part:
-    """Gives a base that is a saved list the names that the model has for one."""
-    prefix = "arr_" if any(name.startswith("arr_") for name in model) else ""
-    if not is_list and all(name.removeprefix("arr_").isdecimal() for name in [*base, *model]):
-        return {prefix + name.removeprefix("arr_"): located for name, located in base.items()}
-    return bases.in_form_of(base, is_list=is_list)
+def _named_like(base: dict[str, Array], model: _Part) -> dict[str, Array]:
+    """Gives a base that is a list the names that the model has for one."""
+    if not model.is_list and not bases.are_numbered([*base, *model.names]):
+        return base
+    prefix = "arr_" if model.names[0].startswith("arr_") else ""
+    if model.is_list:
+        return {str(position): array for position, array in enumerate(base.values())}
+    return {prefix + name.removeprefix("arr_"): array for name, array in base.items()}

@@ -84,10 +84,7 @@ class PacketFile:
 
     def list_files(self) -> tuple[dict[str, int | None], dict[str, str]]:
         """Gives each file's size, if the packet says it, and each link's target."""
-        try:
-            manifest = self.manifest
-        except CorruptPacket:  # A program in C++ may have put a manifest of its own there.
-            return {}, {}
+        manifest = self._own_manifest()
         if isinstance(manifest, Manifest):
             return {file.path: file.nbytes for file in manifest.files}, manifest.links
         if manifest is None or not manifest.is_folder:
@@ -97,18 +94,39 @@ class PacketFile:
         }
         return dict.fromkeys(shard.file for shard in manifest.shards) | others, {}
 
+    @cached_property
+    def pairing(self) -> bases.Pairing:
+        """What the packet says that it uses of its base."""
+        manifest = self._own_manifest()
+        return manifest.pairing if isinstance(manifest, Manifest) else bases.Pairing()
+
+    def _own_manifest(self) -> Manifest | FirstManifest | None:
+        try:
+            return self.manifest
+        except CorruptPacket:  # A program in C++ may have put a manifest of its own there.
+            return None
+
     def _with_model(self, use: Callable[[_core.Tensors | None], _Result]) -> _Result:
-        base = self.base if self._bare[0].base_fingerprint else None
-        if base:
-            base.require_model()
+        """Tries each set of files that could be the base's model, and keeps the one that fits."""
+        base, is_list = self.base, self.checkpoint.is_list()
+        if self.pairing.model == [] or base is None or not self._bare[0].base_fingerprint:
+            with about(self.path):
+                return use(
+                    bases.for_core({}, is_list=is_list) if self.pairing.model == [] else None
+                )
+        base.require_model()
+        failures = []
         with about(self.path):
-            return bases.with_model_of(base, self.checkpoint.is_list(), use)
+            for model in bases.models_to_try(self.pairing, base):
+                base.model = model
+                try:
+                    arrays = bases.model_base(self.pairing, base, is_list=is_list)
+                    return use(bases.for_core(arrays, is_list=is_list))
+                except WrongBase as error:
+                    failures.append(error)
+            raise failures[0]
 
     def _companions_base(self) -> _core.Tensors | None:
-        if not self._bare[1].base_fingerprint or not isinstance(self.manifest, Manifest):
+        if not self._bare[1].base_fingerprint or (self.base is None and self.pairing.groups):
             return None
-        if self.base is None and self.manifest.twins:
-            return None
-        return bases.arrays_of(
-            bases.companions_base(self.manifest.twins, self.base) if self.base else {}
-        )
+        return bases.for_core(bases.companions_base(self.pairing, self.base) if self.base else {})

@@ -12,7 +12,7 @@ from shoestring._checkpoint.contents import Contents
 from shoestring._checkpoint.inputs import Inputs
 from shoestring._checkpoint.listing import Exclusions, verify_listing
 from shoestring._checkpoint.packer import Packer
-from shoestring._checkpoint.report import PathReport, Progress, listed
+from shoestring._checkpoint.report import PathReport, Progress, check_progress, listed
 from shoestring._errors import Error
 from shoestring._output import check_output, is_temporary, replacing
 from shoestring._policy import Policy, policy_to_core
@@ -67,24 +67,35 @@ def pack_path(
     source, target = to_path("path", path), to_path("output", output)
     base_path = None if base is None else to_path("base", base)
     _check_target(target, source, base_path)
-    exclusions = Exclusions([exclude] if isinstance(exclude, str) else list(exclude))
+    check_progress(progress)
+    exclusions = Exclusions(_patterns(exclude))
 
     def skips(name: str) -> bool:
         return _is_output(name, source, target) or exclusions(name)
 
     with Inputs() as inputs:
         new = Contents(source, inputs, skips)
+        if (ratio is not None or bits is not None) and not new.groups():
+            new.require_model()  # or the cap would be 0
         old = Contents(base_path, inputs, is_base=True) if base_path else None
         with replacing(target) as file:
             packer = Packer(new, old, _core.CheckpointWriter(file.fileno(), options), is_exact)
-            twins = packer.run(to_extras(extras), progress)
+            packer.run(to_extras(extras), progress)
             inputs.verify()
             if new.is_folder:
                 verify_listing(new.root, new.listing, skips)
-            notes = [*_notes_on_files(new, exclusions), *packer.notes_on_twins(twins)]
+            notes = [*_notes_on_files(new, exclusions), *packer.notes_on_base()]
             size = os.fstat(file.fileno()).st_size
     sizes = {name: new.listing.size_of(name) for name in new.listing.files}
     return PathReport(sizes, new.listing.links, size, notes)
+
+
+def _patterns(exclude: Any) -> list[str]:
+    given = [exclude] if isinstance(exclude, str | os.PathLike) else exclude or []
+    try:
+        return [os.fsdecode(pattern) for pattern in given]
+    except TypeError:
+        raise Error(f"exclude must be a pattern or a list of them, not {exclude!r:.60}") from None
 
 
 def _check_target(target: Path, source: Path, base: Path | None) -> None:
@@ -120,6 +131,7 @@ def _notes_on_files(new: Contents, exclusions: Exclusions) -> list[str]:
         *listed(
             "links to files elsewhere, packed as those files", quoted(listing.followed), most=20
         ),
+        *listed("links that lead into the folder only where it lies now", quoted(listing.anchored)),
         *listed("links packed without what they lead to", quoted(listing.strays)),
         *(f"{name!r} travels as plain bytes: {why}" for name, why in new.problems.items()),
     ]

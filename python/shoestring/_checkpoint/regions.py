@@ -119,7 +119,6 @@ def fill(file: BinaryIO, values: Iterable[tuple[Region, Array]]) -> None:
     mapped = mmap.mmap(file.fileno(), size)
     for region, array in values:
         region.view(mapped)[...] = array
-    mapped.flush()
 
 
 def _fills(dtype: np.dtype[Any], axes: Iterable[tuple[int, int]]) -> bool:

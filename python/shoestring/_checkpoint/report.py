@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from shoestring._errors import Error
+
 Progress: TypeAlias = Callable[[float], object]
 
 
@@ -27,6 +29,12 @@ class PathReport:
     def nbytes(self) -> int:
         """The size of all the files."""
         return sum(self.files.values())
+
+
+def check_progress(progress: object) -> None:
+    """Raises unless it is a function or None."""
+    if progress is not None and not callable(progress):
+        raise Error(f"progress must be a function that takes the share done, not {progress!r:.60}")
 
 
 def listed(what: str, items: Sequence[str], *, most: int | None = None) -> list[str]:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from shoestring._checkpoint import bases, compressed, containers
+from shoestring._checkpoint import compressed, containers
 from shoestring._checkpoint.assembly import Blueprint, Placed
 from shoestring._checkpoint.containers import safetensors_files
 from shoestring._checkpoint.containers.found import Found
 from shoestring._checkpoint.inputs import NOTHING, Octets, about, spool
 from shoestring._checkpoint.manifest import File, Manifest, Placer, malformed
 from shoestring._checkpoint.packets import PacketFile
+from shoestring._checkpoint.references import read_reference
 from shoestring._checkpoint.regions import plain_ranges
 from shoestring._checkpoint.sources import PacketSource
 from shoestring._errors import Unsupported
@@ -48,7 +49,7 @@ class PackedFile:
             own = self._tensors[: len(self.record.places[0])]
             reference = safetensors_files.primer({name: region.layout for _, name, region in own})
         elif self.record.reference:
-            reference = bases.read_reference(self.record.reference, self._packet.base)
+            reference = read_reference(self.record.reference, self._packet.base)
         self._read_blob(self._blob, reference, take)
 
     def _read_blob(self, index: int, reference: Octets, take: Callable[[bytes], object]) -> None:
@@ -80,9 +81,7 @@ def packed_files(
                 if own[0] != sum(end - start for start, end in ranges):
                     raise malformed()
                 known = (
-                    bases.read_reference(record.reference, packet.base)
-                    if record.reference
-                    else NOTHING
+                    read_reference(record.reference, packet.base) if record.reference else NOTHING
                 )
                 unbounded += max(sum(own) - len(known), 0)
                 packed.append(PackedFile(packet, record, blob, tensors))

@@ -1,10 +1,9 @@
 """Storing tensors as another checkpoint is stored, for those that come with no word on it."""
 
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
-
-import numpy as np
 
 from shoestring._checkpoint import bases, compressed, formats
 from shoestring._checkpoint.assembly import Blueprint, Placed
@@ -13,6 +12,7 @@ from shoestring._checkpoint.contents import Contents
 from shoestring._checkpoint.inputs import Octets, spool
 from shoestring._checkpoint.regions import distinct, plain_ranges
 from shoestring._checkpoint.report import listed
+from shoestring._checkpoint.shards import JoinedSource
 from shoestring._checkpoint.sources import Source
 from shoestring._checkpoint.weights import INDEX_SUFFIX
 from shoestring._errors import Error
@@ -23,6 +23,7 @@ from shoestring._output import (
     creating_folder,
     replacing,
 )
+from shoestring._packet import fingerprint
 
 
 def wants_folder(output: Path, template: Contents | None) -> bool:
@@ -65,8 +66,10 @@ def write_like(
     files = _other_files(template) if template else []
 
     def write_anew(file: BinaryIO, path: Path) -> list[str]:
-        lost = formats.write_tensors(file, path, source, list(source.layouts), metadata)
-        return lost + others + files
+        whole = JoinedSource(source)
+        return (
+            formats.write_tensors(file, path, whole, list(whole.layouts), metadata) + others + files
+        )
 
     if wants_folder(output, template):
         with creating_folder(output) as folder:
@@ -101,28 +104,29 @@ def _names_in(source: Source, tensors: dict[str, Located]) -> dict[str, str] | N
         ordered = bases.in_form_of(tensors, is_list=True)
         names = {name: str(position) for position, name in enumerate(ordered)}
     else:
-        numbered = all(name.removeprefix("arr_").isdecimal() for name in source.layouts)
+        numbered = bases.are_numbered(source.layouts)
         spelled = {name.removeprefix("arr_"): name for name in source.layouts} if numbered else {}
         names = {name: spelled.get(name.removeprefix("arr_"), name) for name in tensors}
     if any(source.layouts.get(names[name]) != x.region.layout for name, x in tensors.items()):
         return None
+    return names if _keeps_ties(source, tensors, names) else None
 
-    def are_equal(one: str, other: str) -> bool:
-        if one == other or source.layouts[one] != source.layouts[other]:
-            return one == other
-        first, second = (source.read(name).reshape(-1).view(np.uint8) for name in (one, other))
-        return first.tobytes() == second.tobytes()
 
-    # What is one tensor in the template must be so in the source, under any further names.
+def _keeps_ties(source: Source, tensors: dict[str, Located], names: dict[str, str]) -> bool:
+    """Says whether what is one tensor in the template is so in the source, under all its names."""
+
+    @cache
+    def value_of(name: str) -> str:
+        return fingerprint([source.read(name)])
+
     firsts = {(x.container.path, x.region): names[name] for name, x in tensors.items()}
-    if not all(are_equal(firsts[x.container.path, x.region], names[n]) for n, x in tensors.items()):
-        return None
+    ties = ((firsts[x.container.path, x.region], names[name]) for name, x in tensors.items())
+    if any(one != other and value_of(one) != value_of(other) for one, other in ties):
+        return False
     further = source.layouts.keys() - set(names.values())
-    return (
-        names
-        if all(any(are_equal(n, known) for known in names.values()) for n in further)
-        else None
-    )
+    layouts = {source.layouts[name] for name in further}
+    known = {value_of(name) for name in names.values() if source.layouts[name] in layouts}
+    return all(value_of(name) in known for name in further)
 
 
 def _copy_folder(

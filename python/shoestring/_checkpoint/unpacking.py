@@ -6,14 +6,16 @@ from pathlib import Path
 
 from shoestring._arguments import to_path
 from shoestring._checkpoint import formats, templates
+from shoestring._checkpoint.containers.found import Found, Kind
 from shoestring._checkpoint.contents import Contents
 from shoestring._checkpoint.first_manifest import FirstManifest
 from shoestring._checkpoint.inputs import Inputs
 from shoestring._checkpoint.listing import list_folder
 from shoestring._checkpoint.manifest import Manifest
 from shoestring._checkpoint.packets import PacketFile
-from shoestring._checkpoint.report import PathReport, Progress, listed
+from shoestring._checkpoint.report import PathReport, Progress, check_progress, listed
 from shoestring._checkpoint.restoring import packed_files
+from shoestring._checkpoint.shards import JoinedSource
 from shoestring._checkpoint.weights import INDEX_SUFFIX
 from shoestring._errors import Error
 from shoestring._output import check_folder_output, check_output, creating_folder, replacing
@@ -33,8 +35,9 @@ def unpack_path(
     Args:
         packet: A file from `pack_path`, or one that holds the bytes of any other packet. It need
             not be trusted: nothing is written outside `output`.
-        output: A folder must be new or empty. If the extension names another format than was
-            packed (.safetensors, .npz, or .pt and its like), the model's tensors are converted.
+        output: A folder must be new or empty, and a final slash asks for one. If the
+            extension names another format than was packed (.safetensors, .npz, or .pt and its
+            like), the model's tensors are converted.
         base: The checkpoint that the packet was made against, if it had one.
         max_decoded_bytes: The most that the packet may unpack to beyond what the base has. By
             default 8 GiB, or a thousand times the packet if that is more.
@@ -49,10 +52,12 @@ def unpack_path(
         OSError: An input cannot be read.
     """
     target = to_path("output", output)
+    check_progress(progress)
     with Inputs() as inputs:
         old = None if base is None else Contents(to_path("base", base), inputs, is_base=True)
         opened = PacketFile(to_path("packet", packet), old, inputs, max_decoded_bytes, threads)
-        notes = unpack_to(opened, target, inputs.verify, progress)
+        is_folder = os.fspath(output).endswith("/")
+        notes = unpack_to(opened, target, inputs.verify, progress, is_folder=is_folder)
     if progress:
         progress(1)
     if not target.is_dir():
@@ -63,9 +68,14 @@ def unpack_path(
 
 
 def unpack_to(
-    packet: PacketFile, output: Path, verify: Callable[[], None], progress: Progress | None = None
+    packet: PacketFile,
+    output: Path,
+    verify: Callable[[], None],
+    progress: Progress | None = None,
+    *,
+    is_folder: bool = False,
 ) -> list[str]:
-    """Calls `verify` before the output counts, and returns notes."""
+    """Calls `verify` before the output counts, and returns notes. It may be told to be a folder."""
     manifest = packet.manifest
     if manifest is None:
         templates.check_target(output, packet.base, [packet.path])
@@ -73,11 +83,11 @@ def unpack_to(
 
     is_named = formats.kind_named_by(output) is not None
     if isinstance(manifest, Manifest):
-        is_folder = manifest.folder is not None and (
+        is_folder |= manifest.folder is not None and (
             not is_named or manifest.folder == output.suffix
         )
     else:
-        is_folder = manifest.is_folder and not is_named
+        is_folder |= manifest.is_folder and not is_named
     if is_folder := is_folder or output.is_dir():
         check_folder_output(output)
     else:
@@ -90,6 +100,9 @@ def unpack_to(
         lost = _write_folder(packet, manifest, output, verify, progress)
     else:
         lost = _write_file(packet, manifest, output, verify, progress)
+        name = Path(manifest.files[0].path)
+        if not is_named and output.suffix not in ("", name.suffix):
+            return [f"{output} is a copy of {name}, and is not converted to its own extension"]
     return listed(f"{output} cannot hold", lost, most=20)
 
 
@@ -161,19 +174,20 @@ def _write_file(
     )
     if not is_same and not packet.model.layouts:
         raise Error(
-            f"cannot write {output}: the packet holds no tensors to convert; give another name"
+            f"cannot write {output}: the packet holds no model to convert; give another name"
         )
 
     files = packed_files(packet, manifest, lambda file: file.path in paths)
     found = [] if is_same else [file.scan(scratch) for file in files]
-    with replacing(output) as out:
-        if is_same or [each.kind for each in found] == [kind]:
+    with replacing(output, own[0].mode if is_lone else 0o666) as out:
+        if is_same or _is_whole_model(found, kind, packet):
             files[0].write(out, scratch, _counter(progress, own[0].size))
         else:
             source = packet.model
             source.written = _counter(progress, source.nbytes)
             metadata = dict(item for each in found[::-1] for item in each.metadata.items())
-            lost += formats.write_tensors(out, output, source, list(source.layouts), metadata)
+            whole = JoinedSource(source)
+            lost += formats.write_tensors(out, output, whole, list(whole.layouts), metadata)
             for record, each in zip(own, found, strict=True):
                 where = f" of {record.path}" if len(own) > 1 else ""
                 differing = (key for key, value in each.metadata.items() if value != metadata[key])
@@ -181,6 +195,13 @@ def _write_file(
                 lost += [item + where for item in each.others]
         verify()
     return lost
+
+
+def _is_whole_model(found: list[Found], kind: Kind | None, packet: PacketFile) -> bool:
+    """Says whether one file of this kind holds it. A sharded checkpoint's may look like torch's."""
+    return [(each.kind, each.tensors.keys()) for each in found] == [
+        (kind, packet.model.layouts.keys())
+    ]
 
 
 def _counter(progress: Progress | None, total: int) -> Callable[[int], object] | None:

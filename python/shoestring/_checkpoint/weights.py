@@ -20,6 +20,7 @@ USUAL_NAMES = (
     "*.safetensors",
     "*_model.bin",
 )
+_DWARFING = 8
 
 
 def without_clashes(containers: Iterable[Container | None]) -> list[Container]:
@@ -32,25 +33,35 @@ def without_clashes(containers: Iterable[Container | None]) -> list[Container]:
     return model
 
 
-def likeliest_weights(containers: Iterable[Container]) -> list[Container]:
+def is_dwarfed(model: list[Container], containers: Iterable[Container]) -> bool:
+    """Says whether other weights are so much larger that these must be a stray head or the like."""
+    largest = max((each.nbytes for each in containers if _may_be_weights(each)), default=0)
+    return sum(each.nbytes for each in model) * _DWARFING < largest
+
+
+def likeliest_weights(containers: list[Container]) -> list[Container]:
     """For a folder with none of the usual names: files that share one folder and one extension.
 
     An optimizer's files and NumPy's are the last resort. Then the top of the folder goes first,
     then the larger file, and then the later step.
     """
+    largest = max(filter(_may_be_weights, containers), key=lambda each: each.nbytes, default=None)
     sets = defaultdict(list)
     for container in containers:
         if container.found.tensors:
             path = PurePosixPath(container.path)
             is_state = _core.is_optimizer_state(f"{text_of(path)}/x")
-            is_data = container.found.kind in ("npy", "npz")
-            rank = (not is_state, not is_data, "/" not in container.path)
+            rank = (not is_state, _may_be_weights(container))
             sets[rank, f"{path.parent}/{path.suffix}"].append(container)
     if not sets:
         return []
-    best = max(
-        sets, key=lambda key: (key[0], max(x.nbytes for x in sets[key]), natural_order(key[1]))
-    )
+
+    def order(key: tuple[tuple[bool, bool], str]) -> tuple[object, ...]:
+        files = sets[key]
+        is_top = "/" not in files[0].path and not is_dwarfed(files, [largest] if largest else [])
+        return key[0], is_top, max(each.nbytes for each in files), natural_order(key[1])
+
+    best = max(sets, key=order)
     files = sorted(sets[best], key=lambda each: natural_order(each.path))
     # A sharded checkpoint's files never clash, and keep the order of their ranks.
     return without_clashes(sorted(files, key=lambda x: 0 if x.found.kind == "shard" else -x.nbytes))
@@ -59,3 +70,8 @@ def likeliest_weights(containers: Iterable[Container]) -> list[Container]:
 def natural_order(name: str) -> list[tuple[int, str]]:
     """A key by which "step-900" comes before "step-1000"."""
     return [(len(part) * part.isdigit(), part) for part in re.split(r"(\d+)", name)]
+
+
+def _may_be_weights(container: Container) -> bool:
+    is_state = _core.is_optimizer_state(f"{text_of(container.path)}/x")
+    return not is_state and container.found.kind not in ("npy", "npz")

@@ -53,7 +53,7 @@ def aggregate(
     divisor: Literal["all", "tensor", "element"],
     max_decoded_bytes: int | None,
     threads: int | None,
-    output: Path,
+    output: str,
 ) -> None:
     """Write the weighted mean of packets to a model file.
 
@@ -64,16 +64,17 @@ def aggregate(
         raise click.UsageError(
             f"give one weight for each packet: {len(packets)}, not {len(weights)}"
         )
+    target = Path(output)
     with steps(len(packets) + 1) as progress:
         notes = aggregate_paths(
             list(zip(packets, weights, strict=True)),
-            output,
+            target,
             base,
             divisor=divisor,
             max_decoded_bytes=max_decoded_bytes,
             threads=threads,
             starting=lambda path: progress.start(
-                f"{'writing' if path is output else 'adding'} {path}"
+                f"{'writing' if path is target else 'adding'} {path}"
             ),
         )
     say_notes(notes)

@@ -22,5 +22,10 @@ limit_option = click.option(
     "`unpack` a thousand times the packet if that is more.",
 )
 model_output_option = click.option(
-    "-o", "--output", type=PATH, metavar="MODEL", required=True, help="The model to write."
+    "-o",
+    "--output",
+    type=click.Path(readable=False),
+    metavar="MODEL",
+    required=True,
+    help="The model to write.",
 )

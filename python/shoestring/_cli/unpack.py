@@ -27,7 +27,7 @@ def unpack(
     base: Path | None,
     max_decoded_bytes: int | None,
     threads: int | None,
-    output: Path,
+    output: str,
 ) -> None:
     """Write the file or folder that was packed.
 

@@ -21,8 +21,7 @@ Groups group_by_kind(Drafts drafts) {
   Groups groups;
   for (Draft* draft : drafts) {
     const Entry& entry = draft->entry;
-    const StateKind state =
-        entry.role == Role::kOptimizer ? classify_state(entry.tensor.name) : StateKind::kNone;
+    const StateKind state = classify_state(entry.tensor.name);
     // Where one optimizer has squares under a name, another may have a mean.
     const bool is_square = state == StateKind::kSecondMoment && entry.nonnegative;
     groups[is_square          ? kSecondMoments

@@ -19,11 +19,11 @@ constexpr uint64_t kBytesAtLeisure = 128 << 10;
 
 // The model or its companions, from tensors to drafts.
 struct Section {
-  Section(Tensors named, const Tensors* given_base, PackOptions own_options)
+  Section(Tensors named, const Tensors* given_base, PackOptions own_options, Strangers strangers)
       : tensors(std::move(named)),
         options(std::move(own_options)),
         base(open_base(given_base, options.threads)),
-        packer(tensors, base.get(), options, {}, Strangers::kAdmitted),
+        packer(tensors, base.get(), options, {}, strangers),
         header(header_for(tensors, base.get())) {
     header.is_in_checkpoint = true;
   }
@@ -152,8 +152,8 @@ CheckpointWriter::Twins CheckpointWriter::finish(ByteSpan manifest, const Checkp
   write_extras(trial, extras);  // They come last, and a bad one should not wait for that.
   Tensors named = checked(companions.tensors);
   const auto [first_options, second_options] = split_roles(state.options, named);
-  Section first(checked(model.tensors), model.base, first_options);
-  Section second(std::move(named), companions.base, second_options);
+  Section first(checked(model.tensors), model.base, first_options, Strangers::kAdmitted);
+  Section second(std::move(named), companions.base, second_options, Strangers::kSuspected);
   first.header.extras = extras;
   first.header.manifest = manifest;
 

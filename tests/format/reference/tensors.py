@@ -1,6 +1,7 @@
 """Dtypes, layouts, slots and fingerprints."""
 
 import math
+import re
 from typing import NamedTuple
 
 import ml_dtypes
@@ -66,7 +67,7 @@ def values_of(array):
 
 
 def is_extra_state(name):
-    return f".{name}".endswith("._extra_state")
+    return "_extra_state" in re.split("[./@]", name)
 
 
 def slots(tensors):

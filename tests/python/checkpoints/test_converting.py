@@ -121,8 +121,19 @@ def test_a_mean_with_no_base_is_stored_as_its_first_packet_was(folders):
     assert contents("mean") == contents("new")
 
 
+def test_the_outputs_name_says_what_is_wanted(folders):
+    folders("pack new.safetensors -o u.shoe")
+    folders("unpack u.shoe -o out/")
+    assert contents("out") == {"new.safetensors": contents("new.safetensors")}
+    folders("unpack u.shoe -o out.onnx")
+    assert "not converted" in folders.notes
+    folders("pack new -o u.shoe")
+    folders("unpack u.shoe -o run.pt/")
+    assert contents("run.pt") == contents("new")
+
+
 def test_what_has_no_tensors_cannot_be_converted(run):
     Path("notes.txt").write_text("no tensors")
     run("pack notes.txt -o u.shoe")
-    assert "no tensors" in run("unpack u.shoe -o out.safetensors", fails=True)
+    assert "no model" in run("unpack u.shoe -o out.safetensors", fails=True)
     assert "no tensors" in run("pack new.safetensors --base notes.txt -o x", fails=True)

@@ -68,6 +68,7 @@ def states(folder, kind):
     [
         ("old", {"ratio": 20}),
         (None, {"ratio": 12}),
+        ("old", {"ratio": 20, "roles": "parameter"}),
         ("old", {"snr": 15}),
         ("old", {"bits": 2, "effort": "fast"}),
     ],
@@ -191,6 +192,9 @@ def test_files_find_their_twins_under_another_step(training):
         ("layer.weight.exp_avg_sq", True),
         ("zero_optim_states.pt/optimizer_state_dict/fp32_flat_groups/0", False),
         ("optimized_model/model.safetensors/attention.v", False),
+        ("adam_optimizer/model.safetensors/weight", False),
+        ("mp_rank_01/model_optim_rng.pt/layer.weight", False),
+        ("mp_rank_01/model_optim_rng.pt/optimizer/scales", True),
         ("state.0.weight", False),
         ("pixel.mean", False),
     ],

@@ -84,6 +84,21 @@ def test_a_tensor_with_no_twin_is_exact_or_says_what_it_needs(stranger, budget):
     assert np.array_equal(found[name], stranger[name])
 
 
+def test_another_model_under_a_known_file_name_is_no_twin():
+    for folder, model in (
+        ("old", OLD),
+        ("new", NEW),
+        ("new/reward", {"layer.w": normal(7, 128, 128)}),
+    ):
+        Path(folder).mkdir()
+        safetensors.numpy.save_file(model, f"{folder}/model.safetensors")
+    notes = trip("new", base="old", ratio=4).notes
+    assert contents("out/reward") == contents("new/reward")
+    assert notes == [
+        "with no twin in the base, and packed whole: 'reward/model.safetensors/layer.w'"
+    ]
+
+
 def test_a_tied_embedding_that_has_grown_travels_once_and_stays_tied():
     grown = torch.from_numpy(np.concatenate([NEW["embed"], normal(5, 2, 64)]))
     torch.save({"embed": grown, "head": grown}, "new.pt")

@@ -1,0 +1,56 @@
+"""Files with no tensors, coded against the base's copy of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shoestring import _core
+from shoestring._arrays import to_core
+from shoestring._checkpoint.contents import Contents
+from shoestring._checkpoint.inputs import NOTHING, Octets
+from shoestring._errors import WrongBase
+
+# Files this small travel even if the base has them, since they differ between copies of one base.
+_SMALL_FILE = 4096
+# Below this, a changed file travels whole, so that unpacking does not hang on the base's copy.
+_SMALLEST_PATCHED = 1 << 20
+
+
+class Reference(NamedTuple):
+    """The start of a file in the base. It may have grown since, as a log does."""
+
+    path: str
+    size: int
+    fingerprint: str
+
+
+def reference_for(
+    data: Octets, base: Contents, twin: str | None
+) -> tuple[Reference | None, Octets]:
+    """Gives what a file with no tensors is to be coded against, if anything."""
+    if twin is None or len(data) <= _SMALL_FILE or base.listing.size_of(twin) <= _SMALL_FILE:
+        return None, NOTHING
+    try:
+        known = base.map(twin)
+    except PermissionError:
+        return None, NOTHING
+    if len(data) >= _SMALLEST_PATCHED or np.array_equal(known, data):
+        return Reference(twin, len(known), _fingerprint(known)), known
+    base.release(twin, was_used=False)
+    return None, NOTHING
+
+
+def read_reference(reference: Reference, base: Contents | None) -> Octets:
+    """Raises WrongBase unless the base has those bytes."""
+    name = reference.path if base is None or base.is_folder else base.path.name
+    if base and name in base.listing.files:
+        known = base.map(name)[: reference.size]
+        base.release(name)
+        if _fingerprint(known) == reference.fingerprint:
+            return known
+    cause = "wrong base: it lacks" if base else "the packet needs a base that has"
+    raise WrongBase(f"{cause} the file {reference.path!r} as it was when the packet was made")
+
+
+def _fingerprint(data: Octets) -> str:
+    return f"{_core.fingerprint(to_core([data]), 1):016x}"
