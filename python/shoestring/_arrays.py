@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy.typing as npt
 from shoestring import _core, _extra_state
 from shoestring._errors import Error
 from shoestring._sparse import Sparse, flattened, unflattened
-from shoestring._views import host_view, is_torch, naming, numpy_dtype, to_torch, view_key
+from shoestring._views import OPAQUE, host_view, is_torch, naming, numpy_dtype, to_torch, view_key
 
 Arrays: TypeAlias = Mapping[str, Any] | Sequence[Any]
 Framework: TypeAlias = Literal["numpy", "torch"]
@@ -77,10 +76,10 @@ class Destination:
         for position, (own_name, dtype, shape, data, positions) in enumerate(tensors.export()):
             name = str(position) if tensors.is_list else own_name
             values, like = data.view(numpy_dtype(dtype)), self._base.get(name, fallback)
-            if positions is None:
-                arrays[name] = _extra_state.restore(
-                    values.reshape(shape), partial(self._convert, like=like)
-                )
+            if dtype == OPAQUE:
+                arrays[name] = _extra_state.decode(values)
+            elif positions is None:
+                arrays[name] = self._convert(values.reshape(shape), like)
             else:
                 arrays[name] = self._convert_sparse(
                     unflattened(values, positions, tuple(shape)), like

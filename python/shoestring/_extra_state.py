@@ -7,7 +7,6 @@ import io
 import json
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -66,10 +65,8 @@ def encode(value: Any) -> npt.NDArray[Any]:
     return np.frombuffer(b"".join([line, b"\n", *pieces]), numpy_dtype(OPAQUE))
 
 
-def restore(array: npt.NDArray[Any], convert: Callable[[npt.NDArray[Any]], Any]) -> Any:
-    """Undoes `encode` for untrusted opaque bytes, and converts any other array."""
-    if dtype_name(array.dtype) != OPAQUE:
-        return convert(array)
+def decode(array: npt.NDArray[Any]) -> Any:
+    """Undoes `encode`. Takes untrusted bytes."""
     data = io.BytesIO(array.tobytes())
     try:
         return _build(json.loads(data.readline()), data)

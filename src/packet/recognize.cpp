@@ -87,7 +87,8 @@ class Search {
     for (size_t slot = 0; slot < base_.size(); ++slot)
       same.slots.push_back({base_[slot].name, slot});
     const bool is_list = base_.tensors().is_list;
-    if (header_.is_list == is_list && fits(std::move(same))) return std::move(result_);
+    if (base_.id() == header_.base) return {std::move(same)};
+    result_.has_same_layout = header_.is_list == is_list && base_.id().layout == header_.base->layout;
     if (header_.is_list) {
       try_as_list();
     } else if (!fits_with_numbers() && !is_list) {

@@ -24,7 +24,6 @@ with atheris.instrument_imports(include=["shoestring", "zipfile", "pickletools"]
     from shoestring._checkpoint.container import open_container
     from shoestring._checkpoint.containers import distributed, torch_files, zips
     from shoestring._checkpoint.containers import guarded as guarded_scan
-    from shoestring._views import OPAQUE, storage_dtype
 
 WORK = Path(tempfile.mkdtemp())
 STORAGE_BYTES = 64
@@ -42,7 +41,7 @@ def containers(data):
     ]
     guarded_scan(lambda each: torch_files.scan_archive(each, members), padded)
     with suppress(shoestring.Error):
-        _extra_state.restore(octets.view(storage_dtype(OPAQUE)), np.asarray)
+        _extra_state.decode(octets)
 
     sizes = [region.nbytes for region in (found.tensors | found.inner).values()]
     if not sizes or sum(sizes) > 1 << 20 or zlib.crc32(data) % 8:

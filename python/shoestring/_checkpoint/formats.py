@@ -112,7 +112,7 @@ def _write_torch(
         raise Error("this format needs torch; install it, or use .safetensors or .npz") from None
 
     def flat(arrays: dict[str, Array]) -> Any:
-        values = {name: _extra_state.restore(x, to_torch) for name, x in arrays.items()}
+        values = {name: _for_torch(x) for name, x in arrays.items()}
         return list(values.values()) if source.is_list else values
 
     try:
@@ -120,6 +120,10 @@ def _write_torch(
     except RuntimeError as error:  # torch's, which hides the system's
         cause = getattr(error.__context__, "strerror", None) or str(error).partition("\n")[0]
         raise Error(f"could not be written ({cause})") from None
+
+
+def _for_torch(array: Array) -> Any:
+    return _extra_state.decode(array) if dtype_name(array.dtype) == OPAQUE else to_torch(array)
 
 
 def _on_disk(source: Source, names: Sequence[str], beside: Path) -> dict[str, Array]:

@@ -42,7 +42,7 @@ void Heap::start_wave() {
 void Heap::count_done(Draft& draft) {
   draft.entry.wave = wave_;
   draft.drop_factors();
-  draft.forecasts = {};
+  draft.forecasts = std::vector<Forecast>();
   done_ += draft.entry.is_rim ? 0 : 1;
 }
 

@@ -75,8 +75,12 @@ void code_with_step(Drafts drafts, double step, int threads) {
   });
 }
 
-void drop_tiles(Drafts drafts) {
-  for (const Part& part : parts_of(drafts)) release(part.bytes());
+void keep_only_factors(Drafts drafts) {
+  for (Draft* draft : drafts) {
+    for (Bytes& tile : draft->tiles) release(tile);
+    draft->forecasts = std::vector<Forecast>();
+    draft->remainders = std::vector<Forecast>();
+  }
 }
 
 }  // namespace
@@ -99,17 +103,19 @@ void drop_stale_bases(Drafts first_moments, int threads) {
 }
 
 SecondMoments::SecondMoments(Drafts drafts, int threads) : originals_(drafts), threads_(threads) {
-  for (const Draft* draft : drafts)
+  for (Draft* draft : drafts) {
     all_.push_back(&logarithms_.emplace_back(in_logarithms(*draft)));
-  survey(all_, Purpose::kBudget, threads);
+    draft->forecasts = std::vector<Forecast>();
+  }
   // The batches must not depend on the budget, as the least size does not. So they are cut for a
   // byte to each value.
   batches_ = cut_into_batches(all_, values_in(all_));
   for (const Drafts batch : batches_) {
+    survey(batch, Purpose::kBudget, threads);
     add_factors(batch, values_in(batch) / kValuesPerFactorByte, {}, threads);
     code_with_step(batch, kCoarsestStep, threads);
     least_ += coarsest_.emplace_back(cost_of(batch));
-    drop_tiles(batch);
+    keep_only_factors(batch);
   }
   least_ += drafts.size() * sizeof(int16_t);
 }
@@ -125,6 +131,7 @@ uint64_t SecondMoments::write_within(Heap& heap, uint64_t limit) {
     values -= own;
     // With less, a search could end on a step that is coarser still.
     if (extra > coarsest_[i] / 2) {
+      survey(batch, Purpose::kBudget, threads_);
       survey_remainders(batch, threads_);
       fill_tiles(batch, std::vector<double>(batch.size(), 1), coarsest_[i] + extra, threads_);
     }

@@ -21,7 +21,7 @@ void drop_stale_bases(Drafts first_moments, int threads);
 // column. No value is ever off by more than a factor of about 5.
 class SecondMoments {
  public:
-  // Finds the coarsest coding. The drafts are nonnegative, and stay as they are until `write`.
+  // Finds the coarsest coding. The drafts are nonnegative, and stay uncoded until they are written.
   SecondMoments(Drafts drafts, int threads);
 
   // What they add to the packet at the least, with their larger headers.

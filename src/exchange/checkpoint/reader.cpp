@@ -13,7 +13,7 @@ namespace shoestring {
 namespace {
 
 // Factors and indices are decoded for about this many values at a time.
-constexpr uint64_t kValuesOpen = uint64_t{1} << 27;
+constexpr uint64_t kValuesOpen = uint64_t{1} << 26;
 // Tiles that lie side by side are decoded together up to this size, so that their bytes come in one
 // piece. Those of a wider tensor come a row at a time.
 constexpr size_t kMostBandBytes = size_t{32} << 20;
