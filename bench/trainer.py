@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 import shoestring
 from corpus import trainer_run
 from rivals.archivers import Archiver, OurCommand, Ours, Zipnn, Zstd
@@ -17,7 +19,7 @@ from tables import print_table
 
 _RATIOS = (20, 100, 200, 300)
 _RATIOS_WITH_NO_BASE = (10, 20)
-_LEAST_REPEATS = 5
+_WARMED_BYTES = 4 << 30
 
 
 def report(build: Path, repeats: int) -> None:
@@ -34,13 +36,13 @@ def report(build: Path, repeats: int) -> None:
                     Zstd(3, threads),
                     Zipnn(threads),
                 ]
-                rows = _timed(archivers, new, base, work, max(repeats, _LEAST_REPEATS))
+                rows = _timed(archivers, new, base, work, repeats)
                 title = f"{'With a' if base else 'No'} base, {threads} thread{'s' * (threads > 1)}"
                 print_table([title, "MB", "Pack, s", "Unpack, s"], rows)
 
 
 def report_sizes(build: Path) -> None:
-    """Prints what zstd's slowest setting gives, which takes it a quarter of an hour."""
+    """Prints what zstd's slowest setting gives, which takes it many minutes."""
     new, old = trainer_run.checkpoints(build / "corpus" / "trainer")
     strongest = Zstd(19, len(os.sched_getaffinity(0)))
     with tempfile.TemporaryDirectory(dir=build) as name:
@@ -101,6 +103,9 @@ def _timed(
 def _seconds(write: Callable[[], object], output: Path) -> float:
     """Until the output is on the disk, which shoestring waits for and its peers do not."""
     os.sync()
+    # A virtual machine hands idle memory back to its host, and the first write to such a page then
+    # takes longer than any of the codecs. Pages that have just been freed are at hand.
+    np.ones(_WARMED_BYTES, np.uint8)
     start = time.perf_counter()
     write()
     for path in _files(output):

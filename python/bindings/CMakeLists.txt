@@ -3,7 +3,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NOSTRIP NB_SUPPRESS_WARNINGS
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   aggregator.cpp all_reduce.cpp checkpoint.cpp error.cpp extras.cpp files.cpp gil.cpp interop.cpp
   module.cpp options.cpp packet.cpp placement.cpp policy.cpp publisher.cpp recompute.cpp
   sender.cpp tensor.cpp)

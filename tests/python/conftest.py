@@ -54,3 +54,14 @@ def run(tmp_path, monkeypatch, capsys):
         return err
 
     return run
+
+
+@pytest.fixture
+def folders(run):
+    """As `run`, beside those models as the sharded folders "new" and "old" too."""
+    from folders import save_folder  # which needs torch
+
+    new, old = model_pair()
+    save_folder("new", new)
+    save_folder("old", old, shards=3)
+    return run

@@ -37,6 +37,19 @@ def check_progress(progress: object) -> None:
         raise Error(f"progress must be a function that takes the share done, not {progress!r:.60}")
 
 
+def byte_counter(progress: Progress | None, total: int) -> Callable[[int], object] | None:
+    """Gives a function that takes the bytes that are done since its last call."""
+    done = 0
+
+    def count(nbytes: int) -> None:
+        nonlocal done
+        done += nbytes
+        if progress:
+            progress(min(done / max(total, 1), 1))
+
+    return count if progress else None
+
+
 def listed(what: str, items: Sequence[str], *, most: int | None = None) -> list[str]:
     """Gives a note that lists the items, if there are any."""
     shown = items[:most]

@@ -6,18 +6,15 @@ from pathlib import Path
 
 from shoestring._arguments import to_path
 from shoestring._checkpoint import formats, templates
-from shoestring._checkpoint.containers.found import Found, Kind
 from shoestring._checkpoint.contents import Contents
+from shoestring._checkpoint.converting import write_one_file
 from shoestring._checkpoint.first_manifest import FirstManifest
 from shoestring._checkpoint.inputs import Inputs
 from shoestring._checkpoint.listing import list_folder
 from shoestring._checkpoint.manifest import Manifest
 from shoestring._checkpoint.packets import PacketFile
-from shoestring._checkpoint.report import PathReport, Progress, check_progress, listed
+from shoestring._checkpoint.report import PathReport, Progress, byte_counter, check_progress, listed
 from shoestring._checkpoint.restoring import packed_files
-from shoestring._checkpoint.shards import JoinedSource
-from shoestring._checkpoint.weights import INDEX_SUFFIX
-from shoestring._errors import Error
 from shoestring._output import check_folder_output, check_output, creating_folder, replacing
 
 
@@ -99,7 +96,7 @@ def unpack_to(
     elif is_folder:
         lost = _write_folder(packet, manifest, output, verify, progress)
     else:
-        lost = _write_file(packet, manifest, output, verify, progress)
+        lost = write_one_file(packet, manifest, output, verify, progress)
         name = Path(manifest.files[0].path)
         if not is_named and output.suffix not in ("", name.suffix):
             return [f"{output} is a copy of {name}, and is not converted to its own extension"]
@@ -111,7 +108,7 @@ def _write_bare(
 ) -> list[str]:
     """A packet from Python says nothing of files, and is stored as its base is."""
     source, base = packet.model, packet.base
-    source.written = _counter(progress, source.nbytes)
+    source.written = byte_counter(progress, source.nbytes)
     notes = templates.write_like(output, source, base, "the base", verify)
     if base and (left_out := len(base.model_tensors()) - len(source.layouts)) > 0:
         notes.append(f"the packet lacks {left_out:,} of the base's tensors")
@@ -146,72 +143,10 @@ def _write_folder(
     progress: Progress | None,
 ) -> list[str]:
     files = packed_files(packet, manifest)
-    count = _counter(progress, sum(file.record.size for file in files))
+    count = byte_counter(progress, sum(file.record.size for file in files))
     with creating_folder(output) as folder:
         folder.folders, folder.links = manifest.folders, manifest.links
         for file in files:
             file.write(folder.create(file.record.path, file.record.mode), folder.scratch, count)
         verify()
     return []
-
-
-def _write_file(
-    packet: PacketFile,
-    manifest: Manifest,
-    output: Path,
-    verify: Callable[[], None],
-    progress: Progress | None,
-) -> list[str]:
-    """Writes the very file if the output names its format or none, and else converts the model."""
-    kind, scratch = formats.kind_named_by(output), output.resolve().parent
-    is_lone = manifest.folder is None
-    own = [file for file in manifest.files if is_lone or file.places[0]]
-    paths = {file.path for file in own}
-    others = [file.path for file in manifest.files if file.path not in paths] + [*manifest.links]
-    lost = [f"the file {name!r}" for name in others if not name.endswith(INDEX_SUFFIX)]
-    is_same = is_lone and (
-        kind is None or Path(own[0].path).suffix.lower() == output.suffix.lower()
-    )
-    if not is_same and not packet.model.layouts:
-        raise Error(
-            f"cannot write {output}: the packet holds no model to convert; give another name"
-        )
-
-    files = packed_files(packet, manifest, lambda file: file.path in paths)
-    found = [] if is_same else [file.scan(scratch) for file in files]
-    with replacing(output, own[0].mode if is_lone else 0o666) as out:
-        if is_same or _is_whole_model(found, kind, packet):
-            files[0].write(out, scratch, _counter(progress, own[0].size))
-        else:
-            source = packet.model
-            source.written = _counter(progress, source.nbytes)
-            metadata = dict(item for each in found[::-1] for item in each.metadata.items())
-            whole = JoinedSource(source)
-            lost += formats.write_tensors(out, output, whole, list(whole.layouts), metadata)
-            for record, each in zip(own, found, strict=True):
-                where = f" of {record.path}" if len(own) > 1 else ""
-                differing = (key for key, value in each.metadata.items() if value != metadata[key])
-                lost += [f"the metadata {key!r}{where}" for key in differing]
-                lost += [item + where for item in each.others]
-        verify()
-    return lost
-
-
-def _is_whole_model(found: list[Found], kind: Kind | None, packet: PacketFile) -> bool:
-    """Says whether one file of this kind holds it. A sharded checkpoint's may look like torch's."""
-    return [(each.kind, each.tensors.keys()) for each in found] == [
-        (kind, packet.model.layouts.keys())
-    ]
-
-
-def _counter(progress: Progress | None, total: int) -> Callable[[int], object] | None:
-    """Gives a function that takes the bytes that are done since its last call."""
-    done = 0
-
-    def count(nbytes: int) -> None:
-        nonlocal done
-        done += nbytes
-        if progress:
-            progress(min(done / max(total, 1), 1))
-
-    return count if progress else None

@@ -34,10 +34,10 @@ def say_files(files: Mapping[str, int | None], links: Mapping[str, str]) -> None
 
 
 @contextmanager
-def progress_bar(description: str) -> Iterator[Callable[[float], None] | None]:
-    """Shows one if standard error is a terminal, and then gives a function for the share done."""
+def progress_bar(description: str) -> Iterator[Callable[[float], None]]:
+    """Gives a function for the share that is done, which a terminal shows on standard error."""
     if not sys.stderr.isatty():
-        yield None
+        yield lambda _share: None  # Python handles SIGTERM only while it runs code of its own.
         return
     from shoestring._cli.display import steps  # A script need not wait for rich.
 

@@ -9,17 +9,9 @@ import safetensors.numpy
 import torch
 
 import shoestring
-from folders import contents, save_folder
+from folders import contents
 from samples import model_pair, nbytes
 from shoestring._checkpoint.models import read_model
-
-
-@pytest.fixture
-def folders(run):
-    new, old = model_pair()
-    save_folder("new", new)
-    save_folder("old", old, shards=3)
-    return run
 
 
 def test_a_folders_packet_is_an_ordinary_one_within_its_cap(folders):

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import nn
 
 import shoestring
 from folders import contents, relative_error, size, trip
+from samples import normal
 from shoestring import _core
 
 pytestmark = pytest.mark.usefixtures("run")
@@ -137,6 +139,18 @@ def test_second_moments_of_any_dtype_stay_above_zero(dtype):
     found = torch.load("out.pt")["optim"]["exp_avg_sq"]
     assert (found > 0)[squares > 0].all()
     assert found.isfinite().all()
+
+
+def test_batches_share_a_large_cap_as_one_step_would():
+    noise = normal(0, 2000, 2000)
+    scales = [1] * 6 + [4] * 6 + [1 / 16] * 2
+    arrays = {f"{i:02}": np.roll(noise, i) * np.float32(scale) for i, scale in enumerate(scales)}
+    safetensors.numpy.save_file(arrays, "in.safetensors")
+    trip("in.safetensors", "out.safetensors", bits=8, effort="fast")
+    assert 0.95 * 56e6 <= size("p.shoe") <= 56e6
+    found = safetensors.numpy.load_file("out.safetensors")
+    errors = [np.std(found[name] - array) for name, array in arrays.items()]
+    assert max(errors) < 1.5 * min(errors)
 
 
 def test_state_of_an_unknown_kind_is_exact_unless_it_is_given_a_role():

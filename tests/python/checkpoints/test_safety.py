@@ -15,19 +15,11 @@ import pytest
 import safetensors.numpy
 
 import shoestring
-from folders import contents, save_folder, trip
-from samples import model_pair, normal
+from folders import contents, trip
+from samples import normal
 from shoestring import _core
 from shoestring._arguments import pack_options
 from shoestring._arrays import to_core
-
-
-@pytest.fixture
-def folders(run):
-    new, old = model_pair()
-    save_folder("new", new)
-    save_folder("old", old, shards=3)
-    return run
 
 
 def test_every_file_that_travels_is_named(folders):
