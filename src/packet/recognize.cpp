@@ -88,7 +88,7 @@ class Search {
       same.slots.push_back({base_[slot].name, slot});
     const bool is_list = base_.tensors().is_list;
     if (base_.id() == header_.base) return {std::move(same)};
-    result_.has_same_layout = header_.is_list == is_list && base_.id().layout == header_.base->layout;
+    result_.has_same_layout = header_.is_list == is_list && has_senders_layout(base_.id());
     if (header_.is_list) {
       try_as_list();
     } else if (!fits_with_numbers() && !is_list) {
@@ -98,10 +98,14 @@ class Search {
   }
 
  private:
+  bool has_senders_layout(const BaseId& id) const {
+    return header_.base && id.layout == header_.base->layout;
+  }
+
   bool fits(SendersBase candidate) {
     if (!header_.is_list) std::ranges::sort(candidate.slots, {}, &NamedSlot::name);
     const BaseId id = base_.identify(candidate.slots, header_.is_list);
-    result_.has_same_layout = result_.has_same_layout || id.layout == header_.base->layout;
+    result_.has_same_layout = result_.has_same_layout || has_senders_layout(id);
     if (id == header_.base) result_.found = std::move(candidate);
     return result_.found.has_value();
   }

@@ -82,7 +82,8 @@ std::optional<LineOffsets> LineOffsets::fit(const uint8_t* plane, const Tile& ti
   if (std::min(tile.rows(), tile.width) < kFewestLines) return std::nullopt;
   LineOffsets offsets{mean_of_rows(plane, tile), mean_of_columns(plane, tile)};
   // A line takes about three bits, and a twentieth of a bit for each value is not worth the time.
-  const auto cost = static_cast<double>((3 * (tile.rows() + tile.width)) + (tile.count / 20));
+  const size_t bits = (3 * (tile.rows() + tile.width)) + (tile.count / 20);
+  const auto cost = static_cast<double>(bits);
   return bits_saved(offsets, plane, tile) > cost ? std::optional(std::move(offsets)) : std::nullopt;
 }
 
