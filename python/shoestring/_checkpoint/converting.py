@@ -29,7 +29,7 @@ def write_one_file(
     own = {file.path: file for file in manifest.files if is_lone or file.places[0]}
     others = [file.path for file in manifest.files if file.path not in own] + [*manifest.links]
     lost = [f"the file {name!r}" for name in others if not name.endswith(INDEX_SUFFIX)]
-    suffixes = {Path(path).suffix.lower() for path in (*own, output)}
+    suffixes = {Path(path).suffix.lower() for path in (*own, output.name)}
     is_same = is_lone and (kind is None or len(suffixes) == 1)
     if not is_same and not packet.model.layouts:
         raise Error(
@@ -39,9 +39,12 @@ def write_one_file(
     files = packed_files(packet, manifest, lambda file: file.path in own)
     found = {} if is_same else {file.record.path: file.scan(scratch) for file in files}
     # One file of that format may hold the whole model. A sharded checkpoint's only looks like one.
-    described = [(each.kind, each.tensors.keys()) for each in found.values()]
+    holds_it = len(found) == 1 and all(
+        each.kind == kind and set(each.tensors) == set(packet.model.layouts)
+        for each in found.values()
+    )
     with replacing(output, files[0].record.mode if is_lone else 0o666) as out:
-        if is_same or described == [(kind, packet.model.layouts.keys())]:
+        if is_same or holds_it:
             files[0].write(out, scratch, byte_counter(progress, files[0].record.size))
         else:
             packet.model.written = byte_counter(progress, packet.model.nbytes)
