@@ -35,7 +35,7 @@ class Cargo:
         if is_list and len(listed) == len(arrays) and (named := _by_last_names(listed)):
             return named
         items = {
-            name: values if values is not None and is_packable(values.dtype) else arrays[name]
+            name: values if values is not None and _is_tensor(values) else arrays[name]
             for name, values in views.items()
         }
         return cls("list" if is_list else "named", items)
@@ -109,12 +109,17 @@ def unpack_exactly(packet: bytes, max_decoded_bytes: int | None = None) -> dict[
         raise Error("the packet of exact arrays is not as shoestring.flower writes it") from None
 
 
+def _is_tensor(values: Values) -> bool:
+    """A packet does not record byte order."""
+    return is_packable(values.dtype) and values.dtype.isnative
+
+
 def _by_last_names(arrays: list[Values]) -> Cargo | None:
     if not arrays or arrays[-1].dtype.kind != "U":
         return None
     with suppress(Error):
         layers, names = ParameterPackerWithLayerNames().unpack_parameters(arrays)
-        if all(is_packable(layer.dtype) for layer in layers):
+        if all(map(_is_tensor, layers)):
             return Cargo("layers", dict(zip(names, layers, strict=True)))
     with suppress(Error):
         values, (indices, shapes, names) = SparseCooParameterPacker().unpack_parameters(arrays)

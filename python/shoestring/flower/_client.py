@@ -24,9 +24,18 @@ from flwr.common import (
 )
 
 from shoestring import Error
-from shoestring.flower._envelopes import carrying, failure, model_key, opened
+from shoestring.flower._envelopes import carrying, failure, model_key, opened, with_note
 from shoestring.flower._node import Visit
-from shoestring.flower._parcel import ADD_THE_WRAPPER, KEY, LOST_THE_MODEL, Parcel
+from shoestring.flower._parcel import (
+    ADD_THE_WRAPPER,
+    HAS_FILES,
+    KEY,
+    LOST_THE_MODEL,
+    RUN_IS_OVER,
+    WHO_HAS_LOST,
+    Parcel,
+)
+from shoestring.flower._privacy import holds_privacy_mod, is_inside_privacy_mod
 from shoestring.flower._records import arrays_in, parameters_of, record_of
 from shoestring.flower._storage import NodeStorage
 
@@ -36,6 +45,10 @@ _Ins = TypeVar("_Ins", FitIns, EvaluateIns)
 _NO_WRAPPER = (
     "this client packs its updates, but the server sent a plain model: "
     "wrap its strategy in shoestring.flower.Compressed"
+)
+_WRONG_ORDER = (
+    "a mod for differential privacy is listed before this one, where it would clip packets and not "
+    "arrays: put shoestring.flower.compression_mod() first in the ClientApp's mods"
 )
 
 
@@ -48,30 +61,24 @@ def compression_mod(
 
     Args:
         state_dir: A folder for the node's replica and residual. By default they are in the node's
-            context, or in Flower's home folder if they are large.
+            context, or in Flower's home folder if they are large. They are removed when the run
+            ends.
     """
     folder = None if state_dir is None else Path(state_dir).expanduser()
 
     def mod(message: Message, context: Context, call_next: _App) -> Message:
         category = message.metadata.message_type.partition(".")[0]
-        if category not in ("train", "evaluate") or not message.content.array_records:
+        if category not in ("train", "evaluate"):
             return call_next(message, context)
-        key = model_key(message.content)
-        try:
-            content, parcel = _open(message.content)
-            visit = Visit(parcel, NodeStorage(context, folder))
-        except Error as error:
-            return failure(_logged(error), message)
-        content[key] = record_of(visit.model)
-        message.content = content
-
-        reply = call_next(message, context)
-        if category == "train" and reply.has_content():
-            try:
-                reply.content = _seal(reply.content, key, visit)
-            except Error as error:
-                return failure(_logged(error), message)
-        return reply
+        if any(
+            record.get(KEY) == RUN_IS_OVER for record in message.content.config_records.values()
+        ):
+            NodeStorage(context, folder).end_run()
+            return Message(RecordDict(), reply_to=message)
+        if not message.content.array_records:
+            return call_next(message, context)
+        with NodeStorage(context, folder) as storage:
+            return _serve(message, context, call_next, storage, is_training=category == "train")
 
     return mod
 
@@ -132,7 +139,35 @@ class CompressedClient(Client):
         return visit, type(ins)(parameters_of(visit.model), config)
 
 
+def _serve(
+    message: Message, context: Context, app: _App, storage: NodeStorage, *, is_training: bool
+) -> Message:
+    key = model_key(message.content)
+    try:
+        content, parcel = _open(message.content)
+        visit = Visit(parcel, storage, is_private=holds_privacy_mod(app))
+    except Error as error:
+        cause = _logged(error).replace(LOST_THE_MODEL, WHO_HAS_LOST.format(context.node_id))
+        return failure(cause, message)
+    content[key] = record_of(visit.model)
+    message.content = content
+    if is_training:
+        storage.count_training()
+
+    reply = app(message, context)
+    if is_training and reply.has_content():
+        try:
+            reply.content = _seal(reply.content, key, visit)
+        except Error as error:
+            return failure(_logged(error), message)
+    elif reply.has_content() and storage.has_files:
+        reply.content = with_note(reply.content, HAS_FILES)
+    return reply
+
+
 def _open(content: RecordDict) -> tuple[RecordDict, Parcel]:
+    if is_inside_privacy_mod():
+        raise Error(_WRONG_ORDER)
     if "secaggplus_configs" in content:
         raise Error("packets cannot be summed under secure aggregation; use one or the other")
     content, note, data = opened(content)

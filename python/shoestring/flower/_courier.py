@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -10,8 +11,9 @@ from flwr.common import Code, EvaluateIns, EvaluateRes, FitIns, FitRes, Paramete
 from flwr.server.client_proxy import ClientProxy
 
 from shoestring.flower._exchange import Exchange
+from shoestring.flower._hub import Peer
 from shoestring.flower._legacy_mean import LazyParameters, weight_of
-from shoestring.flower._parcel import ADD_THE_MOD, KEY, LOST_THE_MODEL
+from shoestring.flower._parcel import ADD_THE_MOD, KEY, LOST_THE_MODEL, RUN_IS_OVER, SECONDS_TO_END
 from shoestring.flower._records import parameters_of
 
 Ins = TypeVar("Ins", FitIns, EvaluateIns)
@@ -32,6 +34,7 @@ class Courier(ClientProxy):
     def __init__(self, proxy: ClientProxy, exchange: Exchange, strategy: Any) -> None:
         self.proxy, self.is_called = proxy, False
         self._exchange, self._strategy = exchange, strategy
+        self._loaded: Any = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("proxy"), name)
@@ -41,14 +44,24 @@ class Courier(ClientProxy):
         parcel = self._exchange.parcel(self.cid)
         notice: list[bytes] = [_NOTICE] if self._exchange.needs_everything(self.cid) else []
         parameters = Parameters([*notice, parcel.data], ADD_THE_MOD)
-        return replace(ins, parameters=parameters, config={**ins.config, KEY: parcel.note})
+        self._loaded = replace(ins, parameters=parameters, config={**ins.config, KEY: parcel.note})
+        return self._loaded
+
+    def send_full_copy(self, group_id: int) -> Any:
+        """Gives the result of a second try, for a client that has lost the model."""
+        self._exchange.forget(self.cid)
+        ins = self.load(self._loaded)
+        return (self.fit if isinstance(ins, FitIns) else self.evaluate)(ins, None, group_id)
 
     def open(self, result: FitRes) -> FitRes:
         """Gives the result with plain tensors. Raises `Error` if it cannot be used."""
         metrics, data = dict(result.metrics), b"".join(result.parameters.tensors)
         weight = weight_of(result, self._strategy)
-        update = self._exchange.accept(self.cid, metrics.pop(KEY, None), data, weight)
-        parameters = LazyParameters(update) if update.is_plain else parameters_of(update.arrays())
+        unread = self._exchange.accept(self.cid, metrics.pop(KEY, None), data, weight)
+        update = unread.update
+        parameters = (
+            LazyParameters.of(unread) if update.is_plain else parameters_of(update.arrays())
+        )
         return replace(result, parameters=parameters, metrics=metrics)
 
     def fit(self, ins: FitIns, timeout: float | None, group_id: int | None) -> FitRes:
@@ -94,3 +107,19 @@ class Courier(ClientProxy):
             return True
         self._exchange.fail(self.cid, cause)
         return False
+
+
+def end_run_on_disconnect(proxy: ClientProxy, peer: Peer) -> None:
+    """Has the client remove its files when the server lets it go, which no strategy hears of."""
+    if not hasattr(proxy, "grid"):  # It is not a ClientApp's, and so has no files.
+        return
+
+    def reconnect(*args: Any, **kwargs: Any) -> common.DisconnectRes:
+        del proxy.reconnect
+        with suppress(Exception):  # The reply is no evaluation, so Flower raises even on success.
+            if peer.may_have_files:
+                ins = EvaluateIns(Parameters([], ""), {KEY: RUN_IS_OVER})
+                proxy.evaluate(ins, SECONDS_TO_END, None)
+        return proxy.reconnect(*args, **kwargs)
+
+    proxy.reconnect = reconnect

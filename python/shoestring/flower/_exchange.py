@@ -3,26 +3,39 @@
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from logging import INFO, WARNING
 from typing import Any, NamedTuple
 
-from flwr.common import log
+from flwr.common import Array, log
 
 from shoestring import Error, WrongBase
+from shoestring.flower._buffers import without_negatives
 from shoestring.flower._cargo import Cargo, pack_exactly
 from shoestring.flower._hub import Hub, NodeId
+from shoestring.flower._mean import Mean, Reply
 from shoestring.flower._offer import Offer
-from shoestring.flower._parcel import ADD_THE_MOD, Answer, Order, Parcel, picks_of
+from shoestring.flower._parcel import (
+    ADD_THE_MOD,
+    HAS_FILES,
+    Answer,
+    Order,
+    Parcel,
+    dtype_masks,
+    mask_of,
+    masks_by_value,
+    picks_of,
+)
+from shoestring.flower._records import to_array, view_of
 from shoestring.flower._stream import Budget, Stream
-from shoestring.flower._updates import Clipping, Mean, Update
+from shoestring.flower._updates import Update
 
 
 class Request(NamedTuple):
     """What a strategy has for one node. Nodes with equal models should share one `cargo`."""
 
     cargo: Cargo
-    clipping: Clipping | None = None
+    is_private: bool = False
     roles: Mapping[str, str] = {}  # known from the strategy; the user's come first
 
 
@@ -30,21 +43,18 @@ class Request(NamedTuple):
 class _Shipment:
     """One model in one stream, and what its nodes have in common."""
 
-    cargo: Cargo
     stream: Stream
-    roles: dict[str, str]
+    order: Order  # but for what depends on the node
     exact: bytes
-    picks: list[int] | None
+    offer: Offer | None  # for training
     blobs: dict[str | None, tuple[list[int], bytes]] = field(default_factory=dict)  # by `held`
-    offers: dict[bool, Offer] = field(default_factory=dict)  # by whether the uplink is lossy
 
 
 class _Delivery(NamedTuple):
     shipment: _Shipment
     uplink: Budget
-    clipping: Clipping | None
-    fingerprint: str
-    offer: Offer | None
+    is_private: bool
+    counted: int  # as the node's record had it before this batch
 
 
 class Exchange:
@@ -53,8 +63,9 @@ class Exchange:
     def __init__(self, hub: Hub, requests: Mapping[NodeId, Request], is_training: bool) -> None:
         hub.serial += 1
         self._hub, self._serial, self._is_training = hub, hub.serial, is_training
-        self._mean = Mean()
-        self._is_shared = len({id(request.cargo) for request in requests.values()}) == 1
+        is_shared = len({id(request.cargo) for request in requests.values()}) == 1
+        self._mean = Mean(is_shared)
+        self._has_updates = False  # whether some replies hold updates in place of variances
         self._sizes: dict[str, list[int]] = {"up": [], "down": []}
         self._uplink_errors: list[float] = []
         self._without_mod: list[NodeId] = []
@@ -62,10 +73,13 @@ class Exchange:
 
         shipments: dict[tuple[Budget, NodeId | None], _Shipment] = {}
         for node, request in requests.items():
-            key = hub.peer(node).downlink, None if self._is_shared else node
-            if key not in shipments:
-                shipments[key] = self._ship(request, *key)
-            self._deliveries[node] = self._deliver(node, shipments[key], request.clipping)
+            peer = hub.peer(node)
+            route = peer.downlink, None if is_shared else node
+            if route not in shipments:
+                shipments[route] = self._ship(request, route)
+            uplink = hub.uplink.budget(node) if is_training else Budget(None, None)
+            is_private = is_training and request.is_private
+            self._deliveries[node] = _Delivery(shipments[route], uplink, is_private, peer.counted)
 
     def __contains__(self, node: NodeId) -> bool:
         return node in self._deliveries
@@ -76,27 +90,19 @@ class Exchange:
 
     def parcel(self, node: NodeId) -> Parcel:
         """Gives what the node lacks of the model, which may be nothing."""
-        peer, (shipment, uplink, _, fingerprint, _) = self._hub.peers[node], self._deliveries[node]
-        held = peer.held.get(shipment.stream)
+        shipment, uplink, is_private, counted = self._deliveries[node]
+        held = self._hub.peers[node].held.get(shipment.stream)
         if held not in shipment.blobs:
             packets = [*shipment.stream.catch_up(held), shipment.exact]
             shipment.blobs[held] = list(map(len, packets)), b"".join(filter(None, packets))
         sizes, data = shipment.blobs[held]
-        roles: dict[str, list[str]] = {}
-        for name, role in shipment.roles.items() if self._is_training else ():
-            roles.setdefault(role, []).append(name)
-        order = Order(
-            serial=self._serial,
+        order = replace(
+            shipment.order,
             sizes=sizes,
-            form=shipment.cargo.form,
-            picks=shipment.picks,
-            stream=shipment.stream.token,
-            fingerprint=fingerprint,
-            counted=peer.counted,
+            counted=counted if self._is_training else 0,
             ratio=uplink.ratio,
             max_bytes=uplink.max_bytes,
-            effort=self._hub.effort,
-            roles=roles,
+            is_private=is_private,
         )
         parcel = Parcel(order.write(), data)
         self._sizes["down"].append(parcel.nbytes)
@@ -107,40 +113,58 @@ class Exchange:
         log(INFO, "shoestring: node %s has lost the model, and is sent a full copy", node)
         self._hub.peers[node].held.pop(self._deliveries[node].shipment.stream, None)
 
-    def confirm(self, node: NodeId) -> None:
-        """Takes note that the node has the model."""
-        peer, delivery = self._hub.peers[node], self._deliveries[node]
-        peer.held[delivery.shipment.stream], peer.has_answered = delivery.fingerprint, True
+    def confirm(self, node: NodeId, note: Any = None) -> None:
+        """Takes note that the node has the model. The note is that of its evaluation."""
+        peer, shipment = self._hub.peers[node], self._deliveries[node].shipment
+        peer.held[shipment.stream], peer.has_answered = shipment.order.fingerprint, True
+        peer.may_have_files = note == HAS_FILES
 
-    def accept(self, node: NodeId, note: Any, data: bytes, weight: float) -> Update:
+    def accept(self, node: NodeId, note: Any, data: bytes, weight: float) -> Reply:
         """Checks a trained model, and counts it in the mean with this weight.
 
         Raises:
             Error: It cannot be used. The cause has been logged.
         """
-        delivery = self._deliveries[node]
+        delivery, has_budget = self._deliveries[node], self._hub.has_budget
+        offer = delivery.shipment.offer
         try:
             if note is None:
                 raise Error(f"the reply holds plain arrays and not {ADD_THE_MOD}")
             self._sizes["up"].append(len(str(note)) + len(data))
             answer = Answer.read(note)
-            if answer.serial != self._serial or delivery.offer is None:
+            if answer.serial != self._serial or offer is None:
                 raise WrongBase("the reply is to another round's model")
-            self.confirm(node)
+            self.confirm(node, HAS_FILES if answer.has_files else None)
             cap = delivery.uplink.max_bytes
             if cap is not None and len(data) > cap:
                 raise Error(f"the reply takes {len(data)} bytes of an uplink of {cap}")
-            if not 0 <= weight < math.inf:
+            if has_budget and not 0 <= weight < math.inf:
                 raise Error(f"the reply's weight is {weight}")
-            update = Update(answer, data, delivery.offer, delivery.clipping, self._mean)
-            self._mean.add(update, weight if self._is_shared else 0)
+            update = Update(answer, data, offer, has_budget)
+            self._mean.add(update, weight)
         except Error as error:
             cause = f"shoestring: {type(error).__name__}: {error}"
             self.fail(node, cause)
             raise Error(cause) from error
         self._hub.peers[node].counted = self._serial
         self._uplink_errors.append(answer.error)
-        return update
+        self._has_updates |= bool(update.layout.updates & delivery.shipment.stream.variances)
+        return Reply(update, self._mean)
+
+    def mended(self, result: Mapping[str, Array]) -> dict[str, Array] | None:
+        """Gives the strategy's result with no negative variance, or None to leave it as it is.
+
+        Server momentum can take a running variance below zero, and a budget's error may be what
+        tips it. Such a value stays as it was in the model that was sent.
+        """
+        shipment, mended = next(iter(self._deliveries.values())).shipment, {}
+        if shipment.offer is None or not self._hub.has_budget or self._has_updates:
+            return None
+        for name in shipment.stream.variances & result.keys() & shipment.offer.model.keys():
+            values, earlier = view_of(result[name]), shipment.offer.model[name]
+            if values is not None and (kept := without_negatives(values, earlier)) is not None:
+                mended[name] = to_array(kept)
+        return {**result, **mended} if mended else None
 
     def fail(self, node: NodeId, cause: str) -> None:
         """Logs why a node has failed."""
@@ -160,9 +184,8 @@ class Exchange:
             peer.has_answered for peer in peers.values()
         ):
             raise Error(f"no node can read the server's {ADD_THE_MOD}")
-        for node in self._deliveries if self._is_training and not is_used else ():
-            if peers[node].counted == self._serial:
-                peers[node].counted = None
+        for node, delivery in self._deliveries.items() if not is_used else ():
+            peers[node].counted = delivery.counted
 
         downlink_errors = [d.shipment.stream.error for d in self._deliveries.values()]
         report = {"bytes-down": sum(self._sizes["down"]), "error-down": _mean(downlink_errors)}
@@ -173,25 +196,32 @@ class Exchange:
         log(INFO, "shoestring: round %s, %s: %s", server_round, phase, figures)
         return {f"shoestring/{name}": value for name, value in report.items()}
 
-    def _ship(self, request: Request, downlink: Budget, owner: NodeId | None) -> _Shipment:
+    def _ship(self, request: Request, route: tuple[Budget, NodeId | None]) -> _Shipment:
         cargo, tensors = request.cargo, request.cargo.tensors
         roles = {**request.roles, **self._hub.roles_in(cargo)}
         roles = {name: role for name, role in roles.items() if name in tensors}
-        stream = self._hub.publish(cargo, roles, downlink, owner)
+        model = self._hub.narrowed(tensors)
+        stream = self._hub.publish(cargo.form, model, roles, route, self._is_training)
+        replica, fractions = stream.replica, stream.fractions(model)
         others = {name: item for name, item in cargo.items.items() if name not in tensors}
-        picks = picks_of(cargo, stream.names, list(others))
-        return _Shipment(cargo, stream, roles, pack_exactly(others), picks)
-
-    def _deliver(self, node: NodeId, shipment: _Shipment, clipping: Clipping | None) -> _Delivery:
-        stream = shipment.stream
+        order = Order(
+            serial=self._serial,
+            sizes=[],
+            form=cargo.form,
+            picks=picks_of(cargo, list(replica), list(others)),
+            dtypes=dtype_masks({name: values.dtype for name, values in model.items()}, replica),
+            stream=stream.token,
+            fingerprint=stream.fingerprint,
+            fractions=mask_of(fractions, replica),
+        )
         if not self._is_training:
-            return _Delivery(shipment, Budget(None, None), None, stream.fingerprint, None)
-        uplink = self._hub.uplink.budget(node)
-        is_lossy = uplink != Budget(None, None)
-        if is_lossy not in shipment.offers:
-            offer = stream.offer(shipment.cargo.tensors, shipment.roles, is_lossy)
-            shipment.offers[is_lossy] = offer
-        return _Delivery(shipment, uplink, clipping, stream.fingerprint, shipment.offers[is_lossy])
+            return _Shipment(stream, order, pack_exactly(others), None)
+        roles = {**dict.fromkeys(stream.statistics, "buffer"), **roles}
+        order = replace(order, effort=self._hub.effort, roles=masks_by_value(roles, replica))
+        # Clipping bounds the whole distance from the model, so there the statistics take their lag.
+        fresh = {n for n, v in tensors.items() if roles.get(n) == "buffer" and v.ndim <= 1}
+        offer = stream.offer(tensors, fractions, set() if request.is_private else fresh)
+        return _Shipment(stream, order, pack_exactly(others), offer)
 
 
 def _mean(errors: list[float]) -> float:

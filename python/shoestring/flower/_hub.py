@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from flwr.common import Array
 
-from shoestring import Error, Sender
+from shoestring import Error, Sender, fingerprint
 from shoestring._arguments import Effort, Roles, role_names, size
 from shoestring._views import is_extension
-from shoestring.flower._cargo import Cargo
-from shoestring.flower._parcel import OWN
+from shoestring.flower._cargo import Cargo, Form
+from shoestring.flower._parcel import REPLICAS
 from shoestring.flower._records import Tensors, to_array, view_of
 from shoestring.flower._stream import Budget, Stream
 
@@ -31,6 +31,11 @@ class Link:
 
     def __post_init__(self) -> None:
         self._checked(*(None if callable(s) else s for s in (self.ratio, self.max_bytes)))
+
+    @property
+    def is_set(self) -> bool:
+        """Whether the user has given a budget."""
+        return self.ratio is not None or self.max_bytes is not None
 
     def budget(self, node: NodeId) -> Budget:
         """Asks the settings that are functions."""
@@ -54,8 +59,32 @@ class Peer:
     downlink: Budget  # It never changes, as another budget has another replica.
     # The last fingerprint that it is known to have reached: in the common stream, and in its own.
     held: WeakKeyDictionary[Stream, str] = field(default_factory=WeakKeyDictionary)
-    counted: int | None = None  # the serial of its last reply that counted
+    counted: int = 0  # the serial of its last reply that counted
     has_answered: bool = False
+    may_have_files: bool = True  # until it says
+
+
+@dataclass
+class _Turns:
+    """Tells whether training and evaluation follow two models, such as one and its moving average.
+
+    Lossy patches to one replica would blur the two.
+    """
+
+    trained: str | None = None  # fingerprints
+    evaluated: str | None = None
+    mismatches: int = 0  # the rounds in a row that did not train the model last evaluated
+
+    def is_apart(self, model: str, is_training: bool) -> bool:
+        """Takes note of the model, and says whether it needs a replica of its own."""
+        if is_training:
+            if self.evaluated is not None:
+                self.mismatches = 0 if self.evaluated == model else self.mismatches + 1
+            self.trained, self.evaluated = model, None
+        elif model != self.trained:
+            self.evaluated = model
+            return self.mismatches >= 2
+        return False
 
 
 class Hub:
@@ -64,6 +93,7 @@ class Hub:
     def __init__(self, uplink: Link, downlink: Link, effort: Effort, roles: Roles | None) -> None:
         Sender(effort=effort, roles=roles)  # judges them
         self.uplink, self.effort = uplink, effort
+        self.has_budget = uplink.is_set or downlink.is_set
         self._downlink = downlink
         self._roles = role_names(roles)
         self.restart()
@@ -72,7 +102,8 @@ class Hub:
         """Forgets all nodes and models."""
         self.serial = 0
         self.peers: dict[NodeId, Peer] = {}
-        self._streams: dict[tuple[Budget, NodeId | None], Stream] = {}
+        self._streams: dict[tuple[Budget, NodeId | None, bool], Stream] = {}
+        self._turns: dict[tuple[Budget, NodeId | None], _Turns] = {}
         self._narrow_dtypes: dict[str, np.dtype[Any]] = {}
 
     def widened(self, arrays: Mapping[str, Array]) -> dict[str, Array] | None:
@@ -101,21 +132,34 @@ class Hub:
             self.peers[node] = Peer(self._downlink.budget(node))
         return self.peers[node]
 
-    def publish(
-        self, cargo: Cargo, roles: dict[str, str], budget: Budget, owner: NodeId | None
-    ) -> Stream:
-        """Gives the stream of this budget, up to date. `owner` is a node with its own model."""
-        model, stream = cargo.tensors, self._streams.get((budget, owner))
-        if stream is not None and stream.suits(cargo.form, model):
-            stream.publish(model)
-        else:
-            token = ("" if owner is None else OWN) + secrets.token_hex(4)
-            stream = Stream(token, cargo.form, self._narrowed(model), budget, self.effort, roles)
-            self._streams[budget, owner] = stream
-        return stream
-
-    def _narrowed(self, model: Tensors) -> Tensors:
+    def narrowed(self, model: Tensors) -> Tensors:
+        """Undoes `widened`."""
         return {
             name: values.astype(self._narrow_dtypes.get(name, values.dtype), copy=False)
             for name, values in model.items()
         }
+
+    def publish(
+        self,
+        form: Form,
+        model: Tensors,
+        roles: dict[str, str],
+        route: tuple[Budget, NodeId | None],
+        is_training: bool,
+    ) -> Stream:
+        """Gives a stream that is up to date. `route` is its budget, and any node that owns it."""
+        (budget, owner), digest = route, fingerprint(model)
+        turns = self._turns.setdefault(route, _Turns())
+        is_apart = budget.is_lossy and turns.is_apart(digest, is_training)
+        stream = self._streams.get((*route, is_apart))
+        if stream is not None and stream.suits(form, model):
+            stream.publish(model, digest)
+        else:
+            token = f"{REPLICAS[(owner is not None) + 2 * is_apart]}-{secrets.token_hex(4)}"
+            stream = Stream(token, form, model, budget, self.effort, roles)
+            self._streams[budget, owner, is_apart] = stream
+        return stream
+
+    def nodes_with_files(self) -> list[NodeId]:
+        """Gives the nodes that are to be told when the run is over."""
+        return [node for node, peer in self.peers.items() if peer.may_have_files]

@@ -2,21 +2,20 @@
 
 from typing import Any, NamedTuple
 
-from flwr.common import EvaluateIns, FitIns, Parameters, Scalar
+from flwr.common import Code, EvaluateIns, FitIns, Parameters, Scalar
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 
 from shoestring import Error
 from shoestring.flower._cargo import Cargo, read_all
-from shoestring.flower._courier import Courier, Ins
-from shoestring.flower._envelopes import clipping_in
+from shoestring.flower._courier import Courier, Ins, end_run_on_disconnect
 from shoestring.flower._exchange import Exchange, Request
 from shoestring.flower._hub import Hub, NodeId
 from shoestring.flower._legacy_mean import Outcome, Results, stand_in_for
-from shoestring.flower._parcel import LOST_THE_MODEL
+from shoestring.flower._parcel import KEY, WHO_HAS_LOST
+from shoestring.flower._privacy import is_private
 from shoestring.flower._records import arrays_in, parameters_of
 from shoestring.flower._splice import innermost, spliced
-from shoestring.flower._updates import Clipping
 
 
 class _Batch(NamedTuple):
@@ -58,9 +57,9 @@ class LegacyHooks:
     def aggregate_fit(self, server_round: int, results: Results, failures: list[Any]) -> Outcome:
         """Lets the strategy aggregate the sound results, and adds the traffic's metrics."""
         batch = self._batches.pop(True, None)
-        opened, failures = [], list(failures)
+        opened, results, failures = [], list(results), list(failures)
         if batch:
-            _review_failures(batch, results, failures)
+            _review_failures(batch, server_round, results, failures)
         for proxy, result in results:
             try:
                 is_sealed = isinstance(proxy, Courier) and not proxy.is_called
@@ -73,16 +72,20 @@ class LegacyHooks:
                 server_round, _with_own_proxies(opened), _with_own_proxies(failures)
             )
         report = batch.exchange.close(server_round, is_used=parameters is not None) if batch else {}
+        arrays = arrays_in(parameters) if isinstance(parameters, Parameters) else {}
+        if batch and (mended := batch.exchange.mended(arrays)) is not None:
+            parameters = parameters_of(mended)
         return parameters, {**metrics, **report}
 
     def aggregate_evaluate(
         self, server_round: int, results: list[Any], failures: list[Any]
     ) -> tuple[float | None, dict[str, Scalar]]:
         """Adds the traffic's metrics to the strategy's."""
+        results, failures = list(results), list(failures)
         if batch := self._batches.pop(False, None):
-            _review_failures(batch, results, failures)
-            for proxy, _ in results:
-                batch.exchange.confirm(proxy.cid)
+            _review_failures(batch, server_round, results, failures)
+            for proxy, result in results:
+                batch.exchange.confirm(proxy.cid, result.metrics.pop(KEY, None))
         loss, metrics = self._strategy.aggregate_evaluate(
             server_round, _with_own_proxies(results), _with_own_proxies(failures)
         )
@@ -105,6 +108,8 @@ class LegacyHooks:
             for (proxy, ins), cargo in zip(pairs, cargos, strict=True)
         }
         exchange = Exchange(self._hub, requests, is_training)
+        for proxy, _ in pairs:
+            end_run_on_disconnect(proxy, self._hub.peer(proxy.cid))
         couriers = [Courier(proxy, exchange, innermost(self._strategy)) for proxy, _ in pairs]
         self._batches[is_training] = _Batch(exchange, couriers)
         return [(c, c.load(ins)) for c, (_, ins) in zip(couriers, pairs, strict=True)]
@@ -114,25 +119,33 @@ def _request(cargo: Cargo, config: dict[str, Scalar], strategy: Any) -> Request:
     """FL4Health's lists have no labels, but a strategy's packer tells what is in them."""
     packer: Any = getattr(innermost(strategy), "parameter_packer", None)
     names, kind = list(cargo.items), type(packer).__name__
+    private = is_private(strategy, [config])
     if kind == "ParameterPackerWithControlVariates":
         variates = names[packer.size_of_model_params :]
-        return Request(cargo, roles=dict.fromkeys(variates, "control_variate"))
+        return Request(cargo, private, dict.fromkeys(variates, "control_variate"))
     if kind == "ParameterPackerWithClippingBit" and names:
-        *updates, last = names
-        clipping = Clipping(float(cargo.tensors[last].item()), exempt=(last,))
-        return Request(cargo, clipping, dict.fromkeys(updates, "gradient"))
-    return Request(cargo, clipping_in([config], strategy))
+        return Request(cargo, True, dict.fromkeys(names[:-1], "gradient"))
+    return Request(cargo, private)
 
 
-def _review_failures(batch: _Batch, results: list[Any], failures: list[Any]) -> None:
-    """Flower's workflows go round the couriers, and do not say whose failure is which."""
-    causes = [f[1].status.message if isinstance(f, tuple) else str(f) for f in failures]
+def _review_failures(batch: _Batch, group_id: int, results: list[Any], failures: list[Any]) -> None:
+    """Flower's workflows go round the couriers, so here a client gets its second try."""
     answered = {proxy.cid for proxy, _ in results}
     for courier in batch.couriers:
-        if not courier.is_called and courier.cid not in answered:
+        if courier.is_called or courier.cid in answered:
+            continue
+        causes = [f[1].status.message if isinstance(f, tuple) else str(f) for f in failures]
+        lost = [i for i, cause in enumerate(causes) if WHO_HAS_LOST.format(courier.cid) in cause]
+        if not lost:
             batch.exchange.fail(courier.cid, "; ".join(sorted(set(causes))) or "no reply")
-            if any(LOST_THE_MODEL in cause for cause in causes):
-                batch.exchange.forget(courier.cid)
+            continue
+        del failures[lost[0]]
+        try:
+            result = courier.send_full_copy(group_id)
+        except Exception as error:  # Flower's proxies raise whatever the client has.
+            failures.append(error)
+        else:
+            (results if result.status.code == Code.OK else failures).append((courier, result))
 
 
 def _with_own_proxies(outcomes: list[Any]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -9,28 +10,57 @@ from flwr.common import FitRes, Parameters, Scalar
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg
 
+from shoestring.flower._mean import Reply, mean_of
 from shoestring.flower._records import NUMPY, parameters_of, to_arrays
-from shoestring.flower._updates import Update, mean_of
+from shoestring.flower._updates import Update
 
 Results: TypeAlias = list[tuple[ClientProxy, FitRes]]
 Outcome: TypeAlias = tuple[Parameters | None, dict[str, Scalar]]
 
 
 class LazyParameters(Parameters):
-    """A reply's tensors, decoded when they are first touched."""
+    """A reply's tensors. When they are touched or copied, they are decoded and this turns plain."""
 
-    def __init__(self, update: Update) -> None:
-        self._update, self.tensor_type = update, NUMPY
+    @classmethod
+    def of(cls, unread: Reply) -> "LazyParameters":
+        """Leaves the constructor as it is, for `dataclasses.replace`."""
+        parameters = cls.__new__(cls)
+        parameters.unread, parameters.tensor_type = unread, NUMPY
+        return parameters
 
-    @functools.cached_property
-    def tensors(self) -> list[bytes]:
-        """As `Parameters.tensors`."""
-        return parameters_of(self._update.arrays()).tensors
+    def __getattr__(self, name: str) -> Any:
+        if name != "tensors":
+            raise AttributeError(name)
+        return self._decoded().tensors
+
+    def __eq__(self, other: object) -> bool:
+        return self._decoded() == (other._decoded() if isinstance(other, LazyParameters) else other)
+
+    def __repr__(self) -> str:
+        return repr(self._decoded())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """`copy` and `pickle` call this."""
+        return Parameters, (self._decoded().tensors, self.tensor_type)
+
+    def _decoded(self) -> Parameters:
+        if (unread := _unread(self)) is not None:
+            self.tensors = parameters_of(unread.update.arrays()).tensors
+        self.__dict__.pop("unread", None)
+        self.__class__ = Parameters
+        return self
+
+
+class _StreamedParameters(Parameters):
+    """The tensors that the packets' mean leaves out. It keeps none, so FedAvg holds one reply."""
+
+    def __init__(self, update: Update, averaged: Collection[str]) -> None:
+        self._update, self._averaged, self.tensor_type = update, averaged, NUMPY
 
     @property
-    def unread(self) -> Update | None:
-        """The update, until they are."""
-        return None if "tensors" in vars(self) else self._update
+    def tensors(self) -> list[bytes]:
+        """As `Parameters.tensors`."""
+        return parameters_of(self._update.arrays_without(self._averaged)).tensors
 
 
 def stand_in_for(strategy: Any) -> type:
@@ -47,19 +77,30 @@ def weight_of(result: FitRes, strategy: Any) -> float:
 @functools.cache
 def _with_packet_mean(base: Any) -> type:
     class PacketMean(base):
-        """Takes the mean from the packets, unless the strategy has touched a reply's tensors."""
+        """Takes the lossy tensors' mean from their packets, and leaves all else to the base."""
 
         def aggregate_fit(self, server_round: int, results: Results, failures: Any) -> Outcome:
-            """As the base's, which is still asked for the checks and the metrics."""
-            mean = mean_of(
-                (getattr(result.parameters, "unread", None), weight_of(result, self))
-                for _, result in results
-            )
-            if mean is not None:
-                results = [(p, replace(r, parameters=Parameters([], NUMPY))) for p, r in results]
-            parameters, metrics = super().aggregate_fit(server_round, results, failures)
-            if mean is not None and parameters is not None:
-                parameters = parameters_of(to_arrays(mean))
+            """As the base's."""
+            unread = [_unread(result.parameters) for _, result in results]
+            weights = [weight_of(result, self) for _, result in results]
+            mean = to_arrays(mean_of(zip(unread, weights, strict=True)))
+            streamed = [
+                (
+                    proxy,
+                    replace(r, parameters=_StreamedParameters(each.update, mean)) if each else r,
+                )
+                for (proxy, r), each in zip(results, unread, strict=True)
+            ]
+            parameters, metrics = super().aggregate_fit(server_round, streamed, failures)
+            if mean and parameters is not None and unread[0] is not None:
+                rest, keys = iter(parameters.tensors), unread[0].update.keys
+                tensors = [mean[key].data if key in mean else next(rest) for key in keys]
+                parameters = Parameters(tensors, NUMPY)
             return parameters, metrics
 
     return PacketMean
+
+
+def _unread(parameters: Parameters) -> Reply | None:
+    is_unread = isinstance(parameters, LazyParameters) and "tensors" not in vars(parameters)
+    return vars(parameters).get("unread") if is_unread else None

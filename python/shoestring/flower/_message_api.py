@@ -2,19 +2,29 @@
 
 import inspect
 from collections.abc import Iterable, Iterator
+from logging import WARNING
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from shoestring import Error
 from shoestring.flower._cargo import read_all
-from shoestring.flower._envelopes import carrying, clipping_in, failure, model_key, opened
+from shoestring.flower._envelopes import (
+    carrying,
+    failure,
+    model_key,
+    opened,
+    with_note,
+    without_note,
+)
 from shoestring.flower._exchange import Exchange, Request
 from shoestring.flower._hub import Hub, NodeId
 from shoestring.flower._message_mean import LazyRecord, PacketFedAvg, weight_of
-from shoestring.flower._parcel import ADD_THE_MOD, LOST_THE_MODEL
+from shoestring.flower._parcel import ADD_THE_MOD, LOST_THE_MODEL, RUN_IS_OVER, SECONDS_TO_END
+from shoestring.flower._privacy import is_private
 from shoestring.flower._records import record_of
 from shoestring.flower._splice import innermost, spliced
 
@@ -28,13 +38,18 @@ class MessageHooks:
         self._strategy, self._hub, self._wrapper = strategy, hub, wrapper
         self._timeout = _TIMEOUT
         self._batches: dict[bool, _Batch] = {}  # by whether it is for training
+        self._grid: Grid | None = None
+        self._message_types: dict[NodeId, str] = {}  # the latest for each node
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Runs the strategy's own loop, which calls the hooks."""
         self._hub.restart()
         names = inspect.signature(self._strategy.start).parameters
         self._timeout = dict(zip(names, args, strict=False), **kwargs).get("timeout", _TIMEOUT)
-        return type(self._strategy).start(self._wrapper, *args, **kwargs)
+        try:
+            return type(self._strategy).start(self._wrapper, *args, **kwargs)
+        finally:
+            self._end_run()
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -63,6 +78,10 @@ class MessageHooks:
         with spliced(core, PacketFedAvg):
             arrays, metrics = self._strategy.aggregate_train(server_round, checked)
         report = batch.exchange.close(server_round, is_used=arrays is not None)
+        if arrays is not None:
+            arrays.values()  # If the result is one node's reply, this makes it a plain record.
+            if (mended := batch.exchange.mended(arrays)) is not None:
+                arrays = record_of(mended)
         return arrays, MetricRecord({**(metrics or {}), **report})
 
     def aggregate_evaluate(
@@ -74,7 +93,8 @@ class MessageHooks:
         replies = list(batch.collect(replies, self._timeout))
         for reply in replies:
             if reply.has_content() and reply.metadata.src_node_id in batch.exchange:
-                batch.exchange.confirm(reply.metadata.src_node_id)
+                reply.content, note = without_note(reply.content)
+                batch.exchange.confirm(reply.metadata.src_node_id, note)
         metrics = self._strategy.aggregate_evaluate(server_round, replies)
         return MetricRecord({**(metrics or {}), **batch.exchange.close(server_round, is_used=True)})
 
@@ -85,10 +105,26 @@ class MessageHooks:
     def _dispatch(self, messages: list[Message], grid: Grid, *, is_training: bool) -> list[Message]:
         self._batches.pop(is_training, None)
         if loaded := [message for message in messages if message.content.array_records]:
+            self._grid = grid
+            self._message_types |= {m.metadata.dst_node_id: m.metadata.message_type for m in loaded}
             self._batches[is_training] = _Batch(
                 loaded, grid, self._strategy, self._hub, is_training
             )
         return messages
+
+    def _end_run(self) -> None:
+        """Has the nodes that keep files remove them."""
+        grid, self._grid = self._grid, None
+        nodes = [node for node in self._hub.nodes_with_files() if node in self._message_types]
+        if grid is None or not nodes:
+            return
+        content = with_note(RecordDict(), RUN_IS_OVER)
+        try:
+            online = set(grid.get_node_ids())
+            messages = [Message(content, n, self._message_types[n]) for n in nodes if n in online]
+            list(grid.send_and_receive(messages, timeout=SECONDS_TO_END))
+        except Exception as error:  # It must not take the place of the run's result, or its error.
+            log(WARNING, "shoestring: could not tell the nodes that the run is over: %r", error)
 
 
 class _Batch:
@@ -106,7 +142,7 @@ class _Batch:
         contents = [message.content for message in messages]
         cargos = read_all(content.array_records[model_key(content)] for content in contents)
         requests: dict[NodeId, Request] = {
-            node: Request(cargo, clipping_in(content.config_records.values(), strategy))
+            node: Request(cargo, is_private(strategy, content.config_records.values()))
             for node, cargo, content in zip(self._sent, cargos, contents, strict=True)
         }
         self.exchange = Exchange(hub, requests, is_training)
@@ -132,10 +168,12 @@ class _Batch:
             return reply
         content, note, data = opened(reply.content)
         try:
-            update = self.exchange.accept(node, note, data, weight_of(content, weight_key))
+            unread = self.exchange.accept(node, note, data, weight_of(content, weight_key))
         except Error as error:
             return failure(str(error), self._sent[node])
-        content[model_key(content)] = LazyRecord(update)
+        update = unread.update
+        record = LazyRecord(unread) if update.is_plain else record_of(update.arrays())
+        content[model_key(content)] = record
         reply.content = content
         return reply
 

@@ -1,20 +1,41 @@
 """A node's side of one message: catch up with the server, and pack the reply."""
 
-import zlib
 from collections.abc import Mapping
 from logging import WARNING
 from typing import Any
 
-import numpy as np
 from flwr.common import Array, log
 
 import shoestring
-from shoestring import BudgetTooSmall, CorruptPacket, Sender, WrongBase
+from shoestring import BudgetTooSmall, WrongBase
+from shoestring.flower._buffers import check_finite
 from shoestring.flower._cargo import Cargo, pack_exactly, unpack_exactly
-from shoestring.flower._parcel import LOST_THE_MODEL, OWN, Answer, Order, Parcel, picks_of
+from shoestring.flower._feedback import Feedback
+from shoestring.flower._layout import Layout
+from shoestring.flower._parcel import (
+    LOST_THE_MODEL,
+    Answer,
+    Order,
+    Parcel,
+    dtypes_in,
+    names_in,
+    picks_of,
+    values_by_name,
+)
+from shoestring.flower._privacy import pack_no_longer
 from shoestring.flower._records import Tensors
-from shoestring.flower._storage import Storage
-from shoestring.flower._twins import gap, is_float, is_same_list, twins_in, uplink_base
+from shoestring.flower._storage import SENDER, NodeStorage, Storage, load, save
+from shoestring.flower._twins import (
+    UPDATE_ROLES,
+    are_comparable,
+    at_most_one,
+    cast,
+    gap,
+    is_finite,
+    is_float,
+    is_same_list,
+    length,
+)
 
 _NO_TWINS = (
     "shoestring: this reply travels exactly, whatever the ratio, as its arrays do not have the "
@@ -25,130 +46,139 @@ _NO_TWINS = (
 class Visit:
     """Takes the server's parcel, and gives its `model`.
 
-    The replica and the sender are stored apart, and either is of use without the other.
+    The replica and the residual are stored apart, and either is of use without the other.
+
+    Args:
+        is_private: Whether the node clips or adds noise, whatever the server says.
     """
 
-    def __init__(self, parcel: Parcel, storage: Storage) -> None:
+    def __init__(self, parcel: Parcel, storage: Storage, *, is_private: bool = False) -> None:
         self._storage = storage
         self._order = order = Order.read(parcel.note)
+        self._is_private = is_private or order.is_private
         *packets, exact = order.split(parcel.data)
-        self._replica = self._catch_up(packets)
-        self.model = order.cargo(self._replica, unpack_exactly(exact)).arrays()
+        replica = self._catch_up(packets)
+        self._sent = at_most_one(replica, set(names_in(order.fractions, replica)))
+        self._roles = values_by_name(order.roles, replica)
+        widened = {n: cast(self._sent[n], d) for n, d in dtypes_in(order.dtypes, replica).items()}
+        self.model = order.cargo(self._sent | widened, unpack_exactly(exact)).arrays()
 
     def answer(self, arrays: Mapping[str, Array]) -> Parcel:
         """Packs a trained model, with what earlier replies have left unsent."""
         order, cargo = self._order, Cargo.read(arrays)
-        roles = {name: role for role, names in order.roles.items() for name in names}
-        is_lossy = order.ratio is not None or order.max_bytes is not None
-        base = uplink_base(self._replica, roles, is_lossy)
-        has_twins = cargo.form != "list" or is_same_list(cargo.tensors, base)
-        twins = twins_in(cargo.tensors, base) if has_twins else {}
-        others = {name: item for name, item in cargo.items.items() if name not in twins}
-        exact = pack_exactly(others)
+        if self._is_private:  # A residual would carry other rounds' data past the clipping.
+            self._storage.pop(SENDER, None)
+        feedback = Feedback(self._storage, order)
+        is_lossy = order.ratio is not None or order.max_bytes is not None or feedback.has_residual
+        tensors = cargo.tensors
+        layout = self._layout_of(cargo, is_lossy)
+        others = {name: item for name, item in cargo.items.items() if name not in layout.dtypes}
+        rest = pack_exactly(others)
+        base = layout.exact_base(self._sent)
+        exact = shoestring.pack({name: tensors[name] for name in base}, base) if base else b""
 
-        packet, error = b"", 0.0
-        if twins:
-            packet = self._send(twins, base, roles, self._cap(twins, len(exact)))
-            error = _error_of(packet, twins, base)
-        elif order.max_bytes is not None and len(exact) > order.max_bytes:
-            raise _no_room(len(exact), order.max_bytes)
-        elif order.ratio is not None and any(map(is_float, cargo.tensors.values())):
+        lossy, error = b"", 0.0
+        if layout.lossy:
+            lossy, error = self._pack_lossy(tensors, layout, feedback, len(exact), len(rest))
+        elif order.max_bytes is not None and len(exact) + len(rest) > order.max_bytes:
+            raise _no_room(len(exact) + len(rest), order.max_bytes)
+        elif order.ratio is not None and any(
+            map(is_float, Cargo("named", others).tensors.values())
+        ):
             log(WARNING, _NO_TWINS)
+        fields: dict[str, Any] = layout.fields(self._sent)
         note = Answer(
             serial=order.serial,
-            sizes=[len(packet), len(exact)],
+            sizes=[len(lossy), len(exact), len(rest)],
             form=cargo.form,
-            picks=picks_of(cargo, list(twins), list(others)),
-            error=error,
+            picks=picks_of(cargo, list(layout.dtypes), list(others)),
+            error=float(f"{error:.4g}"),
+            has_files=isinstance(self._storage, NodeStorage) and self._storage.has_files,
+            **fields,
         )
-        return Parcel(note.write(), packet + exact)
+        return Parcel(note.write(), b"".join([lossy, exact, rest]))
 
     def _catch_up(self, packets: list[bytes]) -> Tensors:
-        # A node may train a model of its own and evaluate the common one, in turn.
-        name = "own-replica" if self._order.stream.startswith(OWN) else "replica"
-        replica, _ = self._load(name, self._order.stream)
+        order = self._order
+        replica, _ = load(self._storage, order.replica_name, order.stream)
         held = shoestring.fingerprint(replica)
-        if held == self._order.fingerprint:
+        if held == order.fingerprint:
             return replica
         # If a reply was lost, the server also sends patches that this node has had.
         for packet in packets:
             info = shoestring.inspect(packet)
-            if info.base_fingerprint is None:
-                replica = {
-                    **(replica if "adds" in info.extras else {}),
-                    **shoestring.unpack(packet),
-                }
-            elif info.base_fingerprint == held:
+            if info.base_fingerprint == held:
                 shoestring.apply(packet, replica)
+            elif info.extras.get("adds_to") == held:
+                replica |= shoestring.unpack(packet)
+            elif info.base_fingerprint is None and "adds_to" not in info.extras:
+                replica = shoestring.unpack(packet)
             else:
                 continue
             held = shoestring.fingerprint(replica)
-        if held != self._order.fingerprint:
+        if held != order.fingerprint:
             raise WrongBase(LOST_THE_MODEL)
-        self._save(name, self._order.stream, replica)
+        save(self._storage, order.replica_name, order.stream, replica)
         return replica
 
-    def _cap(self, twins: Tensors, spent: int) -> int | None:
-        ratio, max_bytes = self._order.ratio, self._order.max_bytes
-        if ratio is not None and any(map(is_float, twins.values())):
-            return int(sum(self._replica[name].nbytes for name in twins) / ratio)
-        if max_bytes is not None and spent >= max_bytes:
-            raise _no_room(spent, max_bytes)
-        return None if max_bytes is None else max_bytes - spent
+    def _layout_of(self, cargo: Cargo, is_lossy: bool) -> Layout:
+        tensors, twins, lossy = cargo.tensors, {}, set()
+        has_twins = cargo.form != "list" or is_same_list(tensors, self._sent)
+        for name, sent in self._sent.items() if has_twins else ():
+            values = tensors.get(name)
+            if values is None or values.shape != sent.shape:
+                continue
+            if not are_comparable(values.dtype, sent.dtype):
+                continue
+            if is_lossy and is_float(values) and values.size > 1:
+                if not is_finite(values):
+                    check_finite(name, values, sent)
+                elif is_finite(sent):
+                    lossy.add(name)
+                else:
+                    continue  # An observer's first values are no difference from anything.
+            twins[name] = values
+        dtypes = {name: values.dtype for name, values in twins.items()}
+        return Layout(dtypes, frozenset(lossy), self._updates_among(twins))
 
-    def _send(self, twins: Tensors, base: Tensors, roles: dict[str, str], cap: int | None) -> bytes:
-        order = self._order
-        layout = repr([(name, values.dtype.name, values.shape) for name, values in base.items()])
-        owner = f"{order.stream}/{zlib.crc32(layout.encode())}"
-        saved, extras = self._load("sender", owner)
-        sender = Sender.load(saved.pop("state")) if saved else Sender()
-        is_owed = bool(saved) and order.counted != extras["serial"] < order.serial
-        # Each try takes much the same step again, so a pile of them would overshoot many times.
-        if is_repeat := is_owed and not extras.get("is_repeat"):
-            sender.reclaim(saved["packet"])
+    def _updates_among(self, twins: Tensors) -> frozenset[str]:
+        """A reply that is far nearer to zero than to the model is an update, whatever its role."""
+        told = frozenset(name for name in twins if self._roles.get(name) in UPDATE_ROLES)
+        floats = {name: v for name, v in twins.items() if is_float(v) and name not in told}
+        trained = {name: v for name, v in floats.items() if self._roles.get(name) != "buffer"}
+        # Clipping bounds the distance from the model.
+        if self._is_private or 2 * length(trained) >= gap(trained, self._sent):
+            return told
+        return told.union(floats)
 
-        sender._set_budget(cap, order.effort, roles)
+    def _pack_lossy(
+        self, tensors: Tensors, layout: Layout, feedback: Feedback, exact: int, rest: int
+    ) -> tuple[bytes, float]:
+        """Gives the packet and its error. The other two packets take `exact` and `rest` bytes."""
+        order, cap, spent = self._order, self._order.max_bytes, exact + rest
+        if order.ratio is not None:
+            size = sum(min(tensors[name].nbytes, self._sent[name].nbytes) for name in layout.dtypes)
+            cap, spent = int(size / order.ratio), exact
+        room = None if cap is None else max(cap - spent, 1)
+        base = layout.lossy_base(self._sent)
+        twins = {name: cast(tensors[name], start.dtype) for name, start in base.items()}
+        roles = {name: role for name, role in self._roles.items() if name in base}
         try:
-            packet = sender.pack(twins, base)
+            if self._is_private:
+                packet = pack_no_longer(
+                    twins, base, max_bytes=room, effort=order.effort, roles=roles
+                )
+            else:
+                packet = feedback.pack(twins, base, roles, room)
         except BudgetTooSmall as error:
-            raise BudgetTooSmall(f"the uplink: {error}", error.minimum) from None
-        blobs = {"state": sender.save(), "packet": packet}
-        del sender
-        state = {name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items()}
-        self._save("sender", owner, state, serial=order.serial, is_repeat=int(is_repeat))
-        return packet
-
-    def _load(self, name: str, owner: str) -> tuple[Tensors, dict[str, Any]]:
-        if (data := self._storage.get(name)) is not None:
-            try:
-                extras = shoestring.inspect(data).extras
-                if extras.get("owner") == owner:
-                    return shoestring.unpack(data, max_decoded_bytes=2**63), extras
-            except CorruptPacket as error:
-                log(WARNING, "shoestring: starting without this node's saved %s: %s", name, error)
-        return {}, {}
-
-    def _save(self, name: str, owner: str, tensors: Tensors, **extras: int) -> None:
-        self._storage[name] = shoestring.pack(
-            tensors, policy="raw", extras={"owner": owner, **extras}
-        )
+            raise _no_room(spent + error.minimum, cap) from None
+        update = gap(twins, base)
+        return packet, gap(twins, shoestring.unpack(packet, base)) / update if update else 0.0
 
 
-def _error_of(packet: bytes, twins: Tensors, base: Tensors) -> float:
-    update = gap(twins, base)
-    zeros = {name: np.broadcast_to(0.0, values.shape) for name, values in twins.items()}
-    if gap(twins, zeros) < update / 4:
-        log(
-            WARNING,
-            "shoestring: this reply is far nearer to zero than to the model that was sent. If it "
-            'is an update and not a model, give Compressed roles="gradient".',
-        )
-    return gap(twins, shoestring.unpack(packet, base)) / update if update else 0.0
-
-
-def _no_room(exact: int, max_bytes: int) -> BudgetTooSmall:
+def _no_room(needed: int, cap: int | None) -> BudgetTooSmall:
     return BudgetTooSmall(
-        f"arrays with no twin in the server's model travel exactly, and take {exact} bytes of "
-        f"an uplink of {max_bytes}",
-        exact,
+        f"the uplink: its cap is {cap} bytes, but the headers and the arrays that travel exactly "
+        f"take {needed}",
+        needed,
     )

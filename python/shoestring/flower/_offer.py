@@ -4,62 +4,87 @@ A node trains the replica, which lags behind that model. A strategy is given the
 node's update, so that it clips and averages true updates, and the lag is never lost.
 """
 
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Collection
 
 import numpy as np
 
+from shoestring.flower._layout import Layout
+from shoestring.flower._parcel import Answer
 from shoestring.flower._records import Tensors, Values
-from shoestring.flower._twins import UPDATE_ROLES, is_float, uplink_base, wide
+from shoestring.flower._twins import cast, is_finite, is_float, is_fraction, wide
 
 
 class Offer:
-    """A model as the strategy has it, and the `base` that replies to it are packed against."""
+    """A `model` as the strategy has it, and as it was `sent` to the nodes.
 
-    def __init__(
-        self, model: Tensors, replica: Tensors, roles: Mapping[str, str], is_lossy: bool
-    ) -> None:
-        self.base = uplink_base(replica, roles, is_lossy)
-        # Running statistics are estimated afresh, and so have no lag to carry.
-        self._model = {
-            name: values
-            for name, values in model.items()
-            if is_float(replica[name]) and roles.get(name) not in (*UPDATE_ROLES, "buffer")
-        }
+    Args:
+        statistics: The tensors that nodes estimate afresh, and that so have no lag to carry.
+    """
+
+    def __init__(self, model: Tensors, sent: Tensors, statistics: Collection[str]) -> None:
+        self.model, self.sent = model, sent
+        self._statistics = statistics
+        self._layouts: dict[tuple[object, ...], Layout] = {}
+        self._latest_base: tuple[Layout, Tensors] | None = None
+
+    def layout(self, note: Answer) -> Layout:
+        """Gives one and the same object for replies that are laid out alike."""
+        key = note.twins, note.lossy, note.updates, *note.dtypes.items()
+        if key not in self._layouts:
+            self._layouts.setdefault(key, Layout.read(note, self.sent))
+        return self._layouts[key]
+
+    def lossy_base(self, layout: Layout) -> Tensors:
+        """As `Layout.lossy_base`, which may take a cast of the whole model."""
+        if (latest := self._latest_base) is None or latest[0] is not layout:
+            latest = self._latest_base = layout, layout.lossy_base(self.sent)
+        return latest[1]
 
     def copy_base(self) -> None:
-        """Makes the base outlive the replica that it is a view of."""
-        self.base = {name: values.copy() for name, values in self.base.items()}
+        """Makes what was sent outlive the replica that it is a view of."""
+        self.sent = {name: values.copy() for name, values in self.sent.items()}
+        self._latest_base = None
 
-    def settle(self, decoded: Tensors, scale: float, unscaled: Collection[str] = ()) -> Tensors:
-        """Scales the update and adds the lag. It may write to `decoded`."""
+    def settle(self, decoded: Tensors, layout: Layout) -> Tensors:
+        """Adds the lag, and gives each tensor the node's dtype. It empties `decoded`."""
         settled = {}
-        for name, narrow in decoded.items():
-            values, base = narrow.astype(wide(narrow.dtype), copy=False), self.base[name]
-            with np.errstate(invalid="ignore", over="ignore"):
-                if scale != 1 and name not in unscaled:
-                    values = blend([(values, scale), (base, 1 - scale)])
-                if name in self._model:
-                    _add_lag(values, self._model[name], base)
-            settled[name] = values
+        for name in list(decoded):
+            values = decoded.pop(name)
+            values = values.astype(wide(values.dtype), copy=False)
+            if name in self._lagging and name not in layout.updates and is_float(values):
+                start = cast(self.sent[name], values.dtype)
+                if name in layout.lossy or not _is_mask(values, start):
+                    values = _with_lag(values, self.model[name], start)
+            settled[name] = cast(values, wide(layout.dtypes[name]))
         return settled
 
+    @functools.cached_property
+    def _lagging(self) -> set[str]:
+        return {
+            name
+            for name, values in self.model.items()
+            if name not in self._statistics
+            and is_float(values)
+            and not np.array_equal(values, sent := self.sent[name])
+            and not np.array_equal(values, sent, equal_nan=True)
+        }
 
-def blend(terms: list[tuple[Values, float]]) -> Values:
-    """Gives a weighted sum in the first term's dtype. Shares add up to 1."""
-    dtype = terms[0][0].dtype
-    real = np.promote_types(dtype, np.float32) if dtype.kind in "fc" else np.dtype(np.float64)
-    total = np.zeros(terms[0][0].shape, real)
-    for values, share in terms:
-        total += values.astype(real) * share
-    return np.asarray(total if dtype.kind in "fc" else np.rint(total)).astype(dtype, copy=False)
+
+def _is_mask(values: Values, start: Values) -> bool:
+    """New values that are all whole numbers are choices, and no step from what was sent."""
+    are_whole = all((part == part.round()).all() for part in (values.flat[:64], values))
+    return are_whole and not np.array_equal(values, start)
 
 
-def _add_lag(values: Values, model: Values, replica: Values) -> None:
-    lag = np.asarray(model - replica.astype(values.dtype, copy=False))
-    # What is not finite has travelled exactly.
-    if not np.nan_to_num(lag, copy=False, posinf=0, neginf=0).any():
-        return
-    keeps_sign = values.dtype.kind == "f" and values.min() >= 0 and model.min() >= 0
-    values += lag
-    if keeps_sign:
-        np.maximum(values, 0, out=values)
+def _with_lag(values: Values, model: Values, start: Values) -> Values:
+    with np.errstate(invalid="ignore", over="ignore"):
+        # In this order, a value that the node has left alone is exactly the model's.
+        moved = np.asarray(values - start)
+        moved += model
+        if not is_finite(moved):  # What is not finite has travelled exactly.
+            moved = np.where(np.isfinite(moved), moved, values)
+        if values.dtype.kind == "f" and values.min() >= 0 and model.min() >= 0:
+            ceiling = 1 if is_fraction(values) and is_fraction(model) else None
+            np.clip(moved, 0, ceiling, out=moved)
+    return moved

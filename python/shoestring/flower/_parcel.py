@@ -5,13 +5,18 @@ The note is apart, so that nodes which need the same packets are sent the very s
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import MISSING, dataclass, field
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from shoestring import CorruptPacket, Unsupported
 from shoestring._arguments import Effort
+from shoestring._views import dtype_name, is_packable, numpy_dtype
 from shoestring.flower._cargo import Cargo, Form, Item
+from shoestring.flower._records import Tensors
+from shoestring.flower._twins import DType
 
 KEY = "shoestring"  # of the array, of the note, and of a node's state
 
@@ -23,10 +28,17 @@ ADD_THE_MOD = (
 ADD_THE_WRAPPER = "packets: shoestring.flower.Compressed must be the outermost strategy"
 # Only an error's text reaches the server by every route.
 LOST_THE_MODEL = "shoestring: this node does not hold the model that the patch is for"
+WHO_HAS_LOST = LOST_THE_MODEL + " (node {})"  # Flower's workflows do not say whose failure it is.
 
-OWN = "own-"  # starts the token of a stream that is for one node alone
+# These two stand in the place of a note.
+RUN_IS_OVER = "the run is over"  # from the server
+HAS_FILES = "this node keeps files"  # from a node, beside its evaluation
+SECONDS_TO_END = 30.0  # that the server waits for nodes to remove their files
 
-_VERSION = 1
+# A stream's token starts with the name under which a node keeps that replica.
+REPLICAS = ("replica", "own-replica", "evaluated-replica", "own-evaluated-replica")
+
+_VERSION = 2
 _MOST_ERROR = 1e200  # so that a sum of errors is finite
 _Note = TypeVar("_Note", bound="Note")
 
@@ -45,16 +57,23 @@ class Parcel(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Note:
-    """How to get the arrays back."""
+    """How to get the arrays back. A set of the replica's tensors is given as by `mask_of`."""
 
     serial: int  # of the server's batch of messages
     sizes: list[int]  # of the packets; the last has the items that travel exactly, or is empty
     form: Form
-    picks: list[int] | None  # the items among the tensors and then the exact ones; None for all
+    picks: list[int] | None = None  # the items among the tensors and then the exact ones, or all
+    dtypes: dict[str, str] = field(default_factory=dict)  # those that differ from the replica's
 
     def write(self) -> str:
-        """Gives the JSON."""
-        return json.dumps({"version": _VERSION, **vars(self)}, separators=(",", ":"))
+        """Gives the JSON, without the fields that have their defaults."""
+        fields = {
+            f.name: value
+            for f in dataclasses.fields(self)
+            if (value := getattr(self, f.name))
+            != (f.default if f.default_factory is MISSING else f.default_factory())
+        }
+        return json.dumps({"version": _VERSION, **fields}, separators=(",", ":"))
 
     @classmethod
     def read(cls: type[_Note], text: Any) -> _Note:
@@ -62,20 +81,22 @@ class Note:
         try:
             fields = json.loads(text)
             if (version := fields["version"]) == _VERSION:
-                note = cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
+                names = {f.name for f in dataclasses.fields(cls)} & fields.keys()
+                note = cls(**{name: fields[name] for name in names})
                 if note.is_sound():
                     return note
-        except (ValueError, TypeError, LookupError, RecursionError):
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             version = _VERSION
         if version != _VERSION:
-            raise Unsupported("the other side has a newer shoestring.flower; upgrade this one")
+            raise Unsupported("the server and the node need the same release of shoestring")
         raise CorruptPacket("the note beside the packets is damaged")
 
     def is_sound(self) -> bool:
         """Whether the fields can be used without a crash."""
         counts = [self.serial, *self.sizes, *([] if self.picks is None else self.picks)]
         are_counts = all(type(count) is int and count >= 0 for count in counts)
-        return are_counts and len(self.sizes) > 0 and self.form in get_args(Form)
+        is_known = self.form in get_args(Form) and _are_masks(*self.dtypes.values())
+        return are_counts and len(self.sizes) > 0 and is_known
 
     def split(self, data: bytes) -> list[bytes]:
         """Gives the packets."""
@@ -103,22 +124,39 @@ class Order(Note):
 
     stream: str  # a node's state is of no use in another
     fingerprint: str  # of the replica that the packets lead to
-    counted: int | None  # the serial of the node's last reply that counted
-    ratio: float | None  # the rest is for the reply
-    max_bytes: int | None
-    effort: Effort
-    roles: dict[str, list[str]]  # the tensors in each
+    fractions: str = "0"  # the tensors that pass 1 in the replica, and not in the model
+    counted: int = 0  # the serial of the node's last reply that counted
+    ratio: float | None = None  # the rest is for the reply
+    max_bytes: int | None = None
+    effort: Effort = "best"
+    roles: dict[str, str] = field(default_factory=dict)  # the tensors in each
+    is_private: bool = False  # whether the strategy is differentially private
+
+    @property
+    def replica_name(self) -> str:
+        """The name under which the node keeps the replica."""
+        return self.stream.rpartition("-")[0]
+
+    def is_sound(self) -> bool:
+        """As `Note.is_sound`."""
+        are_masks = _are_masks(self.fractions, *self.roles.values())
+        return super().is_sound() and are_masks and self.replica_name in REPLICAS
 
 
 @dataclass(frozen=True, kw_only=True)
 class Answer(Note):
-    """A node's note on a trained model."""
+    """A node's note on a trained model. Its packets hold the lossy twins, the others, the rest."""
 
-    error: float  # the length of what the packet lacks, over that of the update
+    twins: str = "-1"  # these three are as in `Layout`
+    lossy: str = "0"
+    updates: str = "0"
+    error: float = 0.0  # the length of what the packet lacks, over that of the update
+    has_files: bool = False
 
     def is_sound(self) -> bool:
         """As `Note.is_sound`."""
-        return super().is_sound() and len(self.sizes) == 2 and 0 <= self.error < _MOST_ERROR
+        is_whole = len(self.sizes) == 3 and _are_masks(self.twins, self.lossy, self.updates)
+        return super().is_sound() and is_whole and 0 <= self.error < _MOST_ERROR
 
 
 def picks_of(cargo: Cargo, tensors: Sequence[str], exact: Sequence[str]) -> list[int] | None:
@@ -126,3 +164,48 @@ def picks_of(cargo: Cargo, tensors: Sequence[str], exact: Sequence[str]) -> list
     places = {name: place for place, name in enumerate([*tensors, *exact])}
     picks = [places[name] for name in cargo.items]
     return None if picks == list(range(len(tensors) + len(exact))) else picks
+
+
+def mask_of(chosen: Collection[str], names: Collection[str]) -> str:
+    """Gives a bit for each name, as a hexadecimal number. A negative one ends in ones."""
+    bits = sum(1 << place for place, name in enumerate(names) if name in chosen)
+    return min(f"{bits - (1 << len(names)):x}", f"{bits:x}", key=len) if bits else "0"
+
+
+def names_in(mask: str, names: Collection[str]) -> list[str]:
+    """Undoes `mask_of`."""
+    bits = int(mask, 16) & ((1 << len(names)) - 1)
+    return [name for place, name in enumerate(names) if bits >> place & 1]
+
+
+def masks_by_value(values: Mapping[str, str], names: Collection[str]) -> dict[str, str]:
+    """Gives, for each value, the mask of the names that have it."""
+    return {
+        value: mask_of({name for name in values if values[name] == value}, names)
+        for value in sorted(set(values.values()))
+    }
+
+
+def values_by_name(masks: Mapping[str, str], names: Collection[str]) -> dict[str, str]:
+    """Undoes `masks_by_value`."""
+    return {name: value for value, mask in masks.items() for name in names_in(mask, names)}
+
+
+def dtype_masks(dtypes: Mapping[str, DType], replica: Tensors) -> dict[str, str]:
+    """Gives `Note.dtypes`."""
+    changed = {name: dtype_name(d) for name, d in dtypes.items() if d != replica[name].dtype}
+    return masks_by_value(changed, replica)
+
+
+def dtypes_in(masks: Mapping[str, str], replica: Tensors) -> dict[str, DType]:
+    """Undoes `dtype_masks`."""
+    with suppress(TypeError, ValueError):
+        if all(re.fullmatch(r"bool|[a-z]{3,}\d\w*", name) for name in masks):
+            known = {name: numpy_dtype(name) for name in masks}
+            if all(map(is_packable, known.values())):
+                return {name: known[d] for name, d in values_by_name(masks, replica).items()}
+    raise CorruptPacket("the note names a dtype that is not one of numbers")
+
+
+def _are_masks(*masks: str) -> bool:
+    return all(re.fullmatch("-?[0-9a-f]+", mask) for mask in masks)

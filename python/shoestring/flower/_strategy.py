@@ -24,7 +24,7 @@ class Compressed:
         downlink_ratio: Likewise for each round's patch to the model.
         downlink_bytes: Likewise.
         effort: As in `shoestring.pack`.
-        roles: As in `shoestring.pack`. Say "gradient" if replies are updates and not models.
+        roles: As in `shoestring.pack`. "gradient" says that replies are updates and not models.
     """
 
     def __init__(

@@ -4,6 +4,8 @@ import numpy as np
 from flwr.app import ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common import serde
+from flwr.server import SimpleClientManager
+from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.serverapp import Grid
 
 from shoestring.flower import compression_mod, from_record, to_record
@@ -76,8 +78,8 @@ def client_app(mods=None, train=trained, seen=None):
     return app
 
 
-def blank_context(node):
-    return Context(run_id=1, node_id=node, node_config={}, state=RecordDict(), run_config={})
+def blank_context(node, run=1):
+    return Context(run_id=run, node_id=node, node_config={}, state=RecordDict(), run_config={})
 
 
 def array_bytes(message):
@@ -123,7 +125,11 @@ class Network(Grid):
             reply = Message(Error(2, f"{type(error)}:<'{error}'>"), reply_to=message)
         self.replies.append(reply)
         reply = _wired(reply)
-        if self._meddle and message.metadata.message_type == "train":
+        if (
+            self._meddle
+            and message.metadata.message_type == "train"
+            and message.content.array_records
+        ):
             return self._meddle(reply, message.content["config"]["server-round"])
         return reply
 
@@ -133,6 +139,14 @@ def final_model(strategy, network, rounds, model=None, **more):
     arrays = to_record(initial_model() if model is None else model)
     result = strategy.start(network, arrays, rounds, **more)
     return from_record(result.arrays or ArrayRecord()), result
+
+
+def manager_of(network):
+    """Gives the legacy API's way to the nodes."""
+    manager = SimpleClientManager()
+    for node in network.apps:
+        manager.register(GridClientProxy(node, network, 1))
+    return manager
 
 
 def _wired(message):

@@ -47,6 +47,22 @@ def test_a_node_that_was_away_gets_the_patches_and_a_new_one_the_model():
     assert not any(reply.has_error() for reply in network.replies)
 
 
+def test_a_node_that_was_away_while_a_tensor_changed_its_dtype_gets_the_patches():
+    def train(model, node):
+        counter = np.array(int(model["bn.num_batches_tracked"]) + node)
+        return trained(model, node) | {"bn.num_batches_tracked": counter}
+
+    network = Network(client_app(train=train))
+
+    def schedule(server_round, _arrays):
+        network.offline = {3} if server_round in (1, 2, 3) else set()
+
+    model, _ = final_model(compressed(fraction_evaluate=0.0), network, 5, evaluate_fn=schedule)
+    assert model["bn.num_batches_tracked"].dtype == np.float64
+    assert network.sizes(network.sent, "train", 3)[1] < 4 * 2500
+    assert not any(reply.has_error() for reply in network.replies)
+
+
 @pytest.mark.parametrize("damage", ["restart", "corrupt"])
 def test_a_node_without_its_state_catches_up_in_the_same_round(damage):
     seen = []
@@ -64,59 +80,44 @@ def test_a_node_without_its_state_catches_up_in_the_same_round(damage):
     assert_alike(seen[-6:-3])
 
 
-def test_state_on_disk_outlives_the_context(tmp_path):
-    def run(mod, forgets):
-        network = Network(client_app([mod]), 1)
-
-        def crash(_round, _arrays):
-            if forgets:
-                assert not network.contexts[1].state.get("shoestring")
-                network.contexts[1] = blank_context(1)
-
-        return final_model(compressed(), network, 4, evaluate_fn=crash)[0]
-
-    on_disk = run(compression_mod(state_dir=tmp_path / "state"), forgets=True)
-    assert shoestring.fingerprint(on_disk) == shoestring.fingerprint(run(compression_mod(), False))
-
-
-def test_large_state_goes_to_disk_by_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr("shoestring.flower._storage._MOST_IN_CONTEXT", 1000)
-    network = Network(nodes=1)
-    final_model(compressed(), network, 2)
-    assert not network.contexts[1].state["shoestring"]
-    assert len(list((tmp_path / "flwr").rglob("replica"))) == 1
-    assert not any(reply.has_error() for reply in network.replies)
-
-
-def with_packet(reply, packet, exact=b""):
-    data = packet + exact
+def with_packets(reply, packet=b"", exact=b"", rest=b"", **fields):
+    data = packet + exact + rest
     (array,) = reply.content["arrays"].values()
     reply.content["arrays"]["shoestring"] = Array("uint8", (len(data),), array.stype, data)
-    return noting(sizes=[len(packet), len(exact)])(reply)
+    return noting(sizes=[len(packet), len(exact), len(rest)], **fields)(reply)
 
 
 def flipped(reply):
-    data = bytearray(reply.content["arrays"]["shoestring"].data)
+    array = reply.content["arrays"]["shoestring"]
+    data = bytearray(array.data)
     data[len(data) // 2] ^= 1
-    return with_packet(reply, bytes(data))
+    array.data = bytes(data)
+    return reply
 
 
 def infinite(reply):
     model = initial_model()
     model["fc.bias"][0] = np.inf
-    return with_packet(reply, shoestring.pack(model, initial_model()))
+    return with_packets(reply, exact=shoestring.pack(model, initial_model()), lossy="0")
+
+
+def lossy_and_infinite(reply):
+    base = {name: values for name, values in initial_model().items() if values.ndim}
+    model = base | {"fc.bias": np.full(120, np.inf, "f4")}
+    return with_packets(reply, shoestring.pack(model, base), twins="7")
 
 
 def foreign(reply):
-    return with_packet(reply, shoestring.pack(optimum(1), optimum(2), ratio=20))
+    return with_packets(reply, shoestring.pack(optimum(1), optimum(2), ratio=20))
 
 
 def baseless(reply):
-    return with_packet(reply, shoestring.pack({"fc.bias": np.zeros(10**6, "f4")}))
+    return with_packets(reply, shoestring.pack({"fc.bias": np.zeros(10**6, "f4")}))
 
 
 def inflating(reply):
-    return with_packet(reply, b"", shoestring.pack({"x": np.broadcast_to(np.int64(0), 10**7)}))
+    rest = shoestring.pack({"x": np.broadcast_to(np.int64(0), 10**7)})
+    return with_packets(reply, rest=rest, twins="0", lossy="0")
 
 
 def garbled(reply):
@@ -146,6 +147,7 @@ def weighing(weight):
     [
         (flipped, "CorruptPacket"),
         (infinite, "NonFinite"),
+        (lossy_and_infinite, "NonFinite"),
         (foreign, "WrongBase"),
         (garbled, "note beside the packets is damaged"),
         (baseless, "not a difference"),
@@ -153,6 +155,10 @@ def weighing(weight):
         (noting(error=10**400), "note beside the packets is damaged"),
         (noting(picks=0), "note beside the packets is damaged"),
         (noting(picks=[0]), "note leaves out"),
+        (noting(lossy="all"), "note beside the packets is damaged"),
+        (noting(lossy="f"), "does not fit the server's model"),
+        (noting(dtypes={"object": "1"}), "not one of numbers"),
+        (noting(version=1), "same release"),
         (weighing(-1), "weight is -1"),
         (weighing(float("nan")), "weight is nan"),
     ],
@@ -183,15 +189,59 @@ def test_a_node_that_diverges_fails_and_recovers(caplog):
 
 
 @pytest.mark.parametrize("fate", [lambda _: None, flipped])
-def test_an_update_that_did_not_count_is_sent_again(fate):
-    steps = iter([1, 0, 0])
+@pytest.mark.parametrize("misses", [1, 2, 5])
+def test_an_update_that_did_not_count_is_sent_until_it_does(fate, misses):
+    steps = iter([1] + [0] * (misses + 1))
 
     def train(model, node):
         return trained(model, node) if next(steps) else model
 
-    network = Network(client_app(train=train), 1, lambda r, n: fate(r) if n == 1 else r)
-    model, _ = final_model(compressed(), network, 3)
+    network = Network(client_app(train=train), 1, lambda r, n: fate(r) if n <= misses else r)
+    model, _ = final_model(compressed(fraction_evaluate=0.0), network, misses + 2)
     assert gap(model, trained(initial_model(), 1)) < 0.05
+
+
+def test_unlike_updates_that_did_not_count_all_arrive():
+    steps = [optimum(seed)["fc.weight"] - initial_model()["fc.weight"] for seed in (1, 2, 3)]
+    goal = initial_model() | {"fc.weight": initial_model()["fc.weight"] + sum(steps)}
+
+    def train(model, _):
+        return model | {"fc.weight": model["fc.weight"] + (steps.pop() if steps else 0)}
+
+    network = Network(client_app(train=train), 1, lambda reply, n: reply if n > 3 else None)
+    model, _ = final_model(compressed(fraction_evaluate=0.0), network, 8)
+    assert gap(model, goal) < 0.05
+
+
+def test_with_no_budget_a_lost_reply_is_lost_as_in_flower():
+    def run(strategy, mods):
+        network = Network(client_app(mods), 1, lambda reply, n: reply if n != 2 else None)
+        return shoestring.fingerprint(final_model(strategy, network, 3)[0])
+
+    assert run(Compressed(fedavg()), None) == run(fedavg(), [])
+
+
+def test_the_residual_is_sent_when_a_budget_is_lifted():
+    caps, steps = iter([400, None]), iter([1, 0])
+    network = Network(client_app(train=lambda m, n: trained(m, n) if next(steps) else m), 1)
+    model, _ = final_model(Compressed(fedavg(), uplink_bytes=lambda _: next(caps)), network, 2)
+    assert gap(model, trained(initial_model(), 1)) < 1e-5
+
+
+def test_the_residual_outlasts_a_tensor_that_changes_its_shape():
+    rounds = iter(range(9))
+
+    def train(model, node):
+        turn = next(rounds)
+        head = np.full(8 if turn < 1 else 16, turn, "f4")
+        own = {name: values for name, values in model.items() if name != "head"}
+        return (own if turn else trained(own, node)) | {"head": head}
+
+    caps = iter([500, 500, 20_000])
+    strategy = Compressed(fedavg(), uplink_bytes=lambda _: next(caps))
+    start = initial_model() | {"head": np.ones(8, "f4")}
+    model, _ = final_model(strategy, Network(client_app(train=train), 1), 3, start)
+    assert gap(model, trained(initial_model(), 1)) < 0.01
 
 
 def test_a_round_that_the_strategy_refuses_is_sent_again():
@@ -243,7 +293,7 @@ def test_secure_aggregation_is_refused():
 def test_updates_that_did_not_count_do_not_pile_up(misses):
     network = Network(nodes=1, meddle=lambda reply, n: reply if n > misses else None)
     model, _ = final_model(compressed(fraction_evaluate=0.0), network, misses + 1)
-    assert gap(model, optimum(1)) < 0.55
+    assert gap(model, trained(initial_model(), 1)) < 0.1
 
 
 def test_a_ratio_spares_a_reply_of_integers():

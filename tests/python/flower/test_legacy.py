@@ -1,17 +1,19 @@
 """Flower's legacy API: `NumPyClient`, and `Server` or the default workflow."""
 
-import numpy as np
+import copy
+import pickle
+from dataclasses import replace
+
 import pytest
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
-from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
-from flwr.server import LegacyContext, Server, ServerConfig, SimpleClientManager
+from flwr.common import Parameters, ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.server import LegacyContext, Server, ServerConfig
 from flwr.server import strategy as flower
-from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.workflow import default_workflows
 
 import shoestring
-from federation import Network, blank_context, gap, initial_model, trained
+from federation import Network, blank_context, gap, initial_model, manager_of, trained
 from shoestring.flower import Compressed, compression_mod
 from shoestring.flower._updates import Update
 
@@ -39,13 +41,6 @@ def start():
     return ndarrays_to_parameters(list(initial_model().values()))
 
 
-def manager_of(network):
-    manager = SimpleClientManager()
-    for node in network.apps:
-        manager.register(GridClientProxy(node, network, 1))
-    return manager
-
-
 def serve(strategy, network, rounds=4):
     server = Server(client_manager=manager_of(network), strategy=strategy)
     history, _ = server.fit(rounds, timeout=None)
@@ -61,59 +56,43 @@ def serve(strategy, network, rounds=4):
         (lambda: flower.FedMedian(initial_parameters=start()), False),
     ],
 )
-@pytest.mark.parametrize(("ratio", "tolerance"), [(None, 1e-4), (10, 0.1)])
-def test_a_strategy_ends_where_it_would_without_packets(
-    make, is_mean, ratio, tolerance, monkeypatch
-):
+def test_a_strategy_ends_near_where_it_would_without_packets(make, is_mean, monkeypatch):
     plain, _ = serve(make(), network_of())
     if is_mean:
         monkeypatch.delattr(Update, "arrays")
-    strategy = Compressed(make(), uplink_ratio=ratio, downlink_ratio=ratio)
+    strategy = Compressed(make(), uplink_ratio=10, downlink_ratio=10)
     packed, history = serve(strategy, network_of(compression_mod()))
-    assert gap(packed, plain) < tolerance
+    assert gap(packed, plain) < 0.1
     assert len(history.losses_distributed) == 4
-    assert (
-        history.metrics_distributed_fit["shoestring/bytes-up"][-1][1]
-        < 3 * 50_000 / (ratio or 1) + 500
-    )
+    assert history.metrics_distributed_fit["shoestring/bytes-up"][-1][1] < 3 * 50_000 / 10 + 500
 
 
-def test_only_a_wrappers_clipping_norm_bounds_an_update():
-    class Exact(NumPyClient):
-        def fit(self, parameters, config):
-            return [parameters[0] + 1], 1, {}
+@pytest.mark.parametrize("inplace", [True, False])
+def test_under_a_budget_integers_average_as_flower_has_them(inplace):
+    def counter(wrap, *mods):
+        strategy = wrap(flower.FedAvg(initial_parameters=start(), inplace=inplace))
+        values = serve(strategy, network_of(*mods), 1)[0]["bn.num_batches_tracked"]
+        return values.dtype, values.item()
 
-    def step(wrap):
-        inner = flower.FedAvg(
-            initial_parameters=ndarrays_to_parameters([np.zeros(100, np.float32)]),
-            fraction_evaluate=0.0,
-            on_fit_config_fn=lambda _: {"clipping_norm": 2.0},
-        )
-        network = Network(ClientApp(lambda context: Exact().to_client(), [compression_mod()]))
-        server = Server(client_manager=manager_of(network), strategy=Compressed(wrap(inner)))
-        server.fit(1, timeout=None)
-        return np.linalg.norm(parameters_to_ndarrays(server.parameters)[0])
-
-    def in_a_wrapper(strategy):
-        outer = flower.FedAvg(initial_parameters=strategy.initialize_parameters(None))
-        outer.held, outer.configure_fit = strategy, strategy.configure_fit
-        outer.fraction_evaluate = 0.0
-        return outer
-
-    private = flower.DifferentialPrivacyClientSideFixedClipping
-    assert step(lambda inner: inner) == pytest.approx(10)
-    assert step(lambda inner: private(inner, 0, 2.0, 3)) == pytest.approx(2)
-    assert step(lambda inner: in_a_wrapper(private(inner, 0, 2.0, 3))) == pytest.approx(2)
+    packed = counter(lambda inner: Compressed(inner, uplink_ratio=10), compression_mod())
+    assert packed == counter(lambda inner: inner)
 
 
-def test_counters_average_as_integers():
-    model, _ = serve(
-        Compressed(flower.FedAvg(initial_parameters=start())), network_of(compression_mod())
-    )
-    assert (model["bn.num_batches_tracked"].dtype, model["bn.num_batches_tracked"]) == (
-        np.int64,
-        20,
-    )
+@pytest.mark.parametrize(
+    "touch", [copy.copy, copy.deepcopy, lambda p: pickle.loads(pickle.dumps(p)), replace]
+)
+def test_a_results_parameters_are_plain_to_a_strategy_that_copies_them(touch):
+    class Keeping(flower.FedAvg):
+        def aggregate_fit(self, server_round, results, failures):
+            self.kept = [(touch(result.parameters), result.parameters) for _, result in results]
+            return super().aggregate_fit(server_round, results, failures)
+
+    strategy = Compressed(Keeping(initial_parameters=start()), uplink_ratio=10)
+    serve(strategy, network_of(compression_mod()), 1)
+    for copied, own in strategy.kept:
+        assert type(copied) is type(own) is Parameters
+        assert copied == own
+        assert len(copied.tensors) == len(NAMES)
 
 
 def test_a_restarted_client_catches_up_in_the_same_round():
@@ -135,7 +114,7 @@ def test_a_restarted_client_catches_up_in_the_same_round():
     assert counts == [3, 3, 3, 3]
 
 
-def test_the_default_workflow_trains_and_a_restarted_client_misses_one_round(monkeypatch):
+def test_the_default_workflow_catches_a_restarted_client_up_in_the_same_round():
     network, counts = network_of(compression_mod()), []
 
     def count(metrics):
@@ -154,7 +133,7 @@ def test_the_default_workflow_trains_and_a_restarted_client_misses_one_round(mon
     for server_round in (1, 2, 3):
         context.state["config"]["current_round"] = server_round
         default_workflows.default_fit_workflow(network, context)
-    assert counts == [3, 2, 3]
+    assert counts == [3, 3, 3]
 
 
 def test_a_missing_half_is_named():

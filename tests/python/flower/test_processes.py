@@ -24,6 +24,7 @@ def test_supernodes_train_though_one_is_killed(tmp_path):
 
     assert (tmp_path / "report.json").exists(), log
     report = json.loads((tmp_path / "report.json").read_text())
+    assert not list((tmp_path / "state").iterdir())
     assert report["left"] < 0.08  # Four halvings leave 0.0625.
     for turn in (1, 3, 4):
         assert len({(tmp_path / f"round-{turn}-node-{n}").read_text() for n in (0, 1)}) == 1

@@ -16,7 +16,13 @@ from shoestring.flower import Compressed, compression_mod
 START = np.random.default_rng(0).standard_normal((300, 300), np.float32)
 GOAL = START + np.outer(START[0], START[1])
 
-client = ClientApp(mods=[compression_mod()])
+
+def compression_with_files(message, context, app):
+    mod = compression_mod(state_dir=Path(context.run_config["folder"]) / "state")
+    return mod(message, context, app)
+
+
+client = ClientApp(mods=[compression_with_files])
 server = ServerApp()
 
 
