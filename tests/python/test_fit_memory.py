@@ -147,9 +147,9 @@ def pair_of(make, device="cpu"):
     return model, copy.deepcopy(model)
 
 
-def budgets_of(model, sample):
+def budgets_of(model, sample, **more):
     """The least, one between, and that of no recomputation."""
-    chain = fit_memory(model, sample, None).memory_plan.chain
+    chain = fit_memory(model, sample, None, **more).memory_plan.chain
     with pytest.raises(shoestring.BudgetTooSmall) as refusal:
         shoestring.recompute.plan(chain, 0)
     least, most = refusal.value.minimum, model.memory_plan.peak
@@ -211,12 +211,13 @@ def test_a_step_stays_within_its_budget(make, device):
         assert peak(fit_memory(fitted, inputs, budget)) <= budget
 
 
-def test_tight_budgets_recompute_a_stage_more_than_once():
-    model, calls = perceptron(), []
+def test_tight_budgets_recompute_a_stage_more_than_once(capsys):
+    model = perceptron()
     fit_memory(model, batch(), budgets_of(model, batch())[0])
-    model[0].forward = lambda x: calls.append(1) or nn.Linear.forward(model[0], x)
+    model[0].forward = lambda x: print("run") or nn.Linear.forward(model[0], x)
     model(batch()).sum().backward()
-    assert len(calls) == sum(op in ("CF_0", "Fe_0") for op in model.memory_plan.schedule) > 2
+    runs = capsys.readouterr().out.count("run")
+    assert runs == sum(op in ("CF_0", "Fe_0") for op in model.memory_plan.schedule) > 2
 
 
 @pytest.mark.parametrize("make", [starting_in_place, spectral, Transformer])
@@ -330,19 +331,20 @@ def test_a_fitted_model_is_copied_and_pickled():
     assert all(parameter.grad is None for parameter in fitted.parameters())
 
 
-def test_a_stage_that_has_changed_since_its_forward_pass_is_named():
-    _, fitted = tightly_fitted(perceptron)
-    loss = fitted(batch()).sum()
-    fitted[0].requires_grad_(False)
-    with pytest.raises(shoestring.Error, match="saved other tensors when it was recomputed"):
+def test_a_stage_may_be_frozen_before_the_backward_pass():
+    def work(model, inputs):
+        loss = model(inputs).sum()
+        model[0].requires_grad_(False)
         loss.backward()
+
+    assert_same(*(gradients_after(work, model) for model in tightly_fitted(perceptron)))
 
 
 def test_an_input_that_has_been_overwritten_is_named():
     (_, fitted), inputs = tightly_fitted(perceptron), batch()
     loss = fitted(inputs).sum()
     inputs.zero_()
-    with pytest.raises(shoestring.Error, match="input of Linear was changed in place"):
+    with pytest.raises(shoestring.Error, match=r"'0' \(Linear\).* an input was changed in place"):
         loss.backward()
 
 

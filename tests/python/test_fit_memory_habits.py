@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import queue
 import types
 
 import numpy as np
@@ -130,7 +131,7 @@ def test_a_large_buffer_that_changes_only_later(is_in_place):
 
     plain, fitted = tightly_fitted(lambda: Stack(Halving))
     if is_in_place:
-        with pytest.raises(shoestring.Error, match="'queue' in Halving was changed in place"):
+        with pytest.raises(shoestring.Error, match=r"Halving.* 'queue' was changed in place"):
             seeded(fitted)
     else:
         assert_same(seeded(fitted), seeded(plain))
@@ -141,8 +142,9 @@ def test_a_weight_that_changes_before_the_backward_pass_is_named():
     loss = fitted(batch()).sum()
     with torch.no_grad():
         fitted.layers[0][0].bias.mul_(2)
-    with pytest.raises(shoestring.Error, match=r"'bias' in \w+ was changed in place"):
+    with pytest.raises(shoestring.Error, match=r"'layers.0.*bias' was changed in place"):
         loss.backward()
+    assert all(weight.grad is None for weight in fitted.parameters())
 
 
 def test_a_stage_may_take_a_sparse_tensor():
@@ -159,15 +161,6 @@ def test_a_stage_may_take_a_sparse_tensor():
     plain, fitted = tightly_fitted(lambda: Stack(lambda: Spreading(64, 64), around))
     assert fitted.memory_plan.overhead > 0
     assert_same(train(fitted), train(plain))
-
-
-def test_inputs_that_grow_unseen_are_warned_of():
-    _, fitted = tightly_fitted(
-        lambda: Stack(around=lambda own, x: own.layers(x.repeat(getattr(own, "times", 1), 1)))
-    )
-    fitted.times = 2
-    with pytest.warns(UserWarning, match="larger than was measured"):
-        fitted(batch())
 
 
 def test_each_graph_has_the_weight_that_a_hook_made_for_it():
@@ -222,14 +215,14 @@ def test_older_garbage_does_not_lower_the_measure():
 
 
 def test_what_cannot_be_measured_is_named():
-    seen, switched = [], Stack()
+    seen, switched = queue.SimpleQueue(), Stack()
     switched.layers.gradient_checkpointing = True
-    hooked = Stack(Counting, lambda own, x: own.layers(x) + seen.pop())
+    hooked = Stack(Counting, lambda own, x: own.layers(x) + seen.get())
     hooked.layers[1] = nn.TransformerEncoderLayer(64, 2, 64)
-    hooked.layers[1].linear1.register_forward_hook(lambda _, __, output: seen.append(output))
+    hooked.layers[1].linear1.register_forward_hook(lambda _, __, output: seen.put(output))
     for cause, model in [
         ("gradient_checkpointing_disable", switched),
-        ("by a hook", hooked),
+        ("cannot follow", hooked),
     ]:
         with pytest.raises(shoestring.Unsupported, match=cause):
             fit_memory(model, batch(), None)

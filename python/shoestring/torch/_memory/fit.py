@@ -3,22 +3,26 @@
 import inspect
 import types
 from collections.abc import Hashable, Iterable, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree as pytree
 
-from shoestring import BudgetTooSmall, Error, Unsupported, recompute
+from shoestring import BudgetTooSmall, Error, Unsupported
 from shoestring._arguments import size
+from shoestring.torch._memory.arguments import described, kind_of_tensor
 from shoestring.torch._memory.measuring import Trial
+from shoestring.torch._memory.plans import Fitting, Plans
+from shoestring.torch._memory.reach import Reach, Snapshot
 from shoestring.torch._memory.setting import autocast_state
-from shoestring.torch._memory.stages import blocks_in, intercepting, named_stages
-from shoestring.torch._memory.step import Script, Step
-from shoestring.torch._memory.survey import Visit
+from shoestring.torch._memory.stages import blocks_in, named_stages
+from shoestring.torch._memory.step import Step
 from shoestring.torch._memory.tensors import tensors_within
+
+_ATTEMPTS = 4  # at a forward pass whose sizes outgrow its plan
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -38,7 +42,7 @@ def fit_memory(
     Args:
         model: In the mode that it will be trained in.
         sample: A batch as the model takes it: a tensor, a tuple of arguments, or a mapping of
-            keyword arguments. Inputs of another shape are measured when they first come.
+            keyword arguments. Inputs of other sizes are measured when they first come.
         budget: In bytes or like "2GB". With None it only measures.
         stages: Modules that run one after another, or their names. By default they are the layers
             of an `nn.Sequential`, or the model's repeated blocks.
@@ -53,11 +57,13 @@ def fit_memory(
         raise Unsupported("the model has lazy modules; run it once first")
     if any(vars(module).get("gradient_checkpointing") is True for module in inner.modules()):
         raise Unsupported("the model checkpoints itself; call gradient_checkpointing_disable()")
-    nbytes = 2**63 if budget is None else size("budget", budget)
+    nbytes = None if budget is None else size("budget", budget)
     modules = blocks_in(inner) if stages is None else (named_stages(inner, stages), [])
     forward = _FittedForward(inner, nbytes, *modules)
     args = sample if isinstance(sample, tuple) else () if isinstance(sample, Mapping) else (sample,)
-    forward.script_for(args, forward.completed(args, sample if isinstance(sample, Mapping) else {}))
+    forward.fitting_for(
+        args, forward.completed(args, sample if isinstance(sample, Mapping) else {})
+    )
     inner.forward = forward
     return model
 
@@ -66,30 +72,44 @@ class _FittedForward:
     """Stands as the model's `forward`. Unlike a closure, it is copied and pickled with it."""
 
     def __init__(
-        self, model: nn.Module, budget: int, blocks: list[nn.Module], others: list[nn.Module]
+        self, model: nn.Module, budget: int | None, blocks: list[nn.Module], others: list[nn.Module]
     ) -> None:
         self._model, self._budget, self._blocks, self._others = model, budget, blocks, others
         own = vars(model).get("forward")
         self._own_forward: Any = own._own_forward if isinstance(own, _FittedForward) else own
-        self._plans: dict[Hashable, tuple[recompute.Plan, Script, torch.device]] = {}
+        self._plans: dict[Hashable, Plans] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or _is_being_traced():
             return self.__wrapped__(*args, **kwargs)
         kwargs = self.completed(args, kwargs)
-        try:
-            script, device = self.script_for(args, kwargs)
-        except BudgetTooSmall as error:
-            cause = f"this call differs from fit_memory's sample and does not fit: {error}"
-            raise BudgetTooSmall(cause, error.minimum) from None
-        stages = [visit.module for visit in script.visits] if script.later else []
-        with intercepting(stages, Step(script, device)):
-            return self.__wrapped__(*args, **kwargs)
+        forward = partial(self.__wrapped__, *args, **kwargs)
+        outgrown: list[Fitting] = []
+        while len(outgrown) < _ATTEMPTS:
+            try:
+                fitting, device = self.fitting_for(args, kwargs, outgrown)
+            except BudgetTooSmall as error:
+                cause = f"this call differs from fit_memory's sample and does not fit: {error}"
+                raise BudgetTooSmall(cause, error.minimum) from None
+            if self._budget is None:
+                return forward()
+            if result := self._attempt(forward, fitting, device):
+                return result[0]
+            outgrown.append(fitting)
+        raise Unsupported(
+            "the model's sizes grow each time that it is run on the same arguments and random "
+            "state, so no plan can hold it to the budget"
+        )
 
     @property
     def __wrapped__(self) -> Any:
         """Gives `inspect.signature` the model's own, by which trainers pick their columns."""
         return self._own_forward or types.MethodType(type(self._model).forward, self._model)
+
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` asks for it."""
+        return self.__wrapped__.__code__
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_plans": {}}
@@ -102,43 +122,54 @@ class _FittedForward:
                 return {**kwargs, "use_cache": False}
         return dict(kwargs)
 
-    def script_for(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Script, torch.device]:
+    def fitting_for(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], outgrown: list[Fitting] | None = None
+    ) -> tuple[Fitting, torch.device]:
         """Measures and plans, unless it has for such arguments."""
-        model, tensors = self._model, tensors_within((args, kwargs))
-        first = next(chain(model.parameters(), tensors), None)
+        model = self._model
+        first = next(model.parameters(), None)
+        first = next(iter(tensors_within((args, kwargs))), None) if first is None else first
         device = torch.device("cpu") if first is None else first.device
-        leaves, structure = pytree.tree_flatten((args, kwargs))
+        kinds, values = described((args, kwargs))
         key = (
-            structure,
-            tuple(map(_kind_of, chain(leaves, tensors, model.parameters()))),
+            kinds,
+            tuple(map(kind_of_tensor, model.parameters())),
             tuple(module.training for module in model.modules()),
             autocast_state(device),
         )
-        if key not in self._plans:
-            self._plans[key] = self._plan(Trial(model, self.__wrapped__, (args, kwargs), device))
-        model.memory_plan, script, device = self._plans[key]
-        return script, device
+        plans = self._plans.setdefault(key, Plans(self._budget, self._blocks, self._others))
+        if outgrown or (fitting := plans.known(values)) is None:
+            stages = [*self._blocks, *self._others]
+            trial = Trial(model, self.__wrapped__, (args, kwargs), device, stages)
+            fitting = plans.found(trial, values, outgrown or [])
+        model.memory_plan = fitting.plan
+        return fitting, device
 
-    def _plan(self, trial: Trial) -> tuple[recompute.Plan, Script, torch.device]:
-        visits, readings = trial.survey([*self._blocks, *self._others])
-        if (stages := self._stages_among(visits)) != {visit.module for visit in visits}:
-            visits, readings = trial.survey(list(stages))
-        plan = recompute.plan(trial.measure(visits, readings), self._budget)
-        return plan, Script.of(plan.schedule, visits), trial.device
+    def _attempt(
+        self, forward: "partial[Any]", fitting: Fitting, device: torch.device
+    ) -> list[Any]:
+        """Gives the result. If sizes outgrow the plan, it undoes the pass and gives nothing."""
+        copied = set(fitting.written.now())
+        sample = tensors_within((forward.args, forward.keywords)) if fitting.writes_sample else []
+        saved = copied | {id(tensor) for tensor in sample if tensor.is_leaf}
+        snapshot = Snapshot(Reach(forward, self._model), device, saved)
+        step = Step(self._model, fitting.script, device, copied)
+        stages = {visit.module for visit in fitting.script.visits}
+        try:
+            return [step.run(forward, [*stages, *self._blocks])]
+        except BaseException as error:
+            if not step.is_outgrown or isinstance(error, KeyboardInterrupt):
+                raise
+        if fitting.communicates or not snapshot.is_complete():
+            deed = "runs collectives" if fitting.communicates else "has changed a tensor in place"
+            raise Unsupported(
+                "this call needs more memory than was measured, and cannot start again with "
+                f"another plan, as the model {deed}; give fit_memory the largest sample"
+            )
+        snapshot.restore()
+        return []
 
-    def _stages_among(self, visits: list[Visit]) -> set[nn.Module]:
-        """Gives the blocks, what runs between them, and what leads straight into the first."""
-        blocks = set(self._blocks)
-        calls = [call for call, visit in enumerate(visits) if visit.module in blocks]
-        start, end = (calls[0], calls[-1] + 1) if calls else (0, 0)
-        while start > 0 and visits[start].is_linked:
-            start -= 1
-        return {visit.module for visit in visits[start:end]}
 
-
-def _kind_of(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.shape, leaf.dtype, leaf.device, leaf.requires_grad
-    return leaf if isinstance(leaf, bool | None) else type(leaf)
+def _is_being_traced() -> bool:
+    """An exported program is the plain model's, since it cannot hold a plan."""
+    return bool(torch.jit.is_tracing() or torch.compiler.is_exporting())

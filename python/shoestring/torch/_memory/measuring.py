@@ -2,100 +2,160 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from shoestring import Error
 from shoestring.recompute import Chain
 from shoestring.torch._memory.meter import Label, Mark, Reading, metered
+from shoestring.torch._memory.reach import Reach, Snapshot
 from shoestring.torch._memory.rehearsal import Rehearsal
-from shoestring.torch._memory.setting import leaving_no_trace
-from shoestring.torch._memory.stages import Handler, intercepting
-from shoestring.torch._memory.survey import Survey, Visit
+from shoestring.torch._memory.saving import Saved, saving
+from shoestring.torch._memory.stages import intercepting
+from shoestring.torch._memory.survey import Survey
 from shoestring.torch._memory.tensors import (
     SMALL,
     detached,
-    places_in,
-    self_changing_weights,
+    like,
+    memory_of,
+    nbytes_of,
     state_in,
-    swapped,
+    tensors_within,
 )
+from shoestring.torch._memory.visit import Visit, Written
+from shoestring.torch._memory.watch import Watch
 
 _TIMED_PASSES = 2
+_MAX_ARRAY = 1 << 24  # values. A larger NumPy array is taken for data, and is not copied.
+_COMPARING = 7  # A digest is compared in at most this many times its own bytes.
 
 Readings = dict[Label, Reading]
 
 
-@dataclass(frozen=True)
+class Surveyed(NamedTuple):
+    """What a survey has found. It has marks before and after each call."""
+
+    visits: list[Visit]
+    outside_bytes: int  # what the model saves outside its stages, and its result
+    readings: Readings
+
+
 class Trial:
-    """A model with a sample, to be run without consequence."""
+    """A model with a sample, to be run without consequence. It is run once as it is made.
 
-    model: nn.Module
-    forward: Callable[..., Any]
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    device: torch.device
+    Args:
+        stages: All that may become stages.
 
-    def survey(self, stages: Sequence[nn.Module]) -> tuple[list[Visit], Readings]:
-        """Gives the calls of these stages, with marks before and after each."""
-        survey, readings = self._run(stages, Survey, partial(metered, self.device))
-        if not survey.visits:
+    Attributes:
+        footprint: That of the first run.
+        written: What that run has written to, but for the sample.
+        writes_sample: Whether it has written to the sample.
+        communicates: Whether it has run a collective.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        forward: Callable[..., Any],
+        arguments: tuple[tuple[Any, ...], dict[str, Any]],
+        device: torch.device,
+        stages: Sequence[nn.Module],
+    ) -> None:
+        self.model, self.device = model, device
+        self._forward, self._arguments = forward, arguments
+        self._watch = watch = Watch()
+        with self._sandbox() as (run, pairs):
+            with intercepting(stages, watch.handle), watch:
+                run()
+            written = [old for old, new in pairs if watch.has_written(new) or _differ(old, new)]
+        sample = set(map(id, tensors_within(arguments)))
+        self.footprint, self.communicates = watch.footprint, bool(watch.communicating)
+        self.written = Written(model, [tensor for tensor in written if id(tensor) not in sample])
+        self.writes_sample = any(id(tensor) in sample for tensor in written)
+
+    def survey(self, stages: Sequence[nn.Module]) -> Surveyed:
+        """Finds the calls of these stages."""
+        originals, surveys = self.written.now(), []
+
+        def work(mark: Mark) -> None:
+            surveys.append(survey := Survey(self.device, copied, self._watch.communicating, mark))
+            with intercepting(stages, survey), saving(survey.pack):
+                result = run()
+            survey.outside_bytes += nbytes_of(tensors_within(result))
+
+        with self._sandbox() as (run, pairs):
+            copied = {id(new) for old, new in pairs if id(old) in originals}
+            readings = metered(self.device, work)
+        if not (visits := surveys[0].visits):
             raise Error("the model has run none of its stages on the sample")
-        return survey.visits, readings
+        is_exact = all(visit.is_exact for visit in visits)  # Noise goes on to later stages.
+        for visit in visits:
+            visit.is_exact = is_exact
+        return Surveyed(visits, surveys[0].outside_bytes, readings)
 
-    def measure(self, visits: list[Visit], surveyed: Readings) -> Chain:
+    def measure(self, surveyed: Surveyed) -> Chain:
         """Rehearses once for the memory, and then for the time."""
-        stages, make = [visit.module for visit in visits], partial(Rehearsal, visits)
-        rehearsal, readings = self._run(stages, make, partial(metered, self.device))
-        clocks = [self._run(stages, make, self._timed)[1] for _ in range(_TIMED_PASSES)]
+        visits = surveyed.visits
+        rehearsal, readings = self._rehearse(visits, partial(metered, self.device))
+        clocks = [self._rehearse(visits, self._timed)[1] for _ in range(_TIMED_PASSES)]
         spans = {mark: min(clock[mark] for clock in clocks) for mark in clocks[0]}
         count = len(rehearsal.outputs)
         ftime = [spans["kept", stage] for stage in range(count)]
         btime = [spans["done", stage] for stage in range(count)]
         around = sum(s for (word, _), s in spans.items() if word in ("start", "stub", "end"))
-        sizes = _sizes(rehearsal, readings, _dropping_peaks(visits, surveyed))
-        sizes[0][0] += self._unseen_bytes(visits)
-        return Chain(ftime, [*btime, around], *sizes)
+        x, xbar, *scratch = _sizes(rehearsal, readings, _dropping_peaks(visits, surveyed.readings))
+        x[0] += self._unseen_bytes(visits) + _keep_unrepeatable(visits, x, xbar)
+        return Chain(ftime, [*btime, around], x, xbar, *scratch)
 
-    def _run(self, stages: Sequence[nn.Module], make: Callable[[Mark], Any], observe: Any) -> Any:
-        """Gives the handler that `make` has made, and what `observe` has seen."""
-        handlers: list[Handler] = []
+    def _rehearse(self, visits: list[Visit], observe: Any) -> tuple[Rehearsal, Any]:
+        """Gives also what `observe` has seen."""
+        rehearsals = []
 
         def work(mark: Mark) -> None:
-            handlers.append(handler := make(mark))
+            rehearsals.append(rehearsal := Rehearsal(visits, mark))
             try:
-                with intercepting(stages, handler):
-                    result = self.forward(*args, **kwargs)
-                if isinstance(handler, Rehearsal):
-                    handler.finish(result)
+                with intercepting([visit.module for visit in visits], rehearsal):
+                    result = run()
+                rehearsal.finish(result)
             finally:
                 torch.clear_autocast_cache()
 
-        with torch.inference_mode(False), torch.enable_grad():
-            args, kwargs = pytree.tree_map_only(torch.Tensor, _spare_copy, self.arguments)
-            with leaving_no_trace(self.device, self.model), swapped(self._stand_ins()):
-                seen = observe(work)
-        return handlers[0], seen
+        with self._sandbox() as (run, _):
+            seen = observe(work)
+        return rehearsals[0], seen
 
-    def _stand_ins(self) -> list[Any]:
-        """Large parameters share their memory, but not their gradients or hooks. Ties are kept."""
-        weights = places_in(self.model, "_parameters")
-        small = [(owner, name) for owner, name in weights if owner[name].numel() <= SMALL]
-        copied = (owner[name] for owner, name in small + self_changing_weights(self.model))
-        made = {weight: _forgetful(weight.clone()) for weight in copied}
-        places = []
-        for kind, make in ((weights, _forgetful), (state_in(self.model), torch.clone)):
-            for owner, name in kind:
-                if owner[name] not in made:
-                    made[owner[name]] = make(owner[name])
-                places.append(((owner, name), made[owner[name]]))
-        return places
+    @contextmanager
+    def _sandbox(self) -> Iterator[tuple[Callable[[], Any], list[tuple[Any, Any]]]]:
+        """Gives a way to run the model on stand-ins, and each tensor with its stand-in."""
+        arguments: list[Any] = [self._arguments[0], dict(self._arguments[1])]
+        reach, pairs = Reach(arguments, self.model, self._forward), []
+        snapshot = Snapshot(reach, self.device, (), _MAX_ARRAY)
+        cloned = {id(own[name]) for own, name in state_in(self.model)}
+        sample = set(map(id, tensors_within(arguments)))
+
+        def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) in sample and not isinstance(tensor, nn.Parameter):
+                made = detached(tensor.detach().clone(), tensor.requires_grad)
+            else:
+                made = _stand_in(tensor, id(tensor) in cloned or tensor.numel() <= SMALL)
+            pairs.append((tensor, made))
+            return made
+
+        # These hooks hide the caller's, which must not see a pass that is not the caller's own.
+        with torch.inference_mode(False), torch.enable_grad(), saving(Saved):
+            try:
+                reach.replace(stand_in)
+                yield lambda: self._forward(*arguments[0], **arguments[1]), pairs
+            finally:
+                snapshot.restore()
+                self._watch.undo_writes()
+                torch.clear_autocast_cache()
 
     def _timed(self, work: Callable[[Mark], None]) -> dict[Label, float]:
         """Gives the seconds that lead up to each mark."""
@@ -112,7 +172,13 @@ class Trial:
 
     def _unseen_bytes(self, visits: list[Visit]) -> int:
         """Gives what a true step may hold throughout, and a rehearsal does not."""
-        settings = [visit.setting(self.device).nbytes for visit in visits]
+        settings = [visit.setting_bytes for visit in visits]
+        comparing = _COMPARING * max(visit.digest_bytes for visit in visits)
+        # These are saved during the forward pass, in case it must start again.
+        snapshot = nbytes_of(self.written.now().values()) + max(
+            visit.setting_bytes - visit.digest_bytes for visit in visits
+        )
+        snapshot += nbytes_of(tensors_within(self._arguments)) if self.writes_sample else 0
         # A shared weight's first gradient waits for its last, and then both are added.
         users = Counter(p for visit in visits for p in visit.module.parameters())
         inside = {id(inner) for visit in visits for inner in visit.module.modules()}
@@ -122,7 +188,8 @@ class Trial:
         # What is overwritten is copied when it is held, and for each recomputation.
         sizes = [sum(visit.overwritten.values()) for visit in visits]
         copies = max(sizes) + sum(s for s, v in zip(sizes, visits, strict=True) if not v.is_linked)
-        return sum(settings) + 2 * max(settings) + sum(shared) + max(shared, default=0) + copies
+        records = sum(settings) + 2 * max(settings) + comparing + snapshot
+        return records + sum(shared) + max(shared, default=0) + copies
 
 
 def _sizes(rehearsal: Rehearsal, readings: Readings, dropping: list[int]) -> list[list[int]]:
@@ -160,12 +227,38 @@ def _dropping_peaks(visits: list[Visit], readings: Readings) -> list[int]:
     return peaks
 
 
-def _forgetful(parameter: torch.Tensor) -> torch.Tensor:
-    alias = nn.Parameter(parameter.detach(), parameter.requires_grad)
-    if alias.requires_grad:
-        alias.register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", None))
-    return alias
+def _keep_unrepeatable(visits: list[Visit], x: list[int], xbar: list[int]) -> int:
+    """Takes from `xbar` what a stage saves that is never recomputed, and gives what then stays."""
+    stage, stages, nbytes = 0, set(), 0
+    for visit, following in zip(visits, [*visits[1:], None], strict=True):
+        stage += not visit.joins
+        if not visit.is_repeatable:
+            stages.add(stage)
+            # The next call cannot have its input made again, and so holds it.
+            nbytes += visit.input_bytes + (following.input_bytes if following else 0)
+    for stage in stages:
+        nbytes += xbar[stage]
+        xbar[stage] = x[stage]
+    return nbytes
 
 
-def _spare_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return detached(tensor.detach().clone(), tensor.requires_grad)
+def _stand_in(tensor: torch.Tensor, is_cloned: bool) -> torch.Tensor:
+    """Gives its values with no history, hooks or gradient, and with a version of their own."""
+    values = tensor.detach().clone() if is_cloned or tensor.is_inference() else tensor.data
+    if not tensor.is_leaf:
+        return detached(values, True)
+    made = like(tensor, values, tensor.requires_grad)
+    if made.requires_grad:
+        made.register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", None))
+    return made
+
+
+def _differ(original: torch.Tensor, stand_in: torch.Tensor) -> bool:
+    """Finds in a copy what no operation shows, such as a write through NumPy."""
+    if original.layout != torch.strided or original.is_meta or original.is_nested:
+        return False
+    if memory_of(original) == memory_of(stand_in):
+        return False
+    if (original.shape, original.dtype) != (stand_in.shape, stand_in.dtype):
+        return True
+    return original.device != stand_in.device or not torch.equal(original, stand_in)

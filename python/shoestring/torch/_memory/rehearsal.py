@@ -12,16 +12,17 @@ from torch.utils import _pytree as pytree
 
 from shoestring import Unsupported
 from shoestring.torch._memory.meter import Mark
-from shoestring.torch._memory.setting import cut_attributes
+from shoestring.torch._memory.reach import Reach
 from shoestring.torch._memory.stages import Call
-from shoestring.torch._memory.survey import Visit
 from shoestring.torch._memory.tensors import (
     Outputs,
     detached,
+    nbytes_of,
     storages_of,
     tensors_in,
     tensors_within,
 )
+from shoestring.torch._memory.visit import Visit
 
 
 class Rehearsal:
@@ -40,9 +41,10 @@ class Rehearsal:
         self._visits, self._mark, self._calls = visits, mark, 0
         self._last = Outputs()
         self._inner: list[torch.Tensor] = []  # the true outputs of a call within a stage
+        self._passed: list[torch.Tensor] = []  # what a stage's calls have left elsewhere
         self._side_inputs: list[torch.Tensor] = []  # held, as they would be for recomputing
 
-    def __call__(self, call: Call, _: Callable[[], Any]) -> Any:
+    def __call__(self, call: Call) -> Any:
         """Runs the call, and backward if it is its stage's last."""
         coming = self._visits[self._calls : self._calls + 2]
         if not coming or coming[0].module is not call.module:
@@ -53,13 +55,20 @@ class Rehearsal:
         if not visit.joins:
             self._mark(("start", stage))
 
-        leaves, structure = pytree.tree_flatten(call.run(self._cut_off(call, visit.joins)))
-        cut_attributes(call.module)  # such as a side loss, which the model may use later
+        leaves, structure, passed, inputs = self._run_apart(call, visit.joins)
         places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         self._inner = [leaves[place] for place in places]
-        is_live = [tensor.requires_grad for tensor in self._inner]
+        numbers = {id(tensor): number for number, tensor in enumerate(self._inner)}
+        held = set(map(id, passed))
+        passed = [tensor for tensor in passed if id(tensor) not in numbers]
+        is_live = [tensor.requires_grad for tensor in (*self._inner, *passed)]
         leaves = [None if place in places else leaf for place, leaf in enumerate(leaves)]
+        self._passed += passed
+        numbers |= {id(tensor): number for number, tensor in enumerate(passed, len(places))}
+        # They are known by id from here on. Those that matter stay alive where the stage put them.
+        numbers = {key: number for key, number in numbers.items() if key in held}
         values = self._run_backward(stage) if ends else [t.detach() for t in self._inner]
+        values += [tensor.detach() for tensor in passed]
 
         def arrive(nbytes: int) -> None:
             if ends:
@@ -67,47 +76,71 @@ class Rehearsal:
                 self._mark(("stub", stage))
 
         anchor = torch.empty(0, requires_grad=True)
-        stubs = _Stub.apply(values, is_live, arrive, anchor, *tensors_in(call.leaves))
-        for place, stub in zip(places, stubs, strict=True):
+        stubs = _Stub.apply(values, is_live, arrive, anchor, *inputs)
+        if numbers:
+            reach = Reach(call.module, call.args, call.kwargs)
+            reach.replace(lambda t: stubs[numbers[id(t)]] if id(t) in numbers else t)
+        for place, stub in zip(places, stubs, strict=False):
             leaves[place] = stub
         self._last = Outputs(leaves)
         return pytree.tree_unflatten(leaves, structure)
 
     def finish(self, result: Any) -> None:
         """Runs backward from the model's result, which stays alive as a caller's may."""
-        try:
-            _backward(_roots_of(result))
-        except RuntimeError as error:
-            if "through the graph a second time" not in str(error):
-                raise
-            raise Unsupported(
-                "the model's result depends on a tensor that a stage has passed on by a hook or a "
-                "list, or on an earlier step's graph; have the stage return that tensor"
-            ) from error
+        _backward(_roots_of(result))
         self._mark(("end", 0))
         self._side_inputs.clear()
 
-    def _cut_off(self, call: Call, joins: bool) -> list[Any]:
-        links, leaves = self._last.links(call.leaves), list(call.leaves)
-        fresh: dict[int, torch.Tensor] = {}
-        for place, leaf in enumerate(call.leaves):
-            if joins and place in links:
-                leaves[place] = self._inner[links[place]]
-            elif isinstance(leaf, torch.Tensor):
-                leaves[place] = fresh.setdefault(id(leaf), detached(leaf, leaf.requires_grad))
-                self._side_inputs += [] if place in links else [leaf.detach()]
+    def _run_apart(
+        self, call: Call, joins: bool
+    ) -> tuple[list[Any], Any, list[torch.Tensor], list[torch.Tensor]]:
+        """Runs the call on tensors that are cut off from the graph, wherever it finds them.
+
+        Gives its result flat, the tensors with a history that it has left elsewhere, such as in a
+        cache or an attribute, and the tensors that all these depend on.
+        """
+        links = {id(call.leaves[p]): source for p, source in self._last.links(call.leaves).items()}
+        given = set(map(id, call.leaves))
+        cuts: dict[int, tuple[torch.Tensor, Any, torch.Tensor]] = {}  # with node and original
+
+        def cut(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) not in links:
+                self._side_inputs.append(tensor.detach())
+            if joins and id(tensor) in links:
+                own = self._inner[links[id(tensor)]]
+            elif id(tensor) in given or tensor.grad_fn is not None:
+                own = detached(tensor, tensor.requires_grad)
+            else:
+                return tensor
+            cuts[id(own)] = own, own.grad_fn, tensor
+            return own
+
+        def is_cut(tensor: torch.Tensor) -> bool:
+            return id(tensor) in cuts and tensor.grad_fn is cuts[id(tensor)][1]
+
+        arguments: list[Any] = [call.args, dict(call.kwargs)]
+        Reach(arguments, call.module).replace(cut)
         self._inner = []
-        return leaves
+        leaves, structure = pytree.tree_flatten(call.forward(*arguments[0], **arguments[1]))
+
+        reach = Reach(call.module, call.args, call.kwargs)
+        originals = {id(original) for _, _, original in cuts.values()}
+        fresh = (t for t in reach.tensors if id(t) not in originals and not is_cut(t))
+        passed = [tensor for tensor in fresh if tensor.grad_fn is not None]
+        reach.replace(lambda tensor: cuts[id(tensor)][2] if is_cut(tensor) else tensor)
+        used = _nodes_behind(tensors_in(leaves) + passed)
+        inputs = [t for _, node, t in cuts.values() if id(t) in given or node in used]
+        return leaves, structure, passed, inputs
 
     def _run_backward(self, stage: int) -> list[torch.Tensor]:
         """Gives copies of the outputs, so that the originals are freed when they truly would be."""
         self._mark(("kept", stage))
-        self.outputs.append(
-            max(sum(storages_of(self._inner).values()), sum(t.nbytes for t in self._inner))
-        )
+        self.outputs.append(max(sum(storages_of(self._inner).values()), nbytes_of(self._inner)))
         copies = [tensor.detach().clone() for tensor in self._inner]
-        self.copies.append(sum(tensor.nbytes for tensor in copies))
+        self.copies.append(nbytes_of(copies))
         self._mark(("copied", stage))
+        self._inner += self._passed
+        self._passed = []
         _backward(self._inner)
         self._mark(("done", stage))
         return copies
@@ -122,13 +155,38 @@ def _roots_of(result: Any) -> list[torch.Tensor]:
 
 
 def _backward(tensors: list[torch.Tensor]) -> None:
-    """Empties the list first."""
+    """Empties the list first. A leaf that has no stand-in keeps the gradient that it had."""
     live = [tensor for tensor in tensors if tensor.requires_grad]
     root = _Seed.apply(*live) if live else None
     del tensors[:], live
-    if root is not None:
+    if root is None:
+        return
+    leaves = (node.variable for node in _nodes_behind([root]) if hasattr(node, "variable"))
+    gradients = [(leaf, leaf.grad) for leaf in leaves]
+    try:
+        for leaf, _ in gradients:
+            leaf.grad = None
         with torch.autocast(root.device.type, enabled=False):
             root.backward()
+    except RuntimeError as error:
+        if "through the graph a second time" not in str(error):
+            raise
+        raise Unsupported(
+            "the model depends on a tensor that a stage has passed on by a way that fit_memory "
+            "cannot follow, or on an earlier step's graph; have the stage return that tensor"
+        ) from error
+    finally:
+        for leaf, gradient in gradients:
+            leaf.grad = gradient
+
+
+def _nodes_behind(tensors: list[torch.Tensor]) -> set[Any]:
+    found, waiting = set(), [tensor.grad_fn for tensor in tensors]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found
 
 
 def _layouts_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

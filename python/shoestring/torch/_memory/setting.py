@@ -1,84 +1,133 @@
-"""All that a forward pass depends on besides its arguments and weights."""
+"""All that a stage's forward pass depends on, besides the tensors among its arguments."""
 
-import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextvars import copy_context
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
-from shoestring import Error
-from shoestring.torch._memory.tensors import Place, detached, swapped, version_of
+from shoestring.torch._memory.copying import Copier
+from shoestring.torch._memory.randomness import RandomState
+from shoestring.torch._memory.tensors import detached, like, memory_of, nbytes_of, version_of
+from shoestring.torch._memory.variables import Variable
 
-_PLAIN = int, float, str, type(None), torch.Tensor
+_TINY = 64  # values. A tensor of this size inside an argument may be a running total.
+_KERNELS = "flash", "mem_efficient", "math", "cudnn"  # `sdpa_kernel` sets these, on the CPU too.
+_GLOBAL_HOOKS = [
+    Variable(vars(nn.modules.module), f"_global_{name}")
+    for name in ("forward_hooks", "forward_pre_hooks", "forward_hooks_with_kwargs")
+]
+
+
+class _Held(NamedTuple):
+    """A tensor as it was."""
+
+    tensor: torch.Tensor  # itself, unless it has a history or was copied
+    values: torch.Tensor  # which stay, if `.data` is assigned to
+    requires_grad: bool
+    version: int
 
 
 class Setting:
-    """The random state, the autocast state, a module's plain attributes and its tensors, now.
+    """Python's state within a stage's reach, the random state and torch's switches, now.
 
-    Those that are `steady` are not copied, and so must not be written to.
+    Args:
+        arguments: The stage's own, which `again` gives as they were.
+        copied: The ids of the tensors that a forward pass may write to. Others are not copied.
     """
 
     def __init__(
-        self, device: torch.device, module: nn.Module, copied: list[Place], steady: list[Place]
+        self, device: torch.device, module: nn.Module, arguments: Any, copied: Container[int]
     ) -> None:
+        self._lasting: set[int] = set()  # the ids and memory of the tensors within reach
         self._device, self._module = device, module
-        self._attributes = [
-            (vars(inner), set(vars(inner)), _plain_attributes(inner)) for inner in module.modules()
-        ]
-        self._random = _random_state(device)
-        self._autocast = autocast_state(device)
-        self._copies = [((owner, name), owner[name].clone()) for owner, name in copied]
-        self._steady = [((owner, name), owner[name]) for owner, name in steady]
-        self._versions = [version_of(tensor) for _, tensor in self._steady]
+        self._held: dict[int, _Held] = {}  # by the id of what stands for it in the copy
+        self._copies: set[int] = set()
+        tiny = 0
+
+        def hold(tensor: torch.Tensor) -> torch.Tensor:
+            return self._hold(tensor, id(tensor) in copied or tensor.numel() <= tiny)
+
+        copier = Copier(hold)
+        copier.include(list(module.modules()))
+        self._context = [(key, copier.copy(value)) for key, value in copy_context().items()]
+        hooks = [(variable, copier.copy(variable.get())) for variable in _GLOBAL_HOOKS]
+        tiny = _TINY
+        self._arguments = copier.copy(arguments)
+        self._modules, self._variables = copier.modules, copier.variables + hooks
+        self._made = {id(made) for made in copier.made.values()}
+        self._random = RandomState(device, copier.generators)
+        self._autocast, self._kernels = autocast_state(device), _attention_kernels()
 
     @property
     def nbytes(self) -> int:
-        """What it holds on the device."""
-        tensors = [self._random[1], *(tensor for _, tensor in self._copies)]
-        return sum(tensor.nbytes for tensor in tensors if tensor.device == self._device)
+        """What it holds on the device, and copies again to be put back."""
+        copies = (self._held[key].values for key in self._copies)
+        return self._random.nbytes + nbytes_of(t for t in copies if t.device == self._device)
+
+    def has(self, tensor: torch.Tensor) -> bool:
+        """Whether it is one of those within reach, or a view of one, and so outlives the stage."""
+        return id(tensor) in self._lasting or memory_of(tensor) in self._lasting
+
+    def note_writes(self) -> None:
+        """Follows the first run. What that has written to, another run must not write to again."""
+        self._copies |= {key for key, held in self._held.items() if _is_changed(held)}
+
+    def changed_name(self) -> str | None:
+        """Gives a weight, buffer or attribute of the stage that has been written to since."""
+        if not (changed := {key for key, held in self._held.items() if _is_changed(held)}):
+            return None
+        inside = set(self._module.modules())
+        for own in (own for module, own in self._modules if module in inside):
+            for name, held in (*own["_parameters"].items(), *own["_buffers"].items(), *own.items()):
+                # An activation that was left in an attribute is seldom read. The digest tells.
+                if id(held) in changed and held.grad_fn is None:
+                    return str(name)
+        return None
 
     @contextmanager
-    def again(self) -> Iterator[None]:
-        """Goes back to it for a while. What happens meanwhile leaves no trace."""
-        for ((_, name), tensor), version in zip(self._steady, self._versions, strict=True):
-            if version_of(tensor) != version:
-                raise Error(
-                    f"{name!r} in {type(self._module).__name__} was changed in place during or "
-                    "after its forward pass, which therefore cannot be recomputed; make that "
-                    "change out of place, or after the backward pass"
-                )
+    def again(self) -> Iterator[Any]:
+        """Goes back to it for a while, and gives the arguments. Nothing done meanwhile stays."""
+        copier = Copier(self._fresh, self._made)
         with ExitStack() as stack:
-            stack.enter_context(leaving_no_trace(self._device, self._module))
-            for own, names, values in self._attributes:
-                _put_back(own, names, values)
-            _set_random_state(self._device, self._random)
+            stack.callback(RandomState(self._device, self._random.generators).restore)
+            self._random.restore()
+            stack.callback(_set_attention_kernels, _attention_kernels())
+            _set_attention_kernels(self._kernels)
             for kind, is_enabled, dtype in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, is_enabled, cache_enabled=False))
-            stack.enter_context(swapped(self._steady))
-            stack.enter_context(swapped((place, t.clone()) for place, t in self._copies))
-            yield
+            for key, value in self._context:
+                stack.callback(key.reset, key.set(copier.copy(value)))
+            modules = [(module, vars(module)) for module, _ in self._modules]
+            variables = [(variable, variable.get()) for variable, _ in self._variables]
+            stack.callback(_assign, modules, variables)
+            _assign(
+                [(module, copier.attributes(own)) for module, own in self._modules],
+                [(variable, copier.copy(value)) for variable, value in self._variables],
+            )
+            yield copier.copy(self._arguments)
 
+    def _hold(self, tensor: torch.Tensor, is_copied: bool) -> torch.Tensor:
+        self._lasting |= {id(tensor), memory_of(tensor)}
+        values = tensor.detach().clone() if is_copied else tensor.detach()
+        if tensor.grad_fn is not None:
+            own = detached(values, True)
+        else:
+            own = like(tensor, values, tensor.requires_grad) if is_copied else tensor
+        self._held[id(own)] = _Held(own, values, tensor.requires_grad, version_of(values))
+        if is_copied:
+            self._copies.add(id(own))
+        return own
 
-@contextmanager
-def leaving_no_trace(device: torch.device, module: nn.Module) -> Iterator[None]:
-    """Undoes all draws, and all assignments to attributes within the module."""
-    state = _random_state(device)
-    attributes = [(vars(inner), vars(inner).copy()) for inner in module.modules()]
-    try:
-        yield
-    finally:
-        _set_random_state(device, state)
-        for own, earlier in attributes:
-            _put_back(own, earlier, earlier)
-
-
-def cut_attributes(module: nn.Module) -> None:
-    """Takes away the history of the tensors that a forward pass has left on the module."""
-    for inner in module.modules():
-        vars(inner).update(_plain_attributes(inner))
+    def _fresh(self, own: torch.Tensor) -> torch.Tensor:
+        _, values, requires_grad, _ = self._held[id(own)]
+        if id(own) in self._copies:
+            values = values.clone()
+        elif own.requires_grad == requires_grad and memory_of(own) == memory_of(values):
+            return own
+        return like(own, values.detach(), requires_grad) if own.is_leaf else detached(values, True)
 
 
 def autocast_state(device: torch.device) -> tuple[tuple[str, bool, torch.dtype], ...]:
@@ -87,32 +136,21 @@ def autocast_state(device: torch.device) -> tuple[tuple[str, bool, torch.dtype],
     return tuple((k, torch.is_autocast_enabled(k), torch.get_autocast_dtype(k)) for k in kinds)
 
 
-def _put_back(own: dict[str, Any], names: Iterable[str], values: dict[str, Any]) -> None:
-    own.update(values)
-    for name in own.keys() - names:
-        del own[name]
+def _assign(modules: list[tuple[nn.Module, Any]], variables: list[tuple[Variable, Any]]) -> None:
+    for module, attributes in modules:
+        object.__setattr__(module, "__dict__", attributes)
+    for variable, value in variables:
+        variable.set(value)
 
 
-def _plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """Tensors lose their history, which would keep an earlier step alive."""
-    return {
-        name: value if getattr(value, "grad_fn", None) is None else detached(value, True)
-        for name, value in vars(module).items()
-        if isinstance(value, _PLAIN)
-    }
+def _is_changed(held: _Held) -> bool:
+    return version_of(held.values) != held.version
 
 
-_RandomState = tuple[tuple[object, ...], torch.Tensor, torch.Tensor | None, Any]
+def _attention_kernels() -> list[bool]:
+    return [getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _KERNELS]
 
 
-def _random_state(device: torch.device) -> _RandomState:
-    own = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-    return random.getstate(), torch.get_rng_state(), own, np.random.get_state(legacy=False)
-
-
-def _set_random_state(device: torch.device, state: _RandomState) -> None:
-    random.setstate(state[0])
-    torch.set_rng_state(state[1])
-    np.random.set_state(state[3])
-    if state[2] is not None:
-        torch.get_device_module(device).set_rng_state(state[2], device)
+def _set_attention_kernels(states: list[bool]) -> None:
+    for name, is_enabled in zip(_KERNELS, states, strict=True):
+        getattr(torch.backends.cuda, f"enable_{name}_sdp")(is_enabled)

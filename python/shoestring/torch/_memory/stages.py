@@ -1,7 +1,6 @@
 """Finding a model's stages, and standing between them and their callers."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -10,29 +9,30 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from shoestring import Error
+from shoestring.torch._memory.saving import is_checkpointed
 
 
 class Call(NamedTuple):
-    """A stage's forward pass that is about to run, with its arguments flat."""
+    """A stage's forward pass that is about to run, with its arguments also flat."""
 
     module: nn.Module
     forward: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     leaves: list[Any]
     structure: Any
 
     @property
-    def input_values(self) -> int:
-        """Of all its tensors."""
-        return sum(leaf.numel() for leaf in self.leaves if isinstance(leaf, torch.Tensor))
+    def tensors(self) -> dict[int, torch.Tensor]:
+        """Those among its leaves, by place."""
+        return {p: leaf for p, leaf in enumerate(self.leaves) if isinstance(leaf, torch.Tensor)}
 
-    def run(self, leaves: Sequence[Any]) -> Any:
-        """Runs it on these leaves."""
-        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
-        return self.forward(*args, **kwargs)
+    def run(self) -> Any:
+        """Runs it just as it came."""
+        return self.forward(*self.args, **self.kwargs)
 
 
-# Is given a call and a way to run it just as it came, and gives its result.
-Handler = Callable[[Call, Callable[[], Any]], Any]
+Handler = Callable[[Call], Any]  # It runs the call, and gives its result.
 
 
 def blocks_in(model: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
@@ -42,10 +42,12 @@ def blocks_in(model: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
 
     def visit(module: nn.Module, is_listed: bool) -> None:
         children = list(module.children())
-        is_list = isinstance(module, nn.ModuleList) or type(module).forward is nn.Sequential.forward
+        is_list = isinstance(module, nn.ModuleList) or _runs_in_order(module)
         # A block may hold lists of its own, but is then more than a shell around one.
         is_shell = len(children) == 1 and _is_repetitive(children[0])
-        if is_list or is_shell or (not is_listed and _holds_a_list(module)):
+        if isinstance(module, torch.jit.ScriptModule):  # Its children are not called from Python.
+            (blocks if is_listed else others).append(module)
+        elif is_list or is_shell or (not is_listed and _holds_a_list(module)):
             for child in children:
                 visit(child, is_list)
         else:
@@ -75,28 +77,44 @@ def named_stages(model: nn.Module, stages: Iterable[nn.Module | str]) -> list[nn
 
 @contextmanager
 def intercepting(stages: Iterable[nn.Module], handle: Handler) -> Iterator[None]:
-    """Passes each call of a stage to `handle`, unless another stage makes it."""
-    is_inside = False
-
-    def intercept(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal is_inside
-        if is_inside or not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        is_inside = True
-        try:
-            call = Call(module, forward, *pytree.tree_flatten((args, kwargs)))
-            return handle(call, lambda: forward(*args, **kwargs))
-        finally:
-            is_inside = False
-
+    """Passes each call of a stage to `handle`, unless another stage or a checkpoint makes it."""
+    handlers = [handle]
     with ExitStack() as stack:
+        stack.callback(handlers.clear)
         for module in dict.fromkeys(stages):
             if "forward" in vars(module):
-                stack.callback(setattr, module, "forward", module.forward)
+                stack.callback(vars(module).__setitem__, "forward", module.forward)
             else:
-                stack.callback(delattr, module, "forward")
-            module.forward = functools.partial(intercept, module, module.forward)
+                stack.callback(vars(module).pop, "forward")
+            vars(module)["forward"] = _Interceptor(module, handlers)
         yield
+
+
+def name_of(model: nn.Module, stage: nn.Module) -> str:
+    """For a message."""
+    name = next((name for name, module in model.named_modules() if module is stage), "")
+    return f"the stage {name!r} ({type(stage).__name__})"
+
+
+class _Interceptor:
+    """Stands as a stage's `forward`. The list is empty while the handler runs, and at the end."""
+
+    def __init__(self, module: nn.Module, handlers: list[Handler]) -> None:
+        self._module, self._handlers, self.__wrapped__ = module, handlers, module.forward
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._handlers or not torch.is_grad_enabled() or is_checkpointed():
+            return self.__wrapped__(*args, **kwargs)
+        handle = self._handlers.pop()
+        try:
+            flat = pytree.tree_flatten((args, kwargs))
+            return handle(Call(self._module, self.__wrapped__, args, kwargs, *flat))
+        finally:
+            self._handlers.append(handle)
+
+
+def _runs_in_order(module: nn.Module) -> bool:
+    return isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
 
 
 def _is_repetitive(module: nn.Module) -> bool:

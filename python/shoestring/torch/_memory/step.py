@@ -5,203 +5,206 @@ once. Only the tensors that the graph saves are missing, until a backward pass a
 """
 
 import threading
-import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container
+from functools import partial
+from itertools import pairwise
+from typing import Any, NoReturn
 
 import torch
-from torch.autograd.graph import saved_tensors_hooks
+from torch import nn
 
 from shoestring import Error
-from shoestring.recompute import Schedule
-from shoestring.torch._memory.setting import Setting
-from shoestring.torch._memory.stages import Call
-from shoestring.torch._memory.survey import Visit
-from shoestring.torch._memory.tensors import Outputs, detached, tensors_in
+from shoestring.torch._memory.record import Gap, Record, Unrepeatable
+from shoestring.torch._memory.saving import Saved, Unpack, activation_bytes, keeper, saving
+from shoestring.torch._memory.script import Pass, Script
+from shoestring.torch._memory.stages import Call, intercepting, name_of
+from shoestring.torch._memory.tensors import Outputs, nbytes_of, tensors_within
+
+_OTHER_VALUES = (
+    "gave other values when it was recomputed. Something that it reads has changed since its "
+    "forward pass, such as a weight written through `.data`, or state that fit_memory cannot reach"
+)
 
 
-class Pass(NamedTuple):
-    """A forward operation on one call."""
-
-    kind: str  # "Fe", "CF" or "Fn"
-    call: int
-
-
-class Script(NamedTuple):
-    """A schedule in terms of calls, of which a stage may have several."""
-
-    visits: Sequence[Visit]
-    first: list[Pass]  # one for each call
-    later: list[Pass]
-
-    @classmethod
-    def of(cls, schedule: Schedule, visits: Sequence[Visit]) -> "Script":
-        """Leaves the backward operations to autograd."""
-        starts = [call for call, visit in enumerate(visits) if not visit.joins] + [len(visits)]
-        passes = []
-        for kind, _, number in (op.partition("_") for op in schedule):
-            if kind not in ("L", "B"):
-                first, *rest = range(starts[int(number)], starts[int(number) + 1])
-                passes.append(Pass(kind, first))
-                passes += (Pass("Fe" if kind == "Fe" else "Fn", call) for call in rest)
-        return cls(visits, passes[: len(visits)], passes[len(visits) :])
-
-
-class _Gap:
-    """Stands in the graph for a saved tensor. The graph owns it, and so frees it as usual."""
-
-    def __init__(self, like: torch.Tensor) -> None:
-        self.layout = like.shape, like.dtype
-        self.tensor: torch.Tensor | None = None
-
-
-class _Record:
-    """What it takes to run a call again. Inputs from the call before come and go."""
-
-    def __init__(self, call: Call, visit: Visit, links: dict[int, int], setting: Setting) -> None:
-        self.links, self.setting = links, setting
-        self.gaps: list[weakref.ref[_Gap]] = []
-        self.name = type(call.module).__name__
-        self._overwritten = visit.overwritten
-        tensors = {p: leaf for p, leaf in enumerate(call.leaves) if isinstance(leaf, torch.Tensor)}
-        self._needs_grad = {place: tensor.requires_grad for place, tensor in tensors.items()}
-        self._call = call._replace(
-            leaves=[None if p in tensors else x for p, x in enumerate(call.leaves)]
-        )
-        self._held: dict[int, tuple[torch.Tensor, int]] = {}  # with their versions
-        self.hold({place: tensors[place] for place in tensors.keys() - links}, is_in_use=True)
-
-    def hold(self, tensors: dict[int, torch.Tensor], *, is_in_use: bool) -> None:
-        """Keeps inputs, or copies of those that the model is about to overwrite."""
-        for place, tensor in tensors.items():
-            is_at_risk = is_in_use and place in self._overwritten
-            own = tensor.detach().clone() if is_at_risk else tensor.detach()
-            self._held[place] = own, own._version
-
-    def run(self, *, keeps_inputs: bool) -> list[torch.Tensor]:
-        """Gives the outputs."""
-        leaves = self._leaves()
-        if not keeps_inputs:
-            self._held = {p: held for p, held in self._held.items() if p not in self.links}
-        return tensors_in(self._call.run(leaves))
-
-    def _leaves(self) -> list[Any]:
-        leaves, made = list(self._call.leaves), {}
-        for place, (tensor, version) in self._held.items():
-            if tensor._version != version:
-                raise Error(
-                    f"an input of {self.name} was changed in place after the stage had run, so it "
-                    "cannot be recomputed; make that change out of place"
-                )
-            # Attention takes another path if its query, key and value are not one object.
-            is_dense = tensor.layout == torch.strided
-            memory = (tensor.data_ptr(), tensor.stride()) if is_dense else place
-            key = memory, tensor.shape, self._needs_grad[place]
-            if key not in made:
-                own = tensor.clone() if place in self._overwritten else tensor
-                made[key] = detached(own, self._needs_grad[place])
-            leaves[place] = made[key]
-        return leaves
-
-
-class _HasAll(Exception):
-    """Ends a recomputation whose output nothing needs."""
+class Outgrown(BaseException):
+    """Stops a forward pass that needs more than was measured. The model must not catch it."""
 
 
 class Step:
-    """A `Handler` for the forward pass. The graph then keeps it alive."""
+    """Runs the forward pass. The graph then keeps it alive.
 
-    def __init__(self, script: Script, device: torch.device) -> None:
-        self._script, self._device = script, device
-        self._records: dict[int, _Record] = {}
-        self._later = deque(script.later)
-        self._calls, self._is_on_script = 0, True
+    Args:
+        copied: As for `Setting`.
+
+    Attributes:
+        is_outgrown: The forward pass was stopped, by whatever exception came out of it.
+    """
+
+    def __init__(
+        self, model: nn.Module, script: Script, device: torch.device, copied: Container[int]
+    ) -> None:
+        self.is_outgrown = False
+        self._model, self._script, self._device, self._copied = model, script, device, copied
+        self._records: dict[int, Record] = {}
+        self._calls: list[int] = []  # those that have run
+        self._later: deque[Pass] | None = None  # from the first recomputation
+        self._following: dict[int, int] = {}  # the call that ran after each
         self._last = Outputs()
+        self._keep = keeper()
+        self._room = script.outside_bytes * script.growth  # in the call that runs, or outside
+        self._without_gradient: list[nn.Parameter] | None = None  # when the backward pass began
+        self._had_gradients = False
+        self._verdicts: list[tuple[nn.Module, torch.Tensor]] = []  # that a device has yet to give
         self._lock = threading.RLock()
 
-    def __call__(self, call: Call, run: Callable[[], Any]) -> Any:
-        """Runs the call, and drops what it saves unless the script keeps it."""
-        index, visits = self._calls, self._script.visits
-        self._calls += 1
-        if self._is_on_script and (index >= len(visits) or visits[index].module is not call.module):
-            self._is_on_script = False
-            warnings.warn(
-                "other stages run than were measured, so the budget may not hold", stacklevel=1
-            )
-        if self._is_on_script and call.input_values > visits[index].input_values:
-            warnings.warn(
-                "a stage's input is larger than was measured, so the budget may not hold",
-                stacklevel=1,
-            )
-        if not self._is_on_script or self._script.first[index].kind == "Fe":
-            result = run()
-        else:
-            self._records[index] = self._record(call, index)
-            gaps = self._records[index].gaps
-
-            def leave_gap(tensor: torch.Tensor) -> _Gap:
-                gaps.append(weakref.ref(gap := _Gap(tensor)))
-                return gap
-
-            with saved_tensors_hooks(leave_gap, self._fill):
-                result = run()
-        self._last = Outputs(result)
+    def run(self, forward: Callable[[], Any], stages: list[nn.Module]) -> Any:
+        """Gives the model's result."""
+        with intercepting(stages, self._handle), saving(self._pack):
+            result = forward()
+        tensors = tensors_within(result)
+        self._spend(nbytes_of(tensors))
+        self._copied = ()
+        if self._records:
+            self._check_records()
+            begin = partial(_begin_backward, weakref.ref(self))
+            for tensor in tensors:
+                if tensor.grad_fn is not None:
+                    tensor.grad_fn.register_prehook(begin)
         return result
 
-    def _record(self, call: Call, index: int) -> _Record:
-        visit, links = self._script.visits[index], self._last.links(call.leaves)
-        record = _Record(call, visit, links, visit.setting(self._device))
-        if self._script.first[index].kind == "CF":
-            record.hold({place: call.leaves[place] for place in links}, is_in_use=True)
-        return record
+    def begin_backward(self) -> None:
+        """Finds what can be found before any gradient has been written."""
+        if self._without_gradient is None:
+            trained = [weight for weight in self._model.parameters() if weight.requires_grad]
+            self._without_gradient = [weight for weight in trained if weight.grad is None]
+            self._had_gradients = len(self._without_gradient) < len(trained)
+            try:
+                self._check_records()
+            except Error:
+                self._later = deque()
+                raise
 
-    def _fill(self, gap: _Gap) -> torch.Tensor:
+    def _handle(self, call: Call) -> Any:
+        """Runs the call, and drops what it saves unless the script keeps it."""
+        visits, start = self._script.visits, self._calls[-1] + 1 if self._calls else 0
+        found = (i for i in range(start, len(visits)) if visits[i].module is call.module)
+        if (index := next(found, None)) is None:
+            self._outgrow()
+        visit, growth = visits[index], self._script.growth
+        if nbytes_of(call.tensors.values()) > visit.input_bytes * growth:
+            self._outgrow()
+        self._calls.append(index)
+        outside, self._room = self._room, visit.saved_bytes * growth
+
+        if self._script.first[index].kind == "Fe" or not visit.is_repeatable:
+            result = call.run()
+        else:
+            links = self._last.links(call.leaves)
+            record = Record(call, visit, links, self._device, self._copied)
+            # It keeps its input in place of the calls that were skipped, too.
+            if any(kind != "Fn" for kind, _ in self._script.first[start : index + 1]):
+                record.hold({place: call.leaves[place] for place in links}, is_in_use=True)
+            # The graph holds its hooks, and must not hold a record that has been used.
+            self._records[index] = record
+            with saving(partial(self._leave_gap, index)):
+                result = call.run()
+            record.finish(result)
+        self._room = outside
+        self._last = Outputs(result if visit.is_repeatable else None)
+        return result
+
+    def _pack(self, tensor: torch.Tensor) -> Unpack:
+        self._spend(activation_bytes(tensor))
+        return self._keep(tensor)
+
+    def _leave_gap(self, index: int, tensor: torch.Tensor) -> Unpack:
+        self._spend(activation_bytes(tensor))
+        return self._records[index].pack(tensor, self._fill)
+
+    def _spend(self, nbytes: int) -> None:
+        self._room -= nbytes
+        if self._room < 0:
+            self._outgrow()
+
+    def _outgrow(self) -> NoReturn:
+        self.is_outgrown = True
+        self._records.clear()
+        raise Outgrown
+
+    def _check_records(self) -> None:
+        for record in (record for record in self._records.values() if record.last_gap >= 0):
+            try:
+                record.check()
+            except Unrepeatable as cause:
+                raise Error(f"{name_of(self._model, record.visit.module)} {cause}") from None
+
+    def _fill(self, gap: Gap) -> Saved:
         with self._lock:
-            while gap.tensor is None:
+            self.begin_backward()
+            if self._later is None:
+                self._later = deque(self._script.later_among(set(self._calls)))
+                self._following = dict(pairwise(self._calls))
+            while gap.saved is None:
                 if not self._later:
                     raise Error("an earlier backward pass has failed while it was recomputing")
-                self._run_again(self._later.popleft())
-            return gap.tensor
+                now = self._later.popleft()
+                try:
+                    self._run_again(now, self._later[0].call if self._later else None)
+                except BaseException as error:
+                    self._later.clear()
+                    if isinstance(error, Unrepeatable):
+                        self._refuse(self._script.visits[now.call].module, str(error))
+                    raise
+            return gap.saved
 
-    def _run_again(self, now: Pass) -> None:
+    def _run_again(self, now: Pass, coming: int | None) -> None:
         if (record := self._records.get(now.call)) is None:
-            return  # The model has stopped short of this call.
-        is_followed = bool(self._later) and self._later[0].call == now.call + 1
-        heir = self._records.get(now.call + 1) if is_followed else None
-        gaps = deque(record.gaps if now.kind == "Fe" else ())
-
-        def save(tensor: torch.Tensor) -> None:
-            if now.kind != "Fe":
-                return
-            gap = gaps.popleft()() if gaps else None
-            if gap is not None:
-                if gap.layout != (tensor.shape, tensor.dtype):
-                    raise _differs(record)
-                gap.tensor = tensor.detach()
-            if not gaps and heir is None:
-                raise _HasAll
-
-        try:
-            with torch.enable_grad(), record.setting.again(), suppress(_HasAll):
-                with saved_tensors_hooks(save, id):
-                    outputs = record.run(keeps_inputs=now.kind == "CF")
-                if heir is not None:
-                    inputs = {place: outputs[source] for place, source in heir.links.items()}
-                    heir.hold(inputs, is_in_use=False)
-            if gaps:
-                raise _differs(record)
-        except BaseException:
-            self._later.clear()
-            raise
+            return  # It is never recomputed.
+        is_followed = coming is not None and coming == self._following.get(now.call)
+        heir = self._records.get(self._following[now.call]) if is_followed else None
+        needs_outputs = heir is not None and bool(heir.links)
+        outputs, digest = record.run(now.kind, needs_outputs=needs_outputs)
+        self._judge(record.visit.module, digest.differs(record.digest))
+        if heir is not None:
+            inputs = {place: outputs[source] for place, source in heir.links.items()}
+            heir.hold(inputs, is_in_use=False)
         if now.kind == "Fe":
             del self._records[now.call]
 
+    def _judge(self, stage: nn.Module, differs: torch.Tensor | bool) -> None:
+        """Waits for a device only once, when the backward pass ends."""
+        if isinstance(differs, bool) or not _can_defer(self._device):
+            if differs:
+                raise Unrepeatable(_OTHER_VALUES)
+            return
+        if not self._verdicts:
+            torch.autograd.Variable._execution_engine.queue_callback(self._hear_verdicts)
+        self._verdicts.append((stage, differs))
 
-def _differs(record: _Record) -> Error:
-    return Error(
-        f"{record.name} saved other tensors when it was recomputed; a stage "
-        "must depend only on its arguments, weights, buffers and the random state"
-    )
+    def _hear_verdicts(self) -> None:
+        verdicts, self._verdicts = self._verdicts, []
+        found = torch.stack([differs for _, differs in verdicts]).tolist()
+        if True in found:
+            self._refuse(verdicts[found.index(True)][0], _OTHER_VALUES)
+
+    def _refuse(self, stage: nn.Module, cause: str) -> NoReturn:
+        """Takes back the gradients that this backward pass has made."""
+        for weight in self._without_gradient or ():
+            weight.grad = None
+        outcome = (
+            "Part of this backward pass was added to earlier gradients, so zero them"
+            if self._had_gradients
+            else "The model's gradients are as they were"
+        )
+        raise Error(f"{name_of(self._model, stage)} {cause}. {outcome}") from None
+
+
+def _can_defer(device: torch.device) -> bool:
+    return bool(device.type != "cpu" and torch._C._current_graph_task_id() != -1)
+
+
+def _begin_backward(step: "weakref.ref[Step]", _: Any) -> None:
+    if (alive := step()) is not None:
+        alive.begin_backward()

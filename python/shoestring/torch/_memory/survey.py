@@ -1,80 +1,91 @@
-"""A forward pass that keeps nothing, to learn how the stages hang together."""
+"""A forward pass that keeps nothing, to learn how the stages hang together and which repeat."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Container
 from typing import Any
 
 import torch
-from torch import nn
 from torch.utils import _pytree as pytree
 
 from shoestring import Unsupported
+from shoestring.torch._memory.digest import Digest
 from shoestring.torch._memory.meter import Mark
-from shoestring.torch._memory.setting import Setting
+from shoestring.torch._memory.reach import Reach
+from shoestring.torch._memory.record import Record
+from shoestring.torch._memory.saving import Saved, Unpack, activation_bytes, refuse_dropped, saving
 from shoestring.torch._memory.stages import Call
 from shoestring.torch._memory.tensors import (
-    SMALL,
     Outputs,
     Storages,
-    places_in,
-    state_in,
+    nbytes_of,
     storages_of,
     tensors_in,
     version_of,
 )
-
-
-@dataclass
-class Visit:
-    """What is known of one call of a stage."""
-
-    module: nn.Module
-    is_linked: bool  # It takes an output of the call before.
-    input_values: int
-    joins: bool = False  # It and the call before are one stage of the chain.
-    # The leaves that it or later calls write to, with their bytes.
-    overwritten: dict[int, int] = field(default_factory=dict)
-    # The weights and the large state that it has changed on the sample, by owner's id and name.
-    changing: set[tuple[int, str]] = field(default_factory=set)
-
-    def setting(self, device: torch.device) -> Setting:
-        """Gives the present one, with copies of the tensors that a forward pass may change."""
-        weights, state = places_in(self.module, "_parameters"), state_in(self.module)
-        small = {(id(owner), name) for owner, name in state if owner[name].numel() <= SMALL}
-        at_risk = small | self.changing
-        copied = [(owner, name) for owner, name in weights + state if (id(owner), name) in at_risk]
-        steady = [(o, name) for o, name in weights + state if (id(o), name) not in at_risk]
-        return Setting(device, self.module, copied, steady)
+from shoestring.torch._memory.visit import Visit
 
 
 class Survey:
-    """A `Handler`, which fills `visits`."""
+    """A `Handler`, which fills `visits`.
 
-    def __init__(self, mark: Mark) -> None:
+    Args:
+        copied: As for `Setting`.
+        communicating: The stages that run collectives. Each rank has a plan of its own, so these
+            are never recomputed.
+
+    Attributes:
+        outside_bytes: What the model saves outside its stages.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        copied: Container[int],
+        communicating: Container[Any],
+        mark: Mark,
+    ) -> None:
         self.visits: list[Visit] = []
-        self._mark = mark
+        self.outside_bytes = 0
+        self._device, self._copied, self._mark = device, copied, mark
+        self._communicating = communicating
         self._last = Outputs()
         self._stage_saves: Storages = {}  # what the latest stage has made and saved
         self._takers: dict[Any, list[tuple[Visit, int]]] = {}  # of each storage, by leaf
 
-    def __call__(self, call: Call, run: Callable[[], Any]) -> Any:
-        """Runs the call."""
-        _check_arguments(call)
-        links = self._last.links(call.leaves)
-        visit = Visit(call.module, bool(links), call.input_values)
-        inputs = {p: leaf for p, leaf in enumerate(call.leaves) if isinstance(leaf, torch.Tensor)}
-        versions = {place: tensor._version for place, tensor in inputs.items()}
-        changes = _watch(call.module)
+    def pack(self, tensor: torch.Tensor) -> Unpack:
+        """Takes a tensor that is saved outside the stages."""
+        self.outside_bytes += activation_bytes(tensor)
+        return Saved(tensor)
+
+    def __call__(self, call: Call) -> Any:
+        """Runs the call, and then again as a step would."""
+        links, inputs = self._last.links(call.leaves), call.tensors
+        is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in call.module.modules())
+        is_exact = self._device.type == "cpu"
+        visit = Visit(
+            call.module, bool(links), nbytes_of(inputs.values()), is_exact, not is_scripted
+        )
+        versions = {place: version_of(tensor) for place, tensor in inputs.items()}
+        # Which inputs it overwrites is not known yet, so the record copies them all.
+        visit.overwritten = dict.fromkeys(inputs, 0)
+        records = [Record(call, visit, {}, self._device, self._copied)]
+        visit.overwritten = {}
 
         saved: Storages = {}
+
+        def pack(tensor: torch.Tensor) -> Unpack:
+            saved.update(storages_of([tensor]))
+            visit.saved_bytes += activation_bytes(tensor)
+            return records[0].pack(tensor, refuse_dropped)
+
         self._mark(("start", len(self.visits)))
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.update(storages_of([t])), id):
-            result = run()
+        with saving(pack):
+            result = call.run()
         self._mark(("end", len(self.visits)))
         _check_result(call, result)
+        records[0].finish(result)
+        self._repeat(call, records.pop())  # The graph holds `pack`, and so this list.
 
-        visit.changing = changes()
-        written = storages_of(t for place, t in inputs.items() if t._version != versions[place])
+        written = storages_of(t for p, t in inputs.items() if version_of(t) != versions[p])
         taken = storages_of(inputs[place] for place in links)
         given = storages_of([*inputs.values(), *call.module.parameters(), *call.module.buffers()])
         made = {storage: nbytes for storage, nbytes in saved.items() if storage not in given}
@@ -82,7 +93,8 @@ class Survey:
         visit.joins = self._should_join(taken, saved, made, reused)
         self._stage_saves = self._stage_saves | made if visit.joins else made
 
-        for place in inputs.keys() - (links if visit.joins else ()):
+        is_fed = visit.joins and self.visits[-1].is_repeatable
+        for place in inputs.keys() - (links if is_fed else ()):
             for storage in storages_of([inputs[place]]):
                 self._takers.setdefault(storage, []).append((visit, place))
         for storage, nbytes in written.items():
@@ -91,6 +103,32 @@ class Survey:
         self._last = Outputs(result)
         self.visits.append(visit)
         return result
+
+    def _repeat(self, call: Call, record: Record) -> None:
+        """Notes whether a second run agrees with the first, and whether to the bit."""
+        visit = record.visit
+        if call.module in self._communicating:
+            visit.is_repeatable = False
+            return
+        digest: Digest | None
+        try:
+            _, digest = record.run("Fn", needs_outputs=True)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # It has just run, so this comes of running it on copies, or twice.
+            digest = None
+        visit.is_repeatable = digest is not None and not digest.differs(record.digest)
+        if digest is not None and visit.is_repeatable and not digest.equals(record.digest):
+            visit.is_exact = False
+        visit.last_gap = record.last_gap
+        visit.setting_bytes = record.setting.nbytes + record.digest.nbytes
+        visit.digest_bytes = record.digest.nbytes
+        if not visit.is_repeatable and (iterators := Reach(call.module, call.leaves).iterators):
+            raise Unsupported(
+                f"the stage {type(call.module).__name__} gives other values each time, and holds "
+                f"an iterator ({type(iterators[0]).__name__}) that measuring cannot wind back; "
+                "count with a number, or draw from a generator of torch, NumPy or `random`"
+            )
 
     def _should_join(
         self, taken: Storages, saved: Storages, made: Storages, reused: Storages
@@ -105,33 +143,6 @@ class Survey:
             return False
         nbytes = sum(taken.values())
         return sum(self._stage_saves.values()) < 2 * nbytes or sum(made.values()) < nbytes / 8
-
-
-def _watch(module: nn.Module) -> Callable[[], set[tuple[int, str]]]:
-    """Gives a way to ask which of its weights and large state have changed since."""
-    weights = {(id(owner), name): owner[name] for owner, name in places_in(module, "_parameters")}
-    state = {(id(owner), name): owner[name] for owner, name in state_in(module)}
-    large = {key: tensor for key, tensor in state.items() if tensor.numel() > SMALL}
-    versions = {key: version_of(tensor) for key, tensor in (weights | large).items()}
-    # A write through `.data` shows only in the values.
-    values = {k: t.to("cpu", copy=True) for k, t in large.items() if t.layout == torch.strided}
-
-    def changes() -> set[tuple[int, str]]:
-        counted = {
-            k for k, tensor in (weights | large).items() if version_of(tensor) != versions[k]
-        }
-        return counted | {k for k, old in values.items() if not torch.equal(old, large[k].cpu())}
-
-    return changes
-
-
-def _check_arguments(call: Call) -> None:
-    for leaf in call.leaves:
-        if type(leaf).__name__.endswith("Cache"):
-            raise Unsupported(
-                f"{type(call.module).__name__} would write to its {type(leaf).__name__} twice if "
-                "it were recomputed; train with use_cache=False"
-            )
 
 
 def _check_result(call: Call, result: Any) -> None:

@@ -1,14 +1,17 @@
 """Following tensors from stage to stage without keeping them alive."""
 
 import dataclasses
+import enum
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
+
+from shoestring.torch._memory.objects import own_attributes
 
 # A module's own dict of parameters, buffers or attributes, and a name in it.
 Place = tuple[dict[str, Any], str]
@@ -39,17 +42,32 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def tensors_within(tree: Any, depth: int = 3) -> list[torch.Tensor]:
-    """Looks through dataclasses and other objects as well."""
+def leaves_within(tree: Any, depth: int = 3) -> list[Any]:
+    """Looks through dataclasses and other objects as well, and gives those too."""
     found = []
     for leaf in pytree.tree_leaves(tree):
-        if isinstance(leaf, torch.Tensor):
-            found.append(leaf)
-        elif depth > 0 and not callable(leaf):
+        found.append(leaf)
+        if depth > 0 and not callable(leaf) and not isinstance(leaf, torch.Tensor | enum.Enum):
             is_record = dataclasses.is_dataclass(leaf)
             names = leaf.__dataclass_fields__ if is_record else getattr(leaf, "__dict__", ())
-            found += tensors_within([getattr(leaf, name, None) for name in names], depth - 1)
+            if names:
+                found += leaves_within([getattr(leaf, name, None) for name in names], depth - 1)
     return found
+
+
+def tensors_within(tree: Any) -> list[torch.Tensor]:
+    """Gives the tensors among `leaves_within`."""
+    return [leaf for leaf in leaves_within(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def nbytes_of(tensors: Iterable[torch.Tensor]) -> int:
+    """Counts their values, whatever their layout."""
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """Gives a number that all views of its memory share, for as long as that is alive."""
+    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
 def storages_of(tensors: Iterable[torch.Tensor]) -> Storages:
@@ -63,6 +81,30 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its values fill their memory, in any order of axes."""
+    return bool(tensor.is_contiguous() or _has_no_gaps(tensor.shape, tensor.stride()))
+
+
+@lru_cache(1024)
+def _has_no_gaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    expected = 1
+    for stride, length in sorted(zip(strides, shape, strict=True)):
+        if length > 1 and stride != expected:
+            return False
+        expected *= length
+    return True
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike `clone`, it keeps gaps and overlaps, by which kernels choose their paths."""
+    values = tensor.detach()
+    if values.layout != torch.strided or values.is_nested or is_dense(values):
+        return values.clone()
+    span = 1 + sum((n - 1) * step for n, step in zip(values.shape, values.stride(), strict=True))
+    return values.as_strided((span,), (1,)).clone().as_strided(values.shape, values.stride())
+
+
 def detached(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     """Gives the same memory with no history. Unlike a leaf, it may be changed in place."""
     if not requires_grad:
@@ -70,18 +112,15 @@ def detached(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     return _Orphan.apply(torch.empty(0, requires_grad=True), [tensor])
 
 
-@contextmanager
-def swapped(pairs: Iterable[tuple[Place, torch.Tensor]]) -> Iterator[None]:
-    """Puts stand-ins in the places of parameters or buffers."""
-    originals = []
-    try:
-        for (owner, name), tensor in pairs:
-            originals.append((owner, name, owner[name]))
-            owner[name] = tensor
-        yield
-    finally:
-        for owner, name, original in reversed(originals):
-            owner[name] = original
+def like(tensor: torch.Tensor, values: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """Gives a leaf with these values and the tensor's attributes."""
+    if isinstance(tensor, torch.nn.Parameter):
+        made = torch.nn.Parameter(values, requires_grad)
+    else:
+        made = values.detach().requires_grad_() if requires_grad else values
+    if attributes := vars(tensor):
+        vars(made).update(attributes | vars(made))
+    return made
 
 
 def places_in(module: torch.nn.Module, kind: str) -> list[Place]:
@@ -92,18 +131,15 @@ def places_in(module: torch.nn.Module, kind: str) -> list[Place]:
 
 def state_in(module: torch.nn.Module) -> list[Place]:
     """Gives those of its buffers, and of the tensors with no gradient among its attributes."""
-    return places_in(module, "_buffers") + [
-        (vars(inner), name)
-        for inner in module.modules()
-        for name, held in vars(inner).items()
-        if isinstance(held, torch.Tensor) and not held.requires_grad
-    ]
-
-
-def self_changing_weights(module: torch.nn.Module) -> list[Place]:
-    """Gives those of embeddings with `max_norm`, which a forward pass scales in place."""
-    owners = (inner for inner in module.modules() if getattr(inner, "max_norm", None) is not None)
-    return [place for owner in owners for place in places_in(owner, "_parameters")]
+    places: list[Place] = []
+    for inner in module.modules():
+        own = vars(inner)
+        buffers = own["_buffers"]
+        places += [(buffers, name) for name, held in buffers.items() if held is not None]
+        for name in own_attributes(own):
+            if isinstance(own[name], torch.Tensor) and not own[name].requires_grad:
+                places.append((own, name))
+    return places
 
 
 class _Orphan(torch.autograd.Function):

@@ -1,0 +1,104 @@
+"""A few numbers from each tensor that a stage saves or gives, to tell whether two runs agree."""
+
+import math
+from functools import lru_cache
+
+import torch
+
+from shoestring.torch._memory.tensors import is_dense
+
+_WIDTH = 31  # values from each tensor. A prime, so that they fall in other rows and columns.
+_FLOAT32 = 3e-5  # the tolerance, as a share of a tensor's values
+_NOISY_FLOAT32 = 1e-3  # A GPU may multiply in TF32.
+_OUTLIERS = _WIDTH // 8  # in a tensor, where kernels do not repeat. Rounding can flip a choice.
+
+
+class Digest:
+    """It is made on the device, and never waits for it.
+
+    Args:
+        is_exact: The stage's kernels give the same bits each time.
+    """
+
+    def __init__(self, device: torch.device, is_exact: bool) -> None:
+        self._device, self._is_exact = device, is_exact
+        self._rows: list[torch.Tensor] = []
+        self._layouts: list[tuple[torch.Size, torch.dtype]] = []
+
+    @property
+    def nbytes(self) -> int:
+        """What it holds at most. A GPU's allocator rounds each row up."""
+        rows = (max(row.nbytes, 4 * _WIDTH) if row.is_cpu else 512 for row in self._rows)
+        return sum(rows)
+
+    def add(self, tensor: torch.Tensor, *, is_summed: bool = False) -> None:
+        """Takes a sample, or sums that cover the values."""
+        if not _is_comparable(tensor, self._device):
+            return
+        self._layouts.append((tensor.shape, tensor.dtype))
+        values = tensor.detach() if torch.is_grad_enabled() else tensor
+        values = values.resolve_conj().real if values.is_complex() else values
+        count = values.numel()
+        is_summed = is_summed and self._is_exact and values.is_floating_point()
+        if count < 2 * _WIDTH or not is_dense(values):
+            row = values.take(_positions(count, values.device))
+        elif is_summed:
+            row = values.as_strided((count // _WIDTH, _WIDTH), (_WIDTH, 1)).sum(0)
+        else:
+            row = torch.as_strided_copy(values, (_WIDTH,), (_stride(count),))
+        self._rows.append(row)
+
+    def equals(self, first: "Digest") -> bool:
+        """Whether all that it has sampled is the same, bit for bit."""
+        if (pair := self._beside(first)) is None:
+            return False
+        return bool(pair[0].isclose(pair[1], 0, 0, equal_nan=True).all())
+
+    def differs(self, first: "Digest") -> torch.Tensor | bool:
+        """Whether it is further from the first run's than rounding explains. It may be shorter."""
+        if (pair := self._beside(first)) is None:
+            return True
+        now, then = pair
+        if now.is_cpu and torch.equal(now, then):
+            return False
+        floats = {dtype for _, dtype in self._layouts if dtype.is_floating_point}
+        coarsest = max((torch.finfo(dtype).eps for dtype in floats), default=0)
+        tolerance = max(coarsest, _FLOAT32) if self._is_exact else max(4 * coarsest, _NOISY_FLOAT32)
+        sizes = then.nan_to_num(0, 0, 0).abs_()
+        bounds = sizes.add_(sizes.mean(1, keepdim=True)).mul_(tolerance)
+        agree = ((now - then).abs_() <= bounds) | (now == then) | (now.isnan() & then.isnan())
+        return (agree.logical_not_().sum(1) > (0 if self._is_exact else _OUTLIERS)).any()
+
+    def _beside(self, first: "Digest") -> tuple[torch.Tensor, torch.Tensor] | None:
+        count = len(self._rows)
+        if self._layouts != first._layouts[:count]:
+            return None
+        # The first row makes them floats of 32 bits at least.
+        zeros = torch.zeros(_WIDTH, dtype=torch.float32, device=self._device)
+        with torch.autocast(self._device.type, enabled=False):
+            return torch.stack([zeros, *self._rows]), torch.stack([zeros, *first._rows[:count]])
+
+
+def _is_comparable(tensor: torch.Tensor, device: torch.device) -> bool:
+    """Kernels save workspaces as bytes, and unused seeds as integer scalars, all unfilled."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.device != device:
+        return False
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.numel() == 0:
+        return False
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.element_size() > 1
+    return tensor.dtype in (torch.bool, torch.int32, torch.int64) and tensor.ndim > 0
+
+
+@lru_cache(1024)
+def _stride(count: int) -> int:
+    stride = (count - 1) // (_WIDTH - 1)
+    while math.gcd(stride, count) > 1:
+        stride -= 1
+    return stride
+
+
+def _positions(count: int, device: torch.device) -> torch.Tensor:
+    if count < 2 * _WIDTH:
+        return torch.arange(0, _WIDTH * count, count, device=device).floor_divide_(_WIDTH)
+    return torch.arange(0, _WIDTH * _stride(count), _stride(count), device=device)

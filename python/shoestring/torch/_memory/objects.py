@@ -1,0 +1,198 @@
+"""The kinds of Python object that can hold a model's state, and reading and filling them."""
+
+import enum
+import random
+import threading
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
+from itertools import compress, islice
+from types import BuiltinMethodType, FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from shoestring.torch._memory.variables import is_framework
+
+# A model may refer to a trainer or a data set. These bound the time that a search spends there.
+MAX_DEPTH = 12
+MAX_OBJECTS = 2000  # besides modules, tensors and code
+OBJECTS_A_MODULE = 20  # on top of that
+MAX_ENTRIES = 256  # that are looked into, from the end of a container
+
+ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+
+# The dicts in which a module keeps its parameters, buffers, children and hooks. Most are empty.
+_TABLES = {name: type(held) for name, held in vars(nn.Module()).items() if isinstance(held, dict)}
+
+_UNSAVED = "_non_persistent_buffers_set"
+_PLAIN_BASES = {"abc", "argparse", "collections", "collections.abc", "contextlib", "typing"}
+_SHARED = {"_io", "_thread", "asyncio", "multiprocessing", "queue", "socket", "threading"}
+
+
+class Kind(enum.Enum):
+    """What can be done with an object."""
+
+    OPAQUE = enum.auto()
+    TENSOR = enum.auto()
+    ARRAY = enum.auto()
+    MODULE = enum.auto()
+    TUPLE = enum.auto()
+    CONTAINER = enum.auto()  # a dict, a list, a deque or a set
+    OBJECT = enum.auto()  # with nothing but attributes
+    METHOD = enum.auto()
+    PARTIAL = enum.auto()
+    SCOPE = enum.auto()  # It stays as it is, and has variables.
+    GENERATOR = enum.auto()  # of random numbers
+    ITERATOR = enum.auto()
+
+
+_KINDS: list[tuple[Any, Kind]] = [
+    (torch.Tensor, Kind.TENSOR),
+    (np.ndarray, Kind.ARRAY),
+    (nn.Module, Kind.MODULE),
+    (tuple, Kind.TUPLE),
+    ((dict, list, deque, set), Kind.CONTAINER),
+    ((MethodType, BuiltinMethodType, staticmethod, classmethod), Kind.METHOD),
+    (partial, Kind.PARTIAL),
+    ((FunctionType, type, threading.local), Kind.SCOPE),
+    (random.SystemRandom, Kind.OPAQUE),
+    ((torch.Generator, random.Random), Kind.GENERATOR),
+    ((np.random.Generator, np.random.RandomState), Kind.GENERATOR),
+    (SimpleNamespace, Kind.OBJECT),
+]
+
+
+@lru_cache(4096)
+def kind_of(cls: Any) -> Kind:
+    """Takes an object's class."""
+    for bases, kind in _KINDS:
+        if issubclass(cls, bases):
+            return kind
+    if _is_plain(cls):
+        return Kind.OBJECT
+    is_iterator = issubclass(cls, Iterator) and not hasattr(cls, "write")
+    return Kind.ITERATOR if is_iterator else Kind.OPAQUE
+
+
+def tables_of(attributes: dict[str, Any]) -> list[Any]:
+    """Takes a module's, and gives the dicts that every module has."""
+    return list(map(attributes.get, _TABLES))
+
+
+def filled_tables(attributes: dict[str, Any]) -> Iterable[str]:
+    """Gives the names of those that are not empty."""
+    return compress(_TABLES, map(attributes.get, _TABLES))
+
+
+def fresh_tables() -> dict[str, Any]:
+    """Gives those of a new module."""
+    return {name: kind() for name, kind in _TABLES.items()}
+
+
+def own_attributes(attributes: dict[str, Any]) -> list[str]:
+    """Takes a module's, and gives the names of those that may hold state and are not tables."""
+    names = attributes.keys() - _TABLES.keys()
+    return [name for name in names if type(attributes[name]) not in ATOMS and name != _UNSAVED]
+
+
+def is_shared(attributes: dict[str, Any]) -> bool:
+    """An object with a lock or a file has state that other threads or programs depend on."""
+    kinds = set(map(type, attributes.values())) - ATOMS
+    return any(str(kind.__module__).partition(".")[0] in _SHARED for kind in kinds)
+
+
+def contents_of(container: Any) -> Any:
+    """Gives a shallow copy, as a plain dict or list."""
+    if isinstance(container, dict):
+        return dict(_base_of(container).items(container))
+    return list(container)
+
+
+def entries_of(contents: Any, limit: int | None = MAX_ENTRIES) -> list[tuple[Any, Any]]:
+    """Gives the keys or indices of the last values that may hold state, with those values."""
+    pairs: Iterable[tuple[Any, Any]]
+    if isinstance(contents, dict):
+        is_long = limit is not None and len(contents) > limit
+        pairs = islice(reversed(contents.items()), limit) if is_long else contents.items()
+    else:
+        start = 0 if limit is None else max(len(contents) - limit, 0)
+        pairs = enumerate(contents[start:], start)
+    return [pair for pair in pairs if type(pair[1]) not in ATOMS]
+
+
+def fill(container: Any, contents: Any) -> None:
+    """Runs no code of a subclass, which may refuse changes."""
+    base = _base_of(container)
+    if base is dict:  # It may be an object's attributes, which must not vanish meanwhile.
+        dict.update(container, contents)
+        for key in dict.keys(container) - contents.keys():
+            dict.__delitem__(container, key)
+        if list(dict.keys(container)) == list(contents):
+            return
+    base.clear(container)
+    if isinstance(container, dict):
+        for key, value in contents.items():
+            base.__setitem__(container, key, value)
+    else:
+        (base.update if base is set else base.extend)(container, contents)
+
+
+def empty_like(container: Any) -> Any:
+    """Gives a container of the same class and settings."""
+    made = _base_of(container).__new__(type(container))
+    if isinstance(container, deque):
+        deque.__init__(made, (), container.maxlen)
+    elif isinstance(container, defaultdict):
+        made.default_factory = container.default_factory
+    if attributes := getattr(container, "__dict__", None):
+        made.__dict__ = made if attributes is container else dict(attributes)
+    return made
+
+
+def tuple_like(original: tuple[Any, ...], values: list[Any]) -> tuple[Any, ...]:
+    """Gives the original itself if it has these values."""
+    if all(new is old for new, old in zip(values, original, strict=True)):
+        return original
+    is_struct = hasattr(original, "n_fields")  # as `torch.max` gives
+    return type(original)(values) if is_struct else tuple.__new__(type(original), values)
+
+
+def state_of(generator: Any) -> Any:
+    """Takes a generator of random numbers."""
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    is_numpy = isinstance(generator, np.random.RandomState)
+    return generator.get_state(legacy=False) if is_numpy else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    """Takes what `state_of` gave."""
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def _base_of(container: Any) -> Any:
+    for base in (OrderedDict, dict, list, deque):
+        if isinstance(container, base):
+            return base
+    return set
+
+
+def _is_plain(cls: type) -> bool:
+    bases = (base for base in cls.__mro__[:-1] if base.__module__ not in _PLAIN_BASES)
+    if cls is object or hasattr(cls, "__del__") or any(map(is_framework, bases)):
+        return False
+    try:
+        object.__new__(cls)
+    except TypeError:  # It is written in C.
+        return False
+    return True

@@ -1,0 +1,36 @@
+"""The state of the generators of random numbers."""
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from shoestring.torch._memory.objects import set_state, state_of
+
+
+class RandomState:
+    """That of Python, NumPy, torch and the device, and of further generators, now."""
+
+    def __init__(self, device: torch.device, generators: Iterable[Any]) -> None:
+        self._device, self.generators = device, list(generators)
+        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+        self._states = [(g, state_of(g)) for g in (torch.default_generator, *self.generators)]
+        if device.type != "cpu":
+            self._own = torch.get_device_module(device).get_rng_state(device)
+
+    @property
+    def nbytes(self) -> int:
+        """What it holds on the device."""
+        tensors = (state for _, state in self._states if isinstance(state, torch.Tensor))
+        return sum(tensor.nbytes for tensor in tensors if tensor.device == self._device)
+
+    def restore(self) -> None:
+        """Goes back to it."""
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        for generator, state in self._states:
+            set_state(generator, state)
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).set_rng_state(self._own, self._device)

@@ -1,0 +1,173 @@
+"""Finding the state that a forward pass can reach, and putting it back in place."""
+
+import operator
+from collections.abc import Callable, Container, Iterable
+from contextvars import copy_context
+from functools import partial
+from itertools import filterfalse
+from typing import Any
+
+import torch
+from torch import nn
+
+from shoestring.torch._memory import objects
+from shoestring.torch._memory.objects import Kind
+from shoestring.torch._memory.randomness import RandomState
+from shoestring.torch._memory.tensors import SMALL, version_of
+from shoestring.torch._memory.variables import Variable, variables_of
+
+_AT_ONCE = "_modules", "_parameters", "_buffers"
+
+
+def ambient() -> list[Any]:
+    """Gives the hooks that torch runs for every module."""
+    names = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+    return [getattr(nn.modules.module, f"_global_{name}") for name in names]
+
+
+class Reach:
+    """All that can be reached from the roots, through attributes, containers, hooks and closures.
+
+    Attributes:
+        containers: Each with a shallow copy. An object's attributes are one of them.
+        empty_tables: The modules' dicts of hooks and the like that hold nothing.
+        variables: Each with its value.
+    """
+
+    def __init__(self, *roots: Any) -> None:
+        self.containers: list[tuple[Any, Any]] = []
+        self.variables: list[tuple[Variable, Any]] = []
+        self.empty_tables: list[Any] = []
+        self.tensors: list[torch.Tensor] = []
+        self.arrays: list[Any] = []
+        self.generators: list[Any] = []
+        self.iterators: list[Any] = []
+        self._seen: dict[int, Any] = {}
+        self._room = objects.MAX_OBJECTS
+        level = [*roots, *ambient(), *copy_context().values()]
+        for _ in range(objects.MAX_DEPTH):
+            level = [part for value in level for part in self._visit(value)]
+
+    def replace(self, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Puts what `stand_in` gives for each tensor wherever that tensor is held."""
+        made = {id(t): new for t in self.tensors if (new := stand_in(t)) is not t}
+        replaced = partial(self._replaced, made)
+        for container, contents in self.containers if made else ():
+            pairs = objects.entries_of(contents, None)
+            if changes := [(key, new) for key, old in pairs if (new := replaced(old)) is not old]:
+                changed = contents.copy()
+                for key, value in changes:
+                    changed[key] = value
+                objects.fill(container, changed)
+        for variable, value in self.variables if made else ():
+            variable.set(replaced(value))
+
+    def _replaced(self, made: dict[int, torch.Tensor], value: Any) -> Any:
+        if isinstance(value, tuple) and id(value) in self._seen:
+            return objects.tuple_like(value, [self._replaced(made, part) for part in value])
+        return made.get(id(value), value)
+
+    def _visit(self, value: Any) -> Iterable[Any]:
+        """Notes it, and gives its parts."""
+        kind = objects.kind_of(type(value))  # type: ignore[arg-type]
+        if kind is Kind.OPAQUE or id(value) in self._seen:
+            return ()
+        self._seen[id(value)] = value
+        if kind is Kind.TENSOR:
+            self.tensors.append(value)
+        elif kind is Kind.MODULE:
+            return self._visit_module(value)
+        elif kind is Kind.SCOPE:
+            return self._visit_variables(value)
+        elif kind is Kind.METHOD:
+            return getattr(value, "__self__", None), getattr(value, "__func__", None)
+        elif kind is Kind.PARTIAL:
+            return value.func, value.args, value.keywords
+        elif kind is Kind.ARRAY:
+            self.arrays.append(value)
+        elif kind is Kind.GENERATOR:
+            self.generators.append(value)
+        elif kind is Kind.ITERATOR:
+            self.iterators.append(value)
+        elif self._room > 0:
+            self._room -= 1
+            if kind is Kind.TUPLE:
+                return [part for _, part in objects.entries_of(value)]
+            if kind is Kind.CONTAINER:
+                return self._visit_container(value, objects.MAX_ENTRIES)
+            if not objects.is_shared(attributes := getattr(value, "__dict__", {})):
+                own = self._visit_container(attributes, None)
+                return *own, *self._visit_variables(value), type(value)
+        return ()
+
+    def _visit_module(self, module: nn.Module) -> list[Any]:
+        """Takes in its descendants at once, however deep they lie."""
+        self._room += objects.OBJECTS_A_MODULE
+        self.containers.append((vars(module), attributes := vars(module).copy()))
+        parts = [attributes[name] for name in objects.own_attributes(attributes)]
+        parts += type(module), *self._visit_variables(module)
+        self.empty_tables += filterfalse(None, objects.tables_of(attributes))
+        for name in objects.filled_tables(attributes):
+            if isinstance(table := attributes[name], dict):
+                self.containers.append((table, table.copy()))
+                for value in table.values():
+                    parts += self._visit(value) if name in _AT_ONCE else (value,)
+        if isinstance(module, torch.jit.ScriptModule):
+            parts += [part for child in module.children() for part in self._visit(child)]
+        return parts
+
+    def _visit_container(self, container: Any, limit: int | None) -> list[Any]:
+        self.containers.append((container, contents := objects.contents_of(container)))
+        return [part for _, part in objects.entries_of(contents, limit)]
+
+    def _visit_variables(self, value: Any) -> list[Any]:
+        found = [(variable, variable.get()) for variable in variables_of(value)]
+        self.variables += found
+        return [held for _, held in found]
+
+
+class Snapshot:
+    """The state within a reach, and the random state, now.
+
+    Args:
+        copied: The ids of the tensors whose values are saved.
+        max_array: In values, of the NumPy arrays that are saved.
+    """
+
+    def __init__(
+        self, reach: Reach, device: torch.device, copied: Container[int], max_array: int = SMALL
+    ) -> None:
+        self._reach = reach
+        self._random = RandomState(device, reach.generators)
+        self._arrays = [
+            (a, a.copy()) for a in reach.arrays if a.size <= max_array and a.flags.writeable
+        ]
+        self._copies = [(t, t.data, t.data.clone()) for t in reach.tensors if id(t) in copied]
+        self._others = [(t, version_of(t)) for t in reach.tensors if id(t) not in copied]
+
+    def is_complete(self) -> bool:
+        """Whether no tensor has been written to but those whose values are saved."""
+        return all(version_of(tensor) == version for tensor, version in self._others)
+
+    def restore(self) -> None:
+        """Touches only what has changed, where that is cheap to tell."""
+        for container, contents in self._reach.containers:
+            if not _has(container, contents):
+                objects.fill(container, contents)
+        for table in filter(None, self._reach.empty_tables):
+            table.clear()
+        for variable, value in self._reach.variables:
+            variable.set(value)
+        for array, values in self._arrays:
+            array[...] = values
+        for tensor, memory, values in self._copies:
+            is_same = memory.layout == torch.strided and 0 not in memory.stride()
+            tensor.data = memory.copy_(values) if is_same and not memory.is_inference() else values
+        self._random.restore()
+
+
+def _has(container: Any, contents: Any) -> bool:
+    now = objects.contents_of(container)
+    if isinstance(now, dict):
+        now, contents = [*now, *now.values()], [*contents, *contents.values()]
+    return len(now) == len(contents) and all(map(operator.is_, now, contents))

@@ -1,0 +1,46 @@
+"""What measuring learns about a forward pass."""
+
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from shoestring.torch._memory.tensors import SMALL, Place, places_in, state_in
+
+
+@dataclass
+class Visit:
+    """What is known of one call of a stage."""
+
+    module: nn.Module
+    is_linked: bool  # It takes an output of the call before.
+    input_bytes: int
+    is_exact: bool  # Its kernels, and those of the other stages, give the same bits each time.
+    stops_early: bool  # An exception passes through it unchanged, which TorchScript prevents.
+    saved_bytes: int = 0
+    last_gap: int = -1  # the place of the last activation among the tensors that it saves
+    setting_bytes: int = 0  # what its record holds besides its inputs
+    digest_bytes: int = 0  # of which its digest
+    is_repeatable: bool = True  # If not, it is never recomputed.
+    joins: bool = False  # It and the call before are one stage of the chain.
+    # The leaves that it or later calls write to, with their bytes.
+    overwritten: dict[int, int] = field(default_factory=dict)
+
+
+class Written:
+    """What a forward pass may write to: small buffers, and what it wrote to on the sample."""
+
+    def __init__(self, model: nn.Module, tensors: list[torch.Tensor]) -> None:
+        self._model, self._tensors = model, [weakref.ref(tensor) for tensor in tensors]
+        ids = set(map(id, tensors))
+        # By place too, since the model may put a new tensor there.
+        places = places_in(model, "_parameters") + state_in(model)
+        self._places: list[Place] = [(own, name) for own, name in places if id(own[name]) in ids]
+
+    def now(self) -> dict[int, torch.Tensor]:
+        """Gives them by id."""
+        found = [own[name] for own, name in state_in(self._model) if own[name].numel() <= SMALL]
+        found += [tensor() for tensor in self._tensors]
+        found += [own[name] for own, name in self._places if name in own]
+        return {id(tensor): tensor for tensor in found if isinstance(tensor, torch.Tensor)}

@@ -1,0 +1,85 @@
+"""A forward pass in which each of torch's operations is seen, to learn what it writes and makes."""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shoestring.torch._memory.saving import saving
+from shoestring.torch._memory.stages import Call
+from shoestring.torch._memory.tensors import storages_of, tensors_in
+
+# All the bytes that are allocated in each call, by its module and its number among that module's.
+# Under None, those that are allocated outside the calls.
+Footprint = Counter[Hashable]
+
+
+class Watch(TorchDispatchMode):
+    """A `Handler` too. It copies older memory to the host just before that is first written to.
+
+    Unlike a tensor's version, this sees a write through `.data`.
+
+    Attributes:
+        communicating: The stages that have run a collective, and None if the rest has.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.footprint: Footprint = Counter()
+        self.communicating: set[torch.nn.Module | None] = set()
+        self._calls: Counter[Hashable] = Counter()
+        self._inside: tuple[torch.nn.Module, int] | None = None
+        self._made: set[Any] = set()
+        self._copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def handle(self, call: Call) -> Any:
+        """Runs the call, and keeps nothing of it."""
+        self._calls[call.module] += 1
+        self._inside = call.module, self._calls[call.module]
+        self.footprint[self._inside] = 0
+        try:
+            with saving(lambda _: None):
+                return call.run()
+        finally:
+            self._inside = None
+
+    def has_written(self, tensor: torch.Tensor) -> bool:
+        """Whether the pass has written to its memory."""
+        return any(storage in self._copies for storage in storages_of([tensor]))
+
+    def undo_writes(self) -> None:
+        """May be called again, after another pass."""
+        for memory, values in self._copies.values():
+            memory.copy_(values)
+
+    def __torch_dispatch__(
+        self, operation: Any, _: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if "c10d" in operation.namespace:
+            self.communicating.add(self._inside[0] if self._inside else None)
+        formals = operation._schema.arguments if hasattr(operation, "_schema") else []
+        for place, formal in enumerate(formals):
+            if formal.alias_info is not None and formal.alias_info.is_write:
+                given = args[place] if place < len(args) else kwargs.get(formal.name)
+                for tensor in tensors_in(given):
+                    self._copy(tensor)
+        taken = storages_of(tensors_in((args, kwargs)))
+        result = operation(*args, **kwargs)
+        for storage, nbytes in storages_of(tensors_in(result)).items():
+            if storage not in taken:
+                self._made.add(storage)
+                self.footprint[self._inside] += nbytes
+        return result
+
+    def _copy(self, tensor: torch.Tensor) -> None:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+            return
+        for storage in storages_of([tensor]):
+            if storage not in self._made and storage not in self._copies:
+                memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+                self._copies[storage] = memory, memory.to("cpu", copy=True)
