@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import shoestring
 from ranks import error, flat, run
@@ -170,3 +172,88 @@ def test_the_ranks_of_a_subgroup_place_a_thawed_parameter_together():
     _, first, second = run(3, thaw_in_a_subgroup)
     assert (first < 1).all()
     assert torch.equal(first, second)
+
+
+def differ(rank):
+    clean, spoiled = Trainer(), Trainer()
+    spoiled.train(range(2))
+    last = spoiled.weights[4]
+
+    def refused(cause, tensor, change):
+        before = tensor.clone()
+        if rank == 2:
+            change(tensor)
+        with pytest.raises(shoestring.Error, match=f"ranks 0 and 2 differ in the {cause}.*group="):
+            spoiled.optimizer.step()
+        tensor.copy_(before)
+
+    spoiled.set_gradients(2)
+    refused("gradient of parameter 4", last.grad, torch.Tensor.neg_)
+    refused("gradient of parameter 4", last.grad, lambda own: own.copy_(own.roll(1, 0)))
+    refused("gradient of parameter 4", last.grad, lambda own: own[3, 3].add_(1))
+    refused("gradient of parameter 2", spoiled.weights[2].grad, lambda own: own.mul_(1.01))
+    refused("values of parameter 4", last.detach(), lambda own: own[-1].add_(0.1))
+    refused("values of parameter 4", last.detach(), lambda own: own[0, 0].fill_(torch.nan))
+    return torch.equal(spoiled.train(range(2, 5)), clean.train(range(5)))
+
+
+def test_ranks_that_are_not_replicas_raise_on_every_rank_and_change_nothing():
+    assert run(3, differ) == [True] * 3
+
+
+def round_differently(rank):
+    weights = [nn.Parameter(torch.ones(70, 50, dtype=d)) for d in (torch.float32, torch.bfloat16)]
+    weights.append(nn.Parameter(torch.ones(0)))
+    optimizer = Shampoo(weights, 0.1, block_limit=24)
+    for weight in weights:
+        values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+        weight.grad = (values * (1 + 1e-6 * rank)).to(weight.dtype)
+    optimizer.step()
+    return flat(weights)
+
+
+def test_gradients_may_differ_by_rounding():
+    first, second = run(2, round_differently)
+    assert torch.equal(first, second)
+    assert (first != 1).all()
+
+
+def step_alone(rank):
+    weight = nn.Parameter(torch.zeros(9, 7))
+    optimizer = Shampoo([weight], 0.1, block_limit=4, group=dist.new_subgroups(1)[0])
+    weight.grad = torch.full((9, 7), 2.0 * rank - 1)
+    optimizer.step()
+    return weight.detach()
+
+
+def test_each_rank_steps_on_its_own_gradients_in_a_group_of_one():
+    first, second = run(2, step_alone)
+    assert (first > 0).all()
+    assert torch.equal(first, -second)
+
+
+def spoil_an_update(rank):
+    trainer = Trainer(ratio=8)
+    before = trainer.train(range(2))
+    blocks = [block for own in trainer.optimizer.state.values() for block in own.values()]
+    if rank == 1:
+        blocks[0]["mean"].view(-1)[0] = torch.nan
+    with pytest.raises(shoestring.NonFinite, match="an update on rank 1"):
+        trainer.train([2])
+    is_sound = all(block["residual"].isfinite().all() for block in blocks)
+    return is_sound and torch.equal(flat(trainer.weights), before)
+
+
+def test_an_update_that_is_not_finite_raises_on_every_rank_in_place_of_a_packet():
+    assert run(2, spoil_an_update) == [True] * 2
+
+
+def shard(_rank):
+    model = fully_shard(nn.Linear(8, 8), mesh=init_device_mesh("cpu", (2,)))
+    with pytest.raises(shoestring.Unsupported, match="DTensor") as refusal:
+        Shampoo(model.parameters())
+    return str(refusal.value)
+
+
+def test_sharded_parameters_are_refused():
+    assert all("parameter 0" in message for message in run(2, shard))

@@ -7,11 +7,12 @@ import torch
 import torch.distributed as dist
 
 import shoestring
-from shoestring import Sender
+from shoestring import NonFinite, Sender
 from shoestring.torch._channel import Channel
 from shoestring.torch._shampoo.batch import Batch
 
 _HEADER_BYTES, _BYTES_A_BATCH = 96, 48
+_NOT_FINITE = b"not finite"  # in place of a packet, so that every rank raises
 
 
 class Exchange:
@@ -45,6 +46,12 @@ class Exchange:
         self.bytes_sent = 0
         if self.ratio is not None:
             packets = self.gather(self._pack(own, self.ratio))
+            if _NOT_FINITE in packets:
+                raise NonFinite(
+                    f"an update on rank {packets.index(_NOT_FINITE)} holds a NaN or an infinity "
+                    "though the gradients are finite: a weight or the optimizer's state holds one, "
+                    "or the step has overflowed. The state has taken this step, but no weight has"
+                )
         for rank in range(self.ranks):
             theirs = [batch for batch in batches if batch.owner == rank]
             if not theirs:
@@ -75,7 +82,14 @@ class Exchange:
         if not own:
             return b""
         for batch, update in own.items():
-            update.add_(batch.state["residual"][batch.active()]).nan_to_num_(0, 0, 0)
+            update.add_(batch.state["residual"][batch.active()])
+        # The greatest and least values are finite only if all are.
+        if (
+            not torch.stack([b for update in own.values() for b in update.aminmax()])
+            .isfinite()
+            .all()
+        ):
+            return _NOT_FINITE
         cap = sum(update.nbytes for update in own.values()) / ratio
         cap = max(cap, _HEADER_BYTES + _BYTES_A_BATCH * len(own))
         # Preconditioning leaves no low-rank part to look for.

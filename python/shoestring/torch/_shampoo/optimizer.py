@@ -12,6 +12,7 @@ import torch.distributed as dist
 from shoestring import BudgetTooSmall, Error, NonFinite, Unsupported, placement
 from shoestring._arguments import size
 from shoestring.torch._saved import check_label, labelled
+from shoestring.torch._shampoo.agreement import first_difference, sketch_of
 from shoestring.torch._shampoo.batch import Batch, Tile
 from shoestring.torch._shampoo.exchange import Exchange
 from shoestring.torch._shampoo.loading import load
@@ -23,12 +24,19 @@ _STATE_REMOVED = (
     "tensors have been removed from the optimizer's `state`, or reshaped; load a state dict, or "
     "make a new optimizer to start afresh"
 )
+_NOT_REPLICAS = (
+    "Shampoo steps each block on one rank alone, so all ranks of its group must hold the same "
+    "weights and gradients: wrap the model in DDP, and step outside no_sync. Where each rank takes "
+    "steps of its own, as under DiLoCo or local SGD, pass "
+    "group=torch.distributed.new_subgroups(1)[0]"
+)
 
 
 class Shampoo(torch.optim.Optimizer):
     """Shampoo or SOAP. Under `torch.distributed`, each block's state lives on one rank alone.
 
-    Every rank must hold the same weights and the same, averaged gradients, as under DDP.
+    The ranks of its group hold the same weights and the same, averaged gradients, as under DDP.
+    Each step checks that they do.
 
     Args:
         params: Parameters or groups. A group may set any argument down to `bias_correction`.
@@ -55,6 +63,7 @@ class Shampoo(torch.optim.Optimizer):
         budget: On each rank's state, in bytes or like "2GB". It may lower the limit.
         ratio: Updates travel as packets of their bytes over this, with error feedback.
         group: The ranks that share the work. The default is all, once they are initialised.
+            Under DiLoCo or local SGD, give `torch.distributed.new_subgroups(1)[0]`.
 
     Attributes:
         placement: The `shoestring.placement.Placement` of the groups that it was made with,
@@ -127,6 +136,8 @@ class Shampoo(torch.optim.Optimizer):
 
         Raises:
             NonFinite: On every rank, if a gradient is not finite. Nothing has changed.
+                With `ratio`, also if an update is not. The weights have not changed.
+            Error: On every rank, if they differ in weights or gradients. Nothing has changed.
         """
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -198,6 +209,8 @@ class Shampoo(torch.optim.Optimizer):
                 parameter.is_floating_point() and parameter.device == device
             ):
                 raise Unsupported(f"parameter {index} must be a real float, on {device}")
+            if parameter in arrays and hasattr(parameter, "device_mesh"):
+                raise Unsupported(f"parameter {index} is a DTensor; Shampoo needs whole parameters")
         found = placement.place(
             [parameter.shape for parameter in parameters],
             self._exchange.ranks,
@@ -270,7 +283,7 @@ class Shampoo(torch.optim.Optimizer):
                 parameter.copy_(weights_of(parameter))
 
     def _check_on_all_ranks(self, own: dict[Batch, torch.Tensor], has_state: bool) -> None:
-        """Each rank looks at its own blocks' gradients and state, and tells the others."""
+        """Each rank tells the others of its own blocks and state, and sketches all its tensors."""
         parameters = self._parameters()
         norms = [gradient.flatten(1).norm(dim=1) for gradient in own.values()]
         tiles = (batch.tiles[place] for batch in own for place in batch.active())
@@ -278,18 +291,33 @@ class Shampoo(torch.optim.Optimizer):
         bad = {tile.parameter for tile, sound in zip(tiles, are_sound, strict=True) if not sound}
         first = next((i for i, p in enumerate(parameters) if p in bad), len(parameters))
         present = zlib.crc32(bytes(parameter.grad is None for parameter in parameters))
-        mine = f"{first} {present} {has_state:d}".encode()
-        reports = [[*map(int, report.split())] for report in self._exchange.gather(mine)]
+        stepped = [index for index, p in enumerate(parameters) if p.grad is not None]
+        compared = [parameters[i].grad for i in stepped] + [parameters[i] for i in stepped]
+        sketch = sketch_of(compared) if self._exchange.ranks > 1 else b""
+        mine = f"{first} {present} {has_state:d}:".encode() + sketch
+        heads, _, sketches = zip(
+            *(r.partition(b":") for r in self._exchange.gather(mine)), strict=True
+        )
+        reports = [[*map(int, head.split())] for head in heads]
         if not all(report[2] for report in reports):
             raise Error(_STATE_REMOVED)
         if len({report[1] for report in reports}) > 1:
-            raise Error("the ranks differ in which parameters have a gradient")
+            raise Error(f"the ranks differ in which parameters have a gradient. {_NOT_REPLICAS}")
         if (first := min(report[0] for report in reports)) < len(parameters):
-            names = [n for g in self.param_groups for n in g.get("param_names", ())]
             raise NonFinite(
-                f"the gradient of parameter {names[first] if names else first!r} holds a NaN or an "
-                f"infinity, or is longer than {_LARGEST_NORM:.0e}; this step has not been taken"
+                f"the gradient of {self._name_of(first)} holds a NaN or an infinity, or is longer "
+                f"than {_LARGEST_NORM:.0e}; this step has not been taken"
             )
+        if found := first_difference(sketches, compared):
+            is_weight, place = divmod(found[0], len(stepped))
+            raise Error(
+                f"ranks 0 and {found[1]} differ in the {'values' if is_weight else 'gradient'} of "
+                f"{self._name_of(stepped[place])}; this step has not been taken. {_NOT_REPLICAS}"
+            )
+
+    def _name_of(self, index: int) -> str:
+        names = [name for group in self.param_groups for name in group.get("param_names", ())]
+        return f"parameter {names[index] if names else index!r}"
 
 
 def _count_step(group: dict[str, Any]) -> dict[torch.Tensor, int]:
