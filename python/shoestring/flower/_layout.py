@@ -59,4 +59,5 @@ def _packed_as(own: DType, sent: DType) -> DType:
 
     Float64 is narrowed where the replica is, since the residual would take twice the memory.
     """
-    return np.dtype(np.float32) if own == np.float64 and sent.itemsize < 8 else wide(own)
+    is_narrow = wide(sent).kind == "f" and sent.itemsize < 8
+    return np.dtype(np.float32) if own == np.float64 and is_narrow else wide(own)

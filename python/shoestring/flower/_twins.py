@@ -29,7 +29,8 @@ def is_same_list(one: Tensors, other: Tensors) -> bool:
 
 def are_comparable(one: DType, other: DType) -> bool:
     """Whether a tensor of one dtype can travel as a difference from one of the other."""
-    return one == other or not (one.names or other.names or "c" in (one.kind, other.kind))
+    are_numbers = not one.names and not other.names
+    return one == other or (are_numbers and (one.kind == "c") == (other.kind == "c"))
 
 
 def cast(values: Values, dtype: DType) -> Values:
