@@ -1,36 +1,118 @@
-"""Averaging a model's buffers exactly. Those that have not changed take a few bytes."""
+"""Averaging exactly what a model holds beside its trained parameters."""
+
+from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
 
 import shoestring
-from shoestring import Aggregator, Error
+from shoestring import Aggregator, Error, NonFinite
 from shoestring.torch._channel import Channel
 
+_Tensors = dict[str, torch.Tensor]
 _PACKET, _FAILURE = b"P", b"F"
 
 
-def buffers_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Leaves out those that are not in the state dict, which are caches."""
-    persistent = model.state_dict().keys()
-    return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
+def buffers_of(model: torch.nn.Module) -> _Tensors:
+    """Leaves out those that are not in the state dict, which are caches.
+
+    A wrapper may rename what it holds there, so they are told by identity.
+    """
+    persistent = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    return {name: buffer for name, buffer in model.named_buffers() if id(buffer) in persistent}
 
 
-def mean_of(
-    buffers: dict[str, torch.Tensor], last: dict[str, torch.Tensor], channel: Channel
-) -> dict[str, torch.Tensor]:
-    """Gives the mean over ranks, given the last one. If it raises, it does on all ranks."""
-    if not last:
-        return {}
-    try:
-        own = _PACKET + shoestring.pack(buffers, last)
-    except Error as error:
-        own = _FAILURE + str(error).encode()
-    total = Aggregator(last)
-    for rank, message in enumerate(channel.gather(own)):
+def checksums_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    """Sums their bits where they lie, to tell which have changed without keeping a copy."""
+
+    def checksum(tensor: torch.Tensor) -> int:
+        words = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        words = words.detach().view(getattr(torch, f"int{8 * words.element_size()}"))
+        return int(words.sum(dtype=words.dtype if words.element_size() >= 4 else torch.int32))
+
+    return {name: checksum(tensor) for name, tensor in tensors.items()}
+
+
+def mean_of(tensors: _Tensors, last: _Tensors, channel: Channel) -> _Tensors:
+    """Gives the means over ranks, given the last ones. If it raises, it does on all ranks.
+
+    A tensor travels as its difference from the last mean, which takes a few bytes if there is none.
+    It travels whole if that mean is missing, has another shape or is not finite, as it is for a
+    quantizer's observer that has seen nothing yet. Then only the ranks that changed it count.
+    """
+    base = {name: tensor for name, tensor in last.items() if _is_finite(tensor)}
+    plain = {name: own for name, own in tensors.items() if _is_like(own, base.get(name))}
+    whole = {
+        name: own
+        for name, own in tensors.items()
+        if name not in plain and not _is_equal(own, last.get(name))
+    }
+    total, sent = Aggregator(base, framework="torch"), defaultdict(list)
+    packets = zip(_gather(plain, base, channel), _gather(whole, None, channel), strict=True)
+    for rank, (differences, values) in enumerate(packets):
         try:
-            if message[:1] == _FAILURE:
-                raise Error(message[1:].decode(errors="replace"))
-            total.add(message[1:])
+            total.add(differences)
         except Error as error:
             raise type(error)(f"the buffers of rank {rank}: {error}") from None
-    return total.finish()
+        for name, tensor in shoestring.unpack(values, framework="torch").items():
+            sent[name].append(tensor)
+    return total.finish() | {name: _mean_of_finite(name, each) for name, each in sent.items()}
+
+
+def overwrite(model: torch.nn.Module, name: str, value: torch.Tensor) -> None:
+    """Sets a parameter or a buffer, in place if there is one."""
+    *path, leaf = name.split(".")
+    module = model
+    for part in path:  # A scripted module has no `get_submodule`.
+        module = getattr(module, part)
+    if (own := getattr(module, leaf, None)) is None:
+        setattr(module, leaf, value.to(next(model.parameters()).device, copy=True))
+    else:
+        (own if own.shape == value.shape else own.resize_(value.shape)).copy_(value)
+
+
+def _gather(tensors: _Tensors, base: _Tensors | None, channel: Channel) -> list[bytes]:
+    try:
+        own = _PACKET + shoestring.pack(tensors, base)
+    except Error as error:
+        own = _FAILURE + str(error).encode()
+    messages = channel.gather(own)
+    for rank, message in enumerate(messages):
+        if message[:1] == _FAILURE:
+            raise Error(f"the buffers of rank {rank}: {message[1:].decode(errors='replace')}")
+    return [message[1:] for message in messages]
+
+
+def _mean_of_finite(name: str, tensors: list[torch.Tensor]) -> torch.Tensor:
+    """An infinity stays only where no rank has a finite value."""
+    first = tensors[0]
+    if not all(_is_like(tensor, first) for tensor in tensors):
+        raise Error(f"the ranks have given {name!r} different shapes or dtypes")
+    if any(tensor.isnan().any() for tensor in tensors):
+        raise NonFinite(f"{name!r} holds a NaN on some rank")
+    if all(_is_equal(tensor, first) for tensor in tensors):
+        return first
+    wide = torch.complex128 if first.is_complex() else torch.float64
+    total, count = torch.zeros_like(first, dtype=wide), torch.zeros_like(first, dtype=torch.int64)
+    for tensor in tensors:
+        total += tensor.to(wide).where(tensor.isfinite(), 0)
+        count += tensor.isfinite()
+    mean = (
+        total / count
+        if first.is_floating_point() or first.is_complex()
+        else (total / count).round()
+    )
+    return mean.to(first.dtype).where(count > 0, first)
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    is_float8 = tensor.is_floating_point() and tensor.element_size() == 1
+    return bool((tensor.float() if is_float8 else tensor).isfinite().all())
+
+
+def _is_like(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:
+    return other is not None and (tensor.dtype, tensor.shape) == (other.dtype, other.shape)
+
+
+def _is_equal(tensor: torch.Tensor, other: torch.Tensor | None) -> bool:
+    return other is not None and shoestring.fingerprint([tensor]) == shoestring.fingerprint([other])

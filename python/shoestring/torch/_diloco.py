@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from shoestring import Error, NonFinite
 from shoestring._arguments import Effort, count, real
+from shoestring._interrupts import run_to_the_end
 from shoestring.torch import _buffers
 from shoestring.torch._channel import Channel
 from shoestring.torch._reducer import Reducer, Settings
@@ -75,6 +76,7 @@ class DiLoCo:
             for name, parameter in parameters.items()
         }
         self._momenta = {name: torch.zeros_like(anchor) for name, anchor in self._anchors.items()}
+        self._checksums = _buffers.checksums_of(self._frozen())
         self._loads = _LoadWatch(model)
 
     @property
@@ -109,50 +111,102 @@ class DiLoCo:
         for name, parameter in parameters.items():
             if parameter.requires_grad and name not in self._anchors:
                 raise Error(f"{name!r} was not trained when DiLoCo was made; make a new one")
+        frozen = self._frozen()
+        checksums = _buffers.checksums_of(frozen)
+        # A program may set such a parameter itself, as it does a teacher's or a codebook.
+        written = {n: p for n, p in frozen.items() if checksums[n] != self._checksums.get(n)}
         buffers = _buffers.buffers_of(self._model)
-        mean_buffers = _buffers.mean_of(buffers, self._buffers, self._channel)
-        for index, names in enumerate(self._reducer.names):
+        exact = _buffers.mean_of(buffers | written, self._buffers, self._channel)
+        self._average_moves(parameters)
+        self._take_outer_step(parameters, exact, checksums)
+
+    def _average_moves(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        reducer = self._reducer
+        for index, names in enumerate(reducer.names):
             for name in names:
                 parameter, anchor = parameters[name], self._anchors[name]
                 # The local steps have started from the anchor as it was rounded.
                 start = anchor.to(parameter.dtype).to(anchor.dtype)
-                torch.sub(start, parameter.cpu(), out=self._reducer.inputs[name])
-            self._reducer.start(index)
-        if not self._reducer.finish():
+                torch.sub(start, parameter.cpu(), out=reducer.values[name])
+                reducer.means[name].copy_(reducer.residuals[name])
+            reducer.start(index)
+        if not reducer.finish():
             raise NonFinite("the parameters of some rank hold a NaN or an infinity")
 
-        for name, mean in self._reducer.means.items():
-            # No operation here may be fused, as `alpha=` is on some CPUs, or ranks would drift.
-            momentum = self._momenta[name].mul_(self._beta).add_(mean)
-            self._anchors[name].sub_((momentum * self._beta).add_(mean).mul_(self._rate))
-            parameters[name].copy_(self._anchors[name])
-        for name, mean in mean_buffers.items():
-            buffers[name].copy_(mean)
-        self._buffers, self._steps = {**self._buffers, **mean_buffers}, 0
+    def _take_outer_step(
+        self,
+        parameters: Mapping[str, torch.Tensor],
+        exact: Mapping[str, torch.Tensor],
+        checksums: dict[str, int],
+    ) -> None:
+        """The other ranks take it too, so Ctrl-C must not leave it half done."""
+        names = list(self._anchors)
+        results: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+
+        def step() -> None:
+            while names:
+                name = names[-1]
+                if name not in results:
+                    results.clear()
+                    results[name] = self._stepped(name)
+                self._momenta[name], self._anchors[name] = results[name]
+                parameters[name].copy_(self._anchors[name])
+                self._reducer.residuals[name].copy_(self._reducer.values[name])
+                names.pop()
+            for name, mean in exact.items():
+                _buffers.overwrite(self._model, name, mean)
+            written = {name: parameters[name] for name in exact if name in parameters}
+            self._checksums = checksums | _buffers.checksums_of(written)
+            self._buffers |= {name: mean for name, mean in exact.items() if name not in written}
+            self._steps = 0
+
+        run_to_the_end(step)
+
+    def _stepped(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+        """Gives a parameter's next momentum and anchor."""
+        # No operation here may be fused, as `alpha=` is on some CPUs, or ranks would drift.
+        mean = self._reducer.means[name]
+        momentum = (self._momenta[name] * self._beta).add_(mean)
+        return momentum, self._anchors[name] - (momentum * self._beta).add_(mean).mul_(self._rate)
 
     def state_dict(self) -> dict[str, Any]:
         """Gives this rank's state. Save its model and its own optimizer beside it."""
-        tensors = {
-            field: {name: tensor.clone() for name, tensor in own.items()}
-            for field, own in self._fields().items()
-        }
-        return labelled("DiLoCo", steps=self._steps, **tensors, **self._reducer.state_dict())
+        fields = {"anchors": self._anchors, "momenta": self._momenta, "buffers": self._buffers}
+        state = self._reducer.state_dict()
+        for field, own in fields.items():
+            state[field] = {name: tensor.clone() for name, tensor in own.items()}
+        return labelled("DiLoCo", steps=self._steps, checksums=dict(self._checksums), **state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes what this rank's `state_dict` gave, or raises and changes nothing."""
         check_label("DiLoCo", state)
         steps = count("the saved steps", state.get("steps"))
-        for field, own in self._fields().items():
-            check_tensors(field, state, own, finite=field != "buffers")
+        anchors = check_tensors("anchors", state, self._anchors)
+        momenta = check_tensors("momenta", state, self._momenta)
+        buffers = self._check_buffers(state.get("buffers"))
+        checksums = state.get("checksums", _buffers.checksums_of(self._frozen()))
+        if not isinstance(checksums, Mapping):
+            raise Error("the state dict has no sound checksums")
         self._reducer.load_state_dict(state)
-        for field, own in self._fields().items():
-            for name, tensor in own.items():
-                tensor.copy_(state[field][name])
-        self._steps = steps
+        for name in self._anchors:
+            self._anchors[name].copy_(anchors[name].detach())
+            self._momenta[name].copy_(momenta[name].detach())
+        self._buffers, self._checksums, self._steps = buffers, dict(checksums), steps
         self._loads.stop()
 
-    def _fields(self) -> dict[str, dict[str, torch.Tensor]]:
-        return {"anchors": self._anchors, "momenta": self._momenta, "buffers": self._buffers}
+    def _check_buffers(self, saved: object) -> dict[str, torch.Tensor]:
+        """They may have any shape, and one that is missing will travel whole."""
+        if not isinstance(saved, Mapping):
+            raise Error("the state dict has no buffers")
+        for name, tensor in saved.items():
+            if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+                raise Error(f"{name!r} of the saved buffers is not a tensor")
+        own = _buffers.buffers_of(self._model)
+        return {name: _copy(saved[name], saved[name].dtype) for name in own if name in saved}
+
+    def _frozen(self) -> dict[str, torch.Tensor]:
+        parameters = self._model.named_parameters()
+        return {name: parameter for name, parameter in parameters if name not in self._anchors}
 
 
 class _LoadWatch:
@@ -160,7 +214,9 @@ class _LoadWatch:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.seen = False
-        self._hooks = [part.register_load_state_dict_post_hook(self) for part in model.modules()]
+        # A scripted module refuses the method, but runs the hook.
+        register = torch.nn.Module.register_load_state_dict_post_hook
+        self._hooks = [register(part, self) for part in model.modules()]
 
     def __call__(self, *_: object) -> None:
         self.seen = True

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -39,19 +38,21 @@ class _Flat:
         self.named = {name: piece.view(tensor.shape) for (name, tensor), piece in pieces}
 
 
-@dataclass
-class _Bucket:
-    values: _Flat  # the input, and afterwards the residual that `finish` may keep
+class _Bucket(NamedTuple):
+    values: _Flat
     residual: _Flat
     mean: _Flat
 
 
 class Reducer:
-    """Fill a bucket's `inputs`, `start` it, and when all have started, `finish` and take `means`.
+    """Fill a bucket's `values` and `means` and `start` it. When all have started, `finish`.
 
     Attributes:
         names: Of the tensors in each bucket.
         bytes_sent: By this rank for all buckets.
+        values: This rank's own tensors. Afterwards, what was not sent.
+        means: What to send along with them of the residuals. Afterwards, the means over ranks.
+        residuals: What is owed. Only the caller and `load_state_dict` change them.
     """
 
     def __init__(
@@ -67,14 +68,15 @@ class Reducer:
         groups = [dict(islice(items, length)) for length in self._plan.bucket_lengths()]
         self.names = [list(group) for group in groups]
         self._buckets = [_Bucket(_Flat(group), _Flat(group), _Flat(group)) for group in groups]
+        self.values = _joined(bucket.values for bucket in self._buckets)
         self.means = _joined(bucket.mean for bucket in self._buckets)
-        self.inputs = _joined(bucket.values for bucket in self._buckets)
+        self.residuals = _joined(bucket.residual for bucket in self._buckets)
         # One bucket is packed while the one before it is on the wire.
         self._pool = ThreadPoolExecutor(2, "shoestring")
         self._jobs: list[Future[bool]] = []
 
-    def start(self, index: int, prepare: Callable[[torch.Tensor], object] | None = None) -> None:
-        """Averages a bucket in the background, after `prepare` has been shown its inputs.
+    def start(self, index: int, prepare: Callable[[list[str]], object] | None = None) -> None:
+        """Averages a bucket in the background, after `prepare` has been given its names.
 
         All ranks must start the buckets in one order.
         """
@@ -86,11 +88,9 @@ class Reducer:
 
         def average() -> bool:
             if prepare:
-                prepare(bucket.values.whole)
-            values, residual, mean = (
-                flat.whole.numpy() for flat in (bucket.values, bucket.residual, bucket.mean)
-            )
-            return self._plan.average(index, values, residual, mean, all_to_all)
+                prepare(self.names[index])
+            values, mean = bucket.values.whole.numpy(), bucket.mean.whole.numpy()
+            return self._plan.average(index, values, mean, mean, all_to_all)
 
         self._jobs.append(self._pool.submit(average))
 
@@ -99,19 +99,14 @@ class Reducer:
         self._pool.submit(work)
 
     def finish(self) -> bool:
-        """Waits for all buckets, and keeps their residuals unless some rank was not finite."""
+        """Waits for all buckets, and gives whether every rank's values were finite."""
         jobs, self._jobs = self._jobs, []
         wait(jobs)
-        if not all([job.result() for job in jobs]):  # noqa: C419 - any error comes first
-            return False
-        for bucket in self._buckets:
-            bucket.values, bucket.residual = bucket.residual, bucket.values
-        self.inputs = _joined(bucket.values for bucket in self._buckets)
-        return True
+        return all([job.result() for job in jobs])  # noqa: C419 - any error comes first
 
     def state_dict(self) -> dict[str, Any]:
         """Gives copies of this rank's residuals."""
-        residuals = {name: tensor.clone() for name, tensor in self._residuals().items()}
+        residuals = {name: tensor.clone() for name, tensor in self.residuals.items()}
         return {"rank": self._channel.rank, "ranks": self._channel.ranks, "residuals": residuals}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -125,12 +120,8 @@ class Reducer:
                 f"this state is of rank {saved[0]} among {saved[1]}, not of rank {own[0]} among "
                 f"{own[1]}; each rank saves and loads its own"
             )
-        residuals = self._residuals()
-        for name, tensor in check_tensors("residuals", state, residuals).items():
-            residuals[name].copy_(tensor)
-
-    def _residuals(self) -> dict[str, torch.Tensor]:
-        return _joined(bucket.residual for bucket in self._buckets)
+        for name, tensor in check_tensors("residuals", state, self.residuals).items():
+            self.residuals[name].copy_(tensor.detach())
 
 
 def _joined(flats: Iterable[_Flat]) -> dict[str, torch.Tensor]:

@@ -24,7 +24,7 @@ def check_label(kind: str, state: Any) -> None:
 
 
 def check_tensors(
-    field: str, state: Mapping[str, Any], like: Mapping[str, torch.Tensor], *, finite: bool = True
+    field: str, state: Mapping[str, Any], like: Mapping[str, torch.Tensor]
 ) -> Mapping[str, torch.Tensor]:
     """Gives the field's tensors, if they have these names and shapes."""
     tensors = state.get(field)
@@ -35,6 +35,6 @@ def check_tensors(
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor) or tensor.shape != like[name].shape:
             raise Error(f"{name!r} of the saved {field} is not of shape {tuple(like[name].shape)}")
-        if finite and not tensor.isfinite().all():
+        if not tensor.isfinite().all():
             raise NonFinite(f"{name!r} of the saved {field} holds a NaN or an infinity")
     return tensors

@@ -1,0 +1,168 @@
+"""Putting the hook on a model, and on its copies."""
+
+import weakref
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from shoestring import Error, Unsupported
+from shoestring._arguments import Effort
+from shoestring.torch._channel import Channel
+from shoestring.torch._ddp.backward import BackwardPass
+from shoestring.torch._ddp.feedback import GradientFeedback
+from shoestring.torch._ddp.watch import watch
+from shoestring.torch._reducer import Reducer, Settings
+from shoestring.torch._saved import check_label, labelled
+
+
+def compress_gradients(
+    model: DistributedDataParallel,
+    *,
+    ratio: float | None = None,
+    max_bytes: int | str | None = None,
+    scaler: Any = None,
+    sharded: bool | None = None,
+    effort: Effort = "best",
+    threads: int | None = None,
+) -> "GradientCompression":
+    """Makes the model average its gradients as packets. Call it on every rank, before training.
+
+    Args:
+        model: One with no other communication hook.
+        ratio: A rank's gradients take their own bytes over this. The default is 100.
+        max_bytes: Or they take this many in each step.
+        scaler: The `GradScaler`, if there is one. Without it, the hook works the scale out.
+        sharded: Whether each rank averages one share, so that its traffic does not grow with the
+            number of ranks. By default they do if there are more than four.
+        effort: As in `shoestring.pack`.
+        threads: As in `shoestring.pack`.
+
+    Returns:
+        The hook's state, for checkpoints.
+    """
+    model = getattr(model, "_orig_mod", model)  # from under `torch.compile`
+    if scaler is not None and not hasattr(scaler, "get_scale"):
+        raise Error(f"scaler must be a GradScaler, not {type(scaler).__name__}")
+    settings = Settings(ratio, max_bytes, sharded, effort, threads)
+    state = GradientCompression(model, settings, scaler)
+    _register(model, _Hook(model, settings, state))
+    return state
+
+
+class GradientCompression:
+    """What `compress_gradients` gives. Each rank has a state of its own."""
+
+    def __init__(self, model: DistributedDataParallel, settings: Settings, scaler: Any) -> None:
+        parameters = _parameters_of(model)
+        self._model, self._scaler = weakref.ref(model), scaler
+        self._names = {parameter: name for name, parameter in parameters.items()}
+        self._channel = Channel(model.process_group)
+        self._reducer = Reducer(parameters, self._channel, settings)
+        self._feedback = GradientFeedback(self._reducer, parameters)
+        watch(self._feedback, parameters)
+
+    @property
+    def bytes_sent(self) -> int:
+        """By this rank in each step."""
+        return self._reducer.bytes_sent
+
+    def state_dict(self) -> dict[str, Any]:
+        """Gives this rank's residuals."""
+        return labelled("GradientCompression", **self._feedback.state_dict())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes what this rank's `state_dict` gave, or raises and changes nothing."""
+        check_label("GradientCompression", state)
+        self._feedback.load_state_dict(state)
+
+    def _take(self, bucket: dist.GradBucket) -> torch.futures.Future:
+        if bucket.index() == 0:
+            scale = self._scaler.get_scale() if self._scaler else 1.0
+            # `join` sets this, and DDP heeds it only if it has no hook.
+            counts_all = getattr(self._model(), "_divide_by_initial_world_size", True)
+            census = None if counts_all else self._channel
+            self._pass = BackwardPass(self._reducer, self._feedback, scale, census)
+        try:
+            names = [self._names[parameter] for parameter in bucket.parameters()]
+        except KeyError:
+            raise Unsupported("freeze parameters before you wrap the model in DDP") from None
+        self._pass.add(dict(zip(names, bucket.gradients(), strict=True)), bucket.is_last())
+        return self._pass.done
+
+
+class _Hook:
+    """One model's hook. If it is given no state, it makes one in the first backward pass.
+
+    Making one takes all ranks, and a copy of a model may well be used on one rank alone.
+    """
+
+    def __init__(
+        self, model: DistributedDataParallel, settings: Settings, state: GradientCompression | None
+    ) -> None:
+        self._model, self.settings = weakref.ref(model), settings
+        if state:
+            self.state = state
+
+    @cached_property
+    def state(self) -> GradientCompression:
+        """Of this rank."""
+        return GradientCompression(self._model(), self.settings, None)
+
+    def __call__(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        buffer = bucket.buffer()
+
+        def give_buffer(done: torch.futures.Future) -> torch.Tensor:
+            done.wait()  # DDP learns of an error only if a callback raises it.
+            return buffer
+
+        return self.state._take(bucket).then(give_buffer)
+
+
+class _Heir:
+    """A forward hook. DDP leaves its own hook out of a copy or a pickle, and this puts one back."""
+
+    def __init__(self, settings: Settings, *, is_due: bool) -> None:
+        self.settings, self.is_due = settings, is_due
+
+    def __call__(self, model: DistributedDataParallel, _inputs: object) -> None:
+        if self.is_due and torch.is_grad_enabled():
+            self.is_due = False
+            if not getattr(model, "_comm_hooks", None):  # of the user's own
+                _register(model, _Hook(model, self.settings, None))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"settings": self.settings, "is_due": True}
+
+
+def _register(model: DistributedDataParallel, hook: _Hook) -> None:
+    try:  # The model's own method keeps the state in the model, which then cannot be copied.
+        dist._register_comm_hook(model.reducer, hook, _Hook.__call__)
+    except RuntimeError as error:
+        raise Error("this model already has a communication hook") from error
+    for heir in model._forward_pre_hooks.values():
+        if isinstance(heir, _Heir):
+            heir.settings, heir.is_due = hook.settings, False
+            return
+    model.register_forward_pre_hook(_Heir(hook.settings, is_due=False))
+
+
+def _parameters_of(model: DistributedDataParallel) -> dict[str, torch.Tensor]:
+    """Gives those that DDP averages, last first, as a backward pass reaches them."""
+    if not isinstance(model, DistributedDataParallel):
+        raise Error(f"expected a DistributedDataParallel model, not {type(model).__name__}")
+    if getattr(model, "_use_python_reducer", False):
+        raise Unsupported("leave out optimize_ddp='python_reducer', under which DDP has no buckets")
+    if getattr(model, "skip_all_reduce_unused_params", False):
+        raise Unsupported("leave out skip_all_reduce_unused_params; such parameters take no room")
+    for name, module in model.module.named_modules():
+        if getattr(module, "sparse", False) is True and hasattr(module, "num_embeddings"):
+            raise Unsupported(f"embedding {name!r} has sparse gradients; give it sparse=False")
+    return {
+        name: parameter
+        for name, parameter in reversed(list(model.module.named_parameters()))
+        if parameter.requires_grad and name not in model.parameters_to_ignore
+    }
