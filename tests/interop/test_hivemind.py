@@ -31,7 +31,7 @@ def _unchanged_hivemind(monkeypatch):
     """Undoes what `register` and `BudgetedCompression` do to this process."""
     types = dict(serialization._BASE_COMPRESSION_TYPES)
     monkeypatch.setattr(serialization, "_BASE_COMPRESSION_TYPES", types)
-    monkeypatch.setattr(allreduce, "serialize_torch_tensor", theirs.serialize_torch_tensor)
+    monkeypatch.setattr(averager, "AllReduceRunner", allreduce.AllReduceRunner)
     for module in (allreduce, averager):
         monkeypatch.setattr(module, "deserialize_torch_tensor", theirs.deserialize_torch_tensor)
     torch.set_num_threads(1)  # OpenMP's pool hangs a forked averager.
@@ -118,15 +118,43 @@ def test_a_peer_on_our_codecs_averages_with_an_unchanged_one(name):
         assert max(map(error, tensors, wanted)) < 3 * TYPES.get(name, 0.04)
 
 
-def test_packets_average_in_both_legs_within_the_budget():
-    models, codec = [model(seed) for seed in range(3)], ours.BudgetedCompression(50)
-    matrix, wanted = models[0][0], means_of(models)
-    message = codec.compress(matrix.ravel()[:500_000], CompressionInfo.from_tensor(matrix))
-    reply = allreduce.serialize_torch_tensor(matrix.ravel()[:500_000] / 2, message.compression)
-    assert max(len(message.buffer), len(reply.buffer)) <= 4 * 500_000 / 50 + 128
-    with swarm(models, [codec] * 3) as averagers:
+def refill(averagers, models):
+    for each, fresh in zip(averagers, models, strict=True):
+        with each.get_tensors() as tensors:
+            for tensor, values in zip(tensors, fresh, strict=True):
+                tensor.copy_(values)
+
+
+def test_a_packet_keeps_to_its_budget():
+    matrix = model(0)[0]
+    info = CompressionInfo.from_tensor(matrix)
+    message = ours.BudgetedCompression(50).compress(matrix.ravel()[:500_000], info)
+    assert len(message.buffer) <= 4 * 500_000 / 50 + 128
+
+
+def test_peers_that_average_packets_end_with_one_mean():
+    models, later = ([model(seed) for seed in seeds] for seeds in ([0, 1, 2], [3, 4, 5]))
+    later[1][1][0] = torch.inf
+    wanted = means_of(later)
+    with swarm(models, [ours.BudgetedCompression(50)] * 3) as averagers:
         average(averagers)
-    assert max(error(tensors[0], wanted[0]) for tensors in models) < 0.05
+        refill(averagers, later)
+        average(averagers)
+    assert 1e-4 < error(models[0][0], wanted[0]) < 0.05
+    assert max(error(tensors[0], models[0][0]) for tensors in models) < 1e-6
+    assert not any(tensors[1].isfinite().all() for tensors in models)
+
+
+@pytest.mark.parametrize("role", [TensorRole.UNSPECIFIED, TensorRole.PARAMETER])
+def test_weights_are_averaged_exactly(role):
+    models = [[gaussian(300, 300)] for _ in range(2)]
+    infos = [CompressionInfo.from_tensor(models[0][0], role=role)]
+    with swarm(models, [ours.BudgetedCompression(50)] * 2, tensor_infos=infos) as averagers:
+        for _ in range(3):
+            trained = [[weight + 0.01 * torch.randn_like(weight)] for (weight,) in models]
+            refill(averagers, trained)
+            average(averagers)
+            assert max(error(weight, means_of(trained)[0]) for (weight,) in models) < 1e-6
 
 
 def test_a_peer_without_shoestring_refuses_a_packet():
