@@ -13,7 +13,7 @@ namespace shoestring {
 
 // Whose weights a value's sum is divided by.
 enum class Divisor : uint8_t {
-  kAll,      // every sender's; one that left a tensor out counts as not changing it
+  kAll,      // every sender's; one that left a tensor of the base out counts as not changing it
   kTensor,   // those of the senders whose packets hold that tensor
   kElement,  // those of the senders that selected or changed that element; for integers, as kTensor
 };
@@ -33,10 +33,11 @@ class Aggregator {
   ~Aggregator();
 
   // Counts the whole packet, or throws and counts none of it. Without a base the first packet
-  // sets the names, and later ones may bring new names unless the divisor is kAll.
+  // sets the names, and later ones may have other names unless the divisor is kAll.
   //
-  // Throws as `unpack` does; NonFinite if a value that differs from the base is not finite; and
-  // Error for a negative or non-finite weight, an unknown name, or another dtype or shape.
+  // Throws as `unpack` does; NonFinite if an extra, or a value that differs from the base, is not
+  // finite; and Error for a negative or non-finite weight, an unknown or missing name, or another
+  // dtype or shape.
   void add(ByteSpan packet, double weight = 1.0);
 
   // The base plus the weighted mean difference, or with no base the weighted mean. Integers are

@@ -50,7 +50,9 @@ class AllReduce {
 
   // Writes `mean`, with the same bits on every rank. Each span has the bucket's tensors end to
   // end. `values` is overwritten with the residual for the next call. A tensor of zeros has had no
-  // gradient, so it keeps its residual for later.
+  // gradient, so it keeps its residual for later. A tensor's error counts relative to its own scale
+  // if that is below the usual.
+  // `residual` may be `mean` itself.
   //
   // Returns false on every rank if any has a NaN or an infinity. `values` and `mean` are then of no
   // use, and `residual` still holds. If one rank cannot pack, all throw Error.

@@ -19,7 +19,9 @@ struct PublishOptions {
   // Set this if each model is computed from the replica, as in federated rounds: what a patch
   // missed is then added to the next. If it is computed from the exact model before it, the
   // difference from the replica holds that already, and feedback would count it twice.
-  bool error_feedback = false;
+  // Unset is as false, but `publish` then throws Error if the models are seen to follow the
+  // replica.
+  std::optional<bool> error_feedback{};
   // The most patches that are kept for `catch_up`. Old ones also go once they outweigh the model.
   size_t history = 64;
 };
@@ -38,6 +40,8 @@ class Publisher {
   // `model` leaves out stays, or follows one that it was tied to in `initial`. Throws as `pack`
   // does, and with error feedback as `Sender::pack` does.
   Bytes publish(const Tensors& model, const Extras& extras = {});
+  void publish_into(const PacketAllocator& allocate, const Tensors& model,
+                    const Extras& extras = {});
 
   // A copy of what every receiver holds now, and its fingerprint.
   Tensors replica() const;

@@ -24,7 +24,8 @@ class Sender {
   ~Sender();
 
   // As the free functions, but these throw NonFinite if a value that differs from the base is not
-  // finite, and Error if a name comes back with another dtype or shape.
+  // finite. They throw Error if a name comes back with another dtype or shape, or if the tensors
+  // are seen not to follow the base, so that the residual counts twice.
   Bytes pack(const Tensors& tensors, const Tensors* base = nullptr, const Extras& extras = {});
   void pack_into(const PacketAllocator& allocate, const Tensors& tensors,
                  const Tensors* base = nullptr, const Extras& extras = {});

@@ -20,7 +20,7 @@ void bind_aggregator(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Aggregator>(module, "Aggregator")
       .def("__init__", construct, "base"_a.none(), "divisor"_a, "options"_a)
-      .def("add", add, "packet"_a, "weight"_a)
+      .def("add", add, "packet"_a, "weight"_a, nb::call_guard<PostponedCtrlC>())
       .def("extras",
            [](const Aggregator& self) {
              return from_extras(without_gil([&] { return self.extras(); }));

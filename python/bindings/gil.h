@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <exception>
+
 #include "shoestring/interrupt.h"
 
 namespace shoestring::python {
@@ -34,6 +36,24 @@ class HeldGil {
  private:
   PyGILState_STATE before_;
 };
+
+// For a call that changes state. A Ctrl-C that comes too late to stop it would be raised as it
+// returns, and its result would be lost. While this lives, one is held back instead, and comes
+// again a moment later or with the next such call.
+class PostponedCtrlC {
+ public:
+  PostponedCtrlC();
+  ~PostponedCtrlC();
+  PostponedCtrlC(const PostponedCtrlC&) = delete;
+  PostponedCtrlC& operator=(const PostponedCtrlC&) = delete;
+
+ private:
+  bool is_watching_;
+  int exceptions_ = std::uncaught_exceptions();
+};
+
+// Has Ctrl-C come again as it does after one of those.
+void postpone_ctrl_c();
 
 template <class Work>
 auto without_gil(const Work& work) {

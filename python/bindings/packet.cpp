@@ -58,7 +58,9 @@ void bind_packet(nb::module_& module) {
   using namespace nb::literals;
   module.def("pack", pack_tensors, "tensors"_a, "base"_a.none(), "options"_a, "extras"_a);
   module.def("unpack", unpack_bytes, "packet"_a, "base"_a.none(), "options"_a);
-  module.def("apply", apply_bytes, "packet"_a, "tensors"_a, "threads"_a);
+  module.def("apply", apply_bytes, "packet"_a, "tensors"_a, "threads"_a,
+             nb::call_guard<PostponedCtrlC>());
+  module.def("postpone_ctrl_c", postpone_ctrl_c);
   module.def("inspect", inspect_bytes, "packet"_a, "base"_a.none(), "threads"_a);
   module.def("fingerprint", fingerprint, "tensors"_a, "threads"_a, nb::call_guard<ReleasedGil>());
 }

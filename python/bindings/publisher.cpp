@@ -6,13 +6,14 @@ namespace shoestring::python {
 namespace {
 
 void construct(Publisher* publisher, const Tensors& initial, const PackOptions& options,
-               bool error_feedback, size_t history) {
+               std::optional<bool> error_feedback, size_t history) {
   without_gil([&] { new (publisher) Publisher(initial, {options, error_feedback, history}); });
 }
 
 nb::bytes publish(Publisher& publisher, const Tensors& model, const nb::dict& extras) {
   const Extras converted = to_extras(extras);
-  return to_bytes(without_gil([&] { return publisher.publish(model, converted); }));
+  return collect_packet(
+      [&](const PacketAllocator& allocate) { publisher.publish_into(allocate, model, converted); });
 }
 
 nb::list catch_up(const Publisher& publisher, std::optional<uint64_t> fingerprint) {
@@ -37,8 +38,8 @@ void bind_publisher(nb::module_& module) {
   using namespace nb::literals;
   const nb::call_guard<ReleasedGil> unlocked;
   nb::class_<Publisher>(module, "Publisher")
-      .def("__init__", construct, "initial"_a, "options"_a, "error_feedback"_a, "history"_a)
-      .def("publish", publish, "model"_a, "extras"_a)
+      .def("__init__", construct, "initial"_a, "options"_a, "error_feedback"_a.none(), "history"_a)
+      .def("publish", publish, "model"_a, "extras"_a, nb::call_guard<PostponedCtrlC>())
       .def("replica", &Publisher::replica, unlocked)
       .def("view", &Publisher::view)
       .def("fingerprint", &Publisher::fingerprint, unlocked)

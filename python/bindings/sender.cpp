@@ -29,8 +29,9 @@ void bind_sender(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Sender>(module, "Sender")
       .def(nb::init<const PackOptions&>(), "options"_a)
-      .def("pack", pack_tensors, "tensors"_a, "base"_a.none(), "extras"_a)
-      .def("reclaim", reclaim, "packet"_a)
+      .def("pack", pack_tensors, "tensors"_a, "base"_a.none(), "extras"_a,
+           nb::call_guard<PostponedCtrlC>())
+      .def("reclaim", reclaim, "packet"_a, nb::call_guard<PostponedCtrlC>())
       .def("set_options", &Sender::set_options, "options"_a, nb::call_guard<ReleasedGil>())
       .def("save", save)
       .def_static("load", load, "saved"_a, "threads"_a);

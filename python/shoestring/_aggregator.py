@@ -38,9 +38,9 @@ class Aggregator:
         """Counts the whole packet, or raises and counts none of it.
 
         Raises:
-            NonFinite: A value that differs from the base is NaN or infinite.
-            Error: The weight is negative or not finite, a name is unknown, or a dtype or shape is
-                wrong; and as `shoestring.unpack`.
+            NonFinite: An extra, or a value that differs from the base, is NaN or infinite.
+            Error: The weight is negative or not finite, a name is unknown or missing, or a dtype
+                or shape is wrong; and as `shoestring.unpack`.
         """
         self._aggregator.add(to_bytes(data), real("weight", weight))
 

@@ -11,6 +11,7 @@ from shoestring._arguments import Data, thread_count, to_bytes
 from shoestring._arrays import Arrays, Destination, named_items, to_core
 from shoestring._errors import Unsupported
 from shoestring._extra_state import is_opaque
+from shoestring._interrupts import run_to_the_end
 from shoestring._views import host_view, is_torch, naming, view_key
 
 
@@ -42,20 +43,16 @@ def apply(data: Data, tensors: Arrays | Any, *, threads: int | None = None) -> N
         on_host[name] = copies[key]
     arrays = on_host if isinstance(state, Mapping) else list(on_host.values())
 
-    def announce() -> None:
+    def finish() -> None:
         for name, target in targets.items():
             if is_torch(target):
                 _announce(target, on_host[name])
+        for name, value in Destination(state, None)(extra_state).items():
+            if name in targets:
+                _set_extra_state(module, state, name, value)
 
-    try:
-        extra_state = _core.apply(to_bytes(data), to_core(arrays), thread_count(threads))
-        announce()
-    except KeyboardInterrupt:
-        announce()  # The host's copies are all old or all new, and the tensors must follow them.
-        raise
-    for name, value in Destination(state, None)(extra_state).items():
-        if name in targets:
-            _set_extra_state(module, state, name, value)
+    extra_state = _core.apply(to_bytes(data), to_core(arrays), thread_count(threads))
+    run_to_the_end(finish)
 
 
 def _set_extra_state(module: Any, state: Any, name: str, value: Any) -> None:

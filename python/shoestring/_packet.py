@@ -16,6 +16,7 @@ from shoestring._arguments import (
     unpack_options,
 )
 from shoestring._arrays import Arrays, Destination, Framework, base_to_core, to_core
+from shoestring._live_base import check_base_is_apart
 from shoestring._policy import Policy, policy_to_core
 
 
@@ -53,7 +54,8 @@ def pack(
 
     Raises:
         BudgetTooSmall: The headers and the exact tensors exceed the cap.
-        WrongBase: A tensor has no twin of its name, dtype and shape in the base.
+        WrongBase: A tensor has no twin of its name, dtype and shape in the base. Or the base is no
+            copy, but the very memory of the tensors.
     """
     options = pack_options(
         max_bytes=max_bytes,
@@ -65,7 +67,9 @@ def pack(
         policy=policy_to_core(policy),
         threads=threads,
     )
-    return _core.pack(to_core(tensors), base_to_core(base), options, to_extras(extras))
+    views = to_core(tensors), base_to_core(base)
+    check_base_is_apart(tensors, base, may_be_a_flush=False)
+    return _core.pack(*views, options, to_extras(extras))
 
 
 def unpack(

@@ -30,9 +30,10 @@ class Publisher:
 
     Args:
         initial: The first replica. It is copied.
-        error_feedback: Set this if each model is computed from the replica, as in federated rounds:
-            what a patch missed is then added to the next. If it is computed from the exact model
-            before it, the difference from the replica holds that already.
+        error_feedback: True if each model is computed from the replica, as in federated rounds:
+            what a patch missed is then added to the next. False if it is computed from the exact
+            model before it, whose difference from the replica holds that already. None is as False,
+            but `publish` raises if it sees that the models follow the replica.
         history: The most patches that are kept for `catch_up`.
     """
 
@@ -47,7 +48,7 @@ class Publisher:
         effort: Effort = "best",
         policy: Policy | str | None = None,
         roles: Roles | None = None,
-        error_feedback: bool = False,
+        error_feedback: bool | None = None,
         history: int = 64,
         threads: int | None = None,
     ) -> None:
@@ -65,7 +66,7 @@ class Publisher:
         self._publisher = _core.Publisher(
             to_core(initial, "initial", dense=True),
             options,
-            bool(error_feedback),
+            None if error_feedback is None else bool(error_feedback),
             count("history", history),
         )
         self._like = stand_ins(initial)
@@ -80,6 +81,7 @@ class Publisher:
             WrongBase: A tensor has no twin of its name, dtype and shape in the replica.
             NonFinite: With error feedback, a value that changed is NaN or infinite.
             BudgetTooSmall: The headers and the exact tensors exceed the cap.
+            Error: The last few models show that `error_feedback` is wrong for them.
         """
         return self._publisher.publish(to_core(model, "model", dense=True), to_extras(extras))
 

@@ -14,6 +14,7 @@ from shoestring._arguments import (
     to_extras,
 )
 from shoestring._arrays import Arrays, base_to_core, to_core
+from shoestring._live_base import check_base_is_apart
 from shoestring._policy import Policy, policy_to_core
 
 
@@ -37,7 +38,7 @@ class Sender:
         roles: Roles | None = None,
         threads: int | None = None,
     ) -> None:
-        self._threads = threads
+        self._threads, self._may_owe = threads, False
         self._sender = _core.Sender(
             pack_options(
                 max_bytes=max_bytes,
@@ -62,9 +63,14 @@ class Sender:
 
         Raises:
             NonFinite: A value that differs from the base is NaN or infinite.
-            Error: A name has another dtype or shape than before; and as `shoestring.pack`.
+            Error: A name has another dtype or shape than before. Or the last few models did not
+                follow their bases, so that the residual counts twice. And as `shoestring.pack`.
         """
-        return self._sender.pack(to_core(tensors), base_to_core(base), to_extras(extras))
+        views = to_core(tensors), base_to_core(base)
+        check_base_is_apart(tensors, base, may_be_a_flush=self._may_owe)
+        data = self._sender.pack(*views, to_extras(extras))
+        self._may_owe = True
+        return data
 
     def reclaim(self, data: Data) -> None:
         """Takes back a packet that never counted, so that its content is sent again later.
@@ -110,4 +116,5 @@ class Sender:
 
     def __setstate__(self, state: tuple[bytes, int | None]) -> None:
         saved, self._threads = state
+        self._may_owe = True
         self._sender = _core.Sender.load(saved, thread_count(self._threads))

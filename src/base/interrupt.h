@@ -8,7 +8,7 @@ namespace shoestring {
 // Runs this thread's check, which may throw anything. `parallel_for` does so before each task.
 void poll_interrupt();
 
-// For the part of a call that changes state.
+// For a part of a call that must not be stopped.
 class Uninterrupted : InterruptScope {
  public:
   Uninterrupted() : InterruptScope(nullptr) {}

@@ -1,7 +1,6 @@
 #include "base/memory.h"
 
 #include <algorithm>
-#include <cerrno>
 #include <cstdint>
 #include <new>
 
@@ -68,18 +67,6 @@ void keep_working_space() {
   constexpr size_t kBlock = size_t{16} << 20;
   void* volatile block = std::malloc(kBlock);
   std::free(block);
-}
-
-bool is_read_only([[maybe_unused]] const void* address) {
-#ifdef MADV_POPULATE_WRITE
-  const size_t offset = reinterpret_cast<uintptr_t>(address) % sysconf(_SC_PAGESIZE);
-  void* page = const_cast<char*>(static_cast<const char*>(address)) - offset;
-  // An older kernel, or a device's memory, refuses both.
-  return madvise(page, 1, MADV_POPULATE_WRITE) != 0 && errno == EINVAL &&
-         madvise(page, 1, MADV_POPULATE_READ) == 0;
-#else
-  return false;
-#endif
 }
 
 void release(Bytes& bytes) {

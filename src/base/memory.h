@@ -60,9 +60,6 @@ void prefer_huge_pages(void* block, size_t nbytes);
 // that space to the system after each tile, and faulting it in again takes as long as the coding.
 void keep_working_space();
 
-// Whether a write to `address` is known to fault. Only Linux tells, from 5.14 on.
-bool is_read_only(const void* address);
-
 // Empties `bytes` and hands its pages to the system at once, which `free` would not do.
 void release(Bytes& bytes);
 

@@ -7,7 +7,6 @@
 #include <map>
 #include <mutex>
 #include <string>
-#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -46,7 +45,7 @@ void parallel_for(size_t count, int threads, const std::function<void(size_t)>& 
   while (workers.size() + 1 < wanted) {
     try {
       workers.emplace_back(work);
-    } catch (const std::system_error&) {
+    } catch (const std::exception&) {
       break;  // The system has no more threads to give; those that run do all the work.
     }
   }

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <mutex>
 
+#include "base/commit.h"
 #include "base/dtype.h"
-#include "base/interrupt.h"
 #include "base/names.h"
 #include "base/parallel.h"
 #include "base/text.h"
@@ -19,6 +19,9 @@
 
 namespace shoestring {
 namespace {
+
+constexpr const char* kIfSendersDiffer =
+    "if senders cover different tensors, give a base or the divisor \"tensor\"";
 
 struct Account {
   Tensor tensor;                   // the base's, or with no base just a name, dtype and shape
@@ -36,10 +39,11 @@ struct Aggregator::State {
     for (const Tensor& tensor : base->tensors().items) account_of(tensor);
   }
 
+  // If it throws, it may be called again.
   Account& account_of(const Tensor& tensor) {
-    const auto [name, is_new] = names.try_emplace(tensor.name, accounts.size());
-    if (is_new) accounts.push_back({tensor});
-    return accounts[name->second];
+    const size_t index = names.try_emplace(tensor.name, accounts.size()).first->second;
+    if (index == accounts.size()) accounts.push_back({tensor});
+    return accounts[index];
   }
 
   const std::string& name_of(const Entry& entry) const {
@@ -67,9 +71,8 @@ struct Aggregator::State {
     return carried;
   }
 
-  // Each averaged entry's mean. New ones are all allocated before any is entered, in case memory
-  // runs out.
-  std::vector<Mean*> open_means(const Packet& packet) {
+  // For each entry that is the first to be averaged under its name, a new mean.
+  std::vector<std::unique_ptr<Mean>> make_means(const Packet& packet) const {
     std::vector<std::unique_ptr<Mean>> fresh;
     fresh.reserve(packet.entries.size());
     for (const ReadEntry& entry : packet.entries) {
@@ -77,15 +80,36 @@ struct Aggregator::State {
       const bool is_open = found != names.end() && accounts[found->second].mean;
       fresh.push_back(is_open || !is_averaged(entry) ? nullptr : make_mean(entry.tensor, divisor));
     }
+    return fresh;
+  }
+
+  // Counts tiles that have been checked. If this throws, nothing has changed.
+  void count(const Packet& packet, double weight, std::span<const CodedTile> tiles,
+             std::span<StagedTile> staged, std::vector<Tensor> carried) {
+    std::vector<std::unique_ptr<Mean>> fresh = make_means(packet);
     std::vector<Mean*> means(fresh.size());
-    for (size_t i = 0; i < fresh.size(); ++i) {
+
+    constexpr uint64_t kToGrowTheTables = 1024;  // for each name
+    Commit commit(working_bytes(packet, tiles) + (kToGrowTheTables * accounts.size()) +
+                  (2 * extras.nbytes()));
+    for (size_t i = 0; i < means.size(); ++i) {
       const ReadEntry& entry = packet.entries[i];
       if (!is_averaged(entry)) continue;
-      Account& account = account_of(entry.slot ? (*base)[*entry.slot] : entry.tensor);
-      if (fresh[i]) account.mean = std::move(fresh[i]);
-      means[i] = account.mean.get();
+      commit.run([&] {
+        Account& account = account_of(entry.slot ? (*base)[*entry.slot] : entry.tensor);
+        if (fresh[i]) account.mean = std::move(fresh[i]);
+        means[i] = account.mean.get();
+      });
+      means[i]->begin(weight, entry.nonnegative);
     }
-    return means;
+    for (Tensor& tensor : carried)
+      commit.run([&] { account_of(tensor).latest = std::move(tensor); });
+    commit.for_each(tiles.size(), threads_for(values_in(tiles), options.threads), [&](size_t i) {
+      staged[i].count(packet.entries[tiles[i].entry], tiles[i], *means[tiles[i].entry]);
+    });
+    commit.run([&] { extras.add(packet.header.extras, weight); });
+    if (!base) is_list = packet.header.is_list;
+    total_weight += weight;
   }
 
   // Throws unless the packet belongs with the base and the packets so far.
@@ -110,6 +134,21 @@ struct Aggregator::State {
     }
   }
 
+  // With no base to stand in for it, a tensor that a sender leaves out would count as zeros.
+  void check_nothing_is_left_out(const Packet& packet) const {
+    std::vector<bool> is_sent(accounts.size());
+    for (const Entry& entry : packet.entries) {
+      if (const auto found = names.find(entry.tensor.name); found != names.end())
+        is_sent[found->second] = true;
+    }
+    for (size_t i = 0; i < accounts.size(); ++i) {
+      const std::string& name = accounts[i].tensor.name;
+      if (is_sent[i] || is_extra_state(name)) continue;
+      throw Error("tensor " + quote(name) + " is in the first packet but not in this one; " +
+                  kIfSendersDiffer);
+    }
+  }
+
   void admit_without_base(const Packet& packet) const {
     const bool is_first = total_weight == 0;
     if (!is_first && is_list != packet.header.is_list) {
@@ -131,11 +170,12 @@ struct Aggregator::State {
       }
       if (!is_first && divisor == Divisor::kAll) {
         throw Error("unknown name: tensor " + quote(tensor.name) + " is not in the first packet; " +
-                    "if senders cover different tensors, give a base or the divisor \"tensor\"");
+                    kIfSendersDiffer);
       }
       ++count;
       nbytes += static_cast<double>(tensor.nbytes());
     }
+    if (divisor == Divisor::kAll) check_nothing_is_left_out(packet);
     check_tensor_count(count);
     check_decoded_size(nbytes, options.max_decoded_bytes);
     check_decoding_work(packet, options.max_decoded_bytes);
@@ -190,31 +230,19 @@ void Aggregator::add(ByteSpan packet, double weight) {
                 describe(weight));
   }
   if (!std::isfinite(state.total_weight + weight)) throw Error("the total weight would overflow");
-  Packet read = read_packet(packet);
+  Packet read = read_packet(packet, state.base.get());
   state.admit(read);
+  check_finite(read.header.extras);
 
   std::vector<CodedTile> tiles = open_tiles(read, SparseTiles::kDense, state.options.threads);
   std::erase_if(tiles, [&](auto& coded) { return !state.is_averaged(read.entries[coded.entry]); });
-  const std::vector<Tensor> carried = state.decode_carried(read);
+  std::vector<Tensor> carried = state.decode_carried(read);
   std::vector<StagedTile> staged(tiles.size());
   state.stage.reset(values_in(tiles));
   for_each_tile(read, tiles, state.options.threads, [&](size_t i) {
     staged[i].check(read.entries[tiles[i].entry], tiles[i], state.stage);
   });
-  if (weight == 0) return;
-
-  const Uninterrupted to_the_end;
-  const std::vector<Mean*> means = state.open_means(read);
-  for (size_t i = 0; i < means.size(); ++i) {
-    if (means[i] != nullptr) means[i]->begin(weight, read.entries[i].nonnegative);
-  }
-  for (const Tensor& tensor : carried) state.account_of(tensor).latest = tensor;
-  for_each_tile(read, tiles, state.options.threads, [&](size_t i) {
-    staged[i].count(read.entries[tiles[i].entry], tiles[i], *means[tiles[i].entry]);
-  });
-  state.extras.add(read.header.extras, weight);
-  if (!state.base) state.is_list = read.header.is_list;
-  state.total_weight += weight;
+  if (weight != 0) state.count(read, weight, tiles, staged, std::move(carried));
 }
 
 Extras Aggregator::extras() const {

@@ -6,11 +6,10 @@
 #include <set>
 
 #include "base/dtype.h"
-#include "base/interrupt.h"
-#include "base/memory.h"
 #include "base/names.h"
 #include "base/overlap.h"
 #include "base/text.h"
+#include "base/write_probe.h"
 #include "codecs/decode.h"
 #include "packet/bind.h"
 #include "packet/limits.h"
@@ -66,11 +65,18 @@ class Rehearsal final : public Sink {
 };
 
 // torch does not know that a tensor lies in a read-only map, so the system is asked.
-void check_writable(const Tensor& tensor) {
-  if (tensor.nbytes() != 0 && is_read_only(tensor.data)) {
-    throw Unsupported("tensor " + quote(tensor.name) +
-                      " is in read-only memory; give a writable copy, or use unpack");
+void check_writable(WriteProbe& probe, const Tensor& tensor) {
+  const auto* first = static_cast<const uint8_t*>(tensor.data);
+  const uint8_t* last = first + tensor.nbytes() - 1;
+  if (!tensor.strides.empty()) {
+    last = first;
+    const auto size = static_cast<int64_t>(size_of(tensor.dtype));
+    for (size_t axis = 0; axis < tensor.shape.size(); ++axis)
+      last += static_cast<int64_t>(tensor.shape[axis] - 1) * tensor.strides[axis] * size;
   }
+  if (probe.can_write(first, last)) return;
+  throw Unsupported("tensor " + quote(tensor.name) +
+                    " is in read-only memory; give a writable copy, or use unpack");
 }
 
 void overwrite(const Tensors& targets, const Tensors& sources) {
@@ -83,34 +89,47 @@ void overwrite(const Tensors& targets, const Tensors& sources) {
 
 // Tensors that overlap in some other way than as plain ties are decoded apart, written, and read
 // back. That shows whether the packet gives their memory one value.
-void write_tangled(const Packet& packet, std::span<const CodedTile> tiles,
-                   std::span<const Tensor> targets, int threads) {
-  Tensors tangled;
-  std::vector<size_t> places(targets.size());
-  for (const CodedTile& coded : tiles) {
-    if (coded.index != 0) continue;
-    places[coded.entry] = tangled.items.size();
-    tangled.items.push_back(targets[coded.entry]);
-  }
-  const Tensors wanted = allocate_tensors(tangled);
-  for_each_tile(packet, tiles, threads, [&](size_t i) {
-    const ReadEntry& entry = packet.entries[tiles[i].entry];
-    decode_into(entry.codec, tiles[i].bytes, entry.reference, tiles[i].tile,
-                writable(wanted.items[places[tiles[i].entry]]));
-  });
-  const Tensors before = copy_of(tangled);
-  overwrite(tangled, wanted);
-  for (size_t i = 0; i < tangled.items.size(); ++i) {
-    if (are_equal(Values(tangled.items[i]), Values(wanted.items[i]),
-                  count_values(wanted.items[i].dtype, wanted.items[i].shape))) {
-      continue;
+class Tangle {
+ public:
+  Tangle() = default;
+  Tangle(const Packet& packet, std::span<const CodedTile> tiles, std::span<const Tensor> targets,
+         int threads) {
+    std::vector<size_t> places(targets.size());
+    for (const CodedTile& coded : tiles) {
+      if (coded.index != 0) continue;
+      places[coded.entry] = targets_.items.size();
+      targets_.items.push_back(targets[coded.entry]);
     }
-    overwrite(tangled, before);
-    throw Error("tensor " + quote(tangled.items[i].name) +
-                " shares memory to which the packet gives two different values; tie the same "
-                "tensors on both ends, or use unpack");
+    wanted_ = allocate_tensors(targets_);
+    for_each_tile(packet, tiles, threads, [&](size_t i) {
+      const ReadEntry& entry = packet.entries[tiles[i].entry];
+      decode_into(entry.codec, tiles[i].bytes, entry.reference, tiles[i].tile,
+                  writable(wanted_.items[places[tiles[i].entry]]));
+    });
+    before_ = copy_of(targets_);
   }
-}
+
+  // It may be called again.
+  void write() const {
+    overwrite(targets_, wanted_);
+    for (size_t i = 0; i < targets_.items.size(); ++i) {
+      const Tensor& wanted = wanted_.items[i];
+      if (are_equal(Values(targets_.items[i]), Values(wanted),
+                    count_values(wanted.dtype, wanted.shape))) {
+        continue;
+      }
+      overwrite(targets_, before_);
+      throw Error("tensor " + quote(targets_.items[i].name) +
+                  " shares memory to which the packet gives two different values; tie the same "
+                  "tensors on both ends, or use unpack");
+    }
+  }
+
+ private:
+  Tensors targets_;
+  Tensors wanted_;
+  Tensors before_;
+};
 
 // Each entry's tensor, or an empty one where nothing is to be written.
 std::vector<Tensor> find_targets(const Packet& packet, const Base& target) {
@@ -147,19 +166,15 @@ std::vector<Tensor> find_targets(const Packet& packet, const Base& target) {
   return targets;
 }
 
-}  // namespace
+enum class Way : uint8_t { kSkipped, kInPlace, kTangled };
 
-void apply_packet(Packet& packet, const Base& target, int threads) {
-  const std::vector<Tensor> targets = find_targets(packet, target);
-  int64_t nbytes = 0;
-  for (const Tensor& tensor : targets) nbytes += static_cast<int64_t>(tensor.nbytes());
-
-  enum class Way : uint8_t { kSkipped, kInPlace, kTangled };
+std::vector<Way> choose_ways(const Packet& packet, std::span<const Tensor> targets) {
   std::vector<Way> ways(targets.size(), Way::kSkipped);
+  WriteProbe probe;
   for (const std::vector<size_t>& group : group_by_memory(targets)) {
     if (std::ranges::all_of(group, [&](size_t i) { return is_unchanged(packet.entries[i]); }))
       continue;
-    for (const size_t i : group) check_writable(targets[i]);
+    for (const size_t i : group) check_writable(probe, targets[i]);
     const size_t first = group[0];
     const bool is_plain = std::ranges::all_of(group, [&](size_t i) {
       return is_same_view(targets[first], targets[i]) && are_alike(packet, first, i);
@@ -170,29 +185,60 @@ void apply_packet(Packet& packet, const Base& target, int threads) {
       for (const size_t i : group) ways[i] = Way::kTangled;
     }
   }
-  std::vector<CodedTile> tiles;
-  std::vector<CodedTile> tangled;
-  for (const CodedTile& coded : open_tiles(packet, SparseTiles::kDense, threads)) {
-    if (ways[coded.entry] == Way::kInPlace) tiles.push_back(coded);
-    if (ways[coded.entry] == Way::kTangled) tangled.push_back(coded);
+  return ways;
+}
+
+}  // namespace
+
+struct Overwrite::Plan {
+  Plan(Packet& packet, const Base& target, int threads)
+      : packet(packet), threads(threads), targets(find_targets(packet, target)) {
+    const std::vector<Way> ways = choose_ways(packet, targets);
+    all = open_tiles(packet, SparseTiles::kDense, threads);
+    std::vector<CodedTile> tangled;
+    for (const CodedTile& coded : all) {
+      if (ways[coded.entry] == Way::kInPlace) in_place.push_back(coded);
+      if (ways[coded.entry] == Way::kTangled) tangled.push_back(coded);
+    }
+    int64_t nbytes = 0;
+    for (const Tensor& tensor : targets) nbytes += static_cast<int64_t>(tensor.nbytes());
+    std::atomic<int64_t> room = (nbytes / 12) + (4 << 20);
+    rehearsals.resize(in_place.size());
+    for_each_tile(packet, in_place, threads, [&](size_t i) {
+      rehearsals[i].run(packet.entries[in_place[i].entry], in_place[i], room);
+    });
+    tangle = Tangle(packet, tangled, targets, threads);
   }
 
-  std::vector<Rehearsal> rehearsals(tiles.size());
-  std::atomic<int64_t> room = (nbytes / 12) + (4 << 20);
-  for_each_tile(packet, tiles, threads, [&](size_t i) {
-    rehearsals[i].run(packet.entries[tiles[i].entry], tiles[i], room);
-  });
-  const Uninterrupted to_the_end;
-  write_tangled(packet, tangled, targets, threads);
-  for_each_tile(packet, tiles, threads, [&](size_t i) {
-    const size_t entry = tiles[i].entry;
-    rehearsals[i].perform(packet.entries[entry], tiles[i], WritableValues(targets[entry]));
+  const Packet& packet;
+  int threads;
+  std::vector<Tensor> targets;
+  std::vector<CodedTile> all;
+  std::vector<CodedTile> in_place;
+  std::vector<Rehearsal> rehearsals;  // one for each of those
+  Tangle tangle;
+};
+
+Overwrite::Overwrite(Packet& packet, const Base& target, int threads)
+    : plan_(std::make_unique<Plan>(packet, target, threads)) {}
+Overwrite::~Overwrite() = default;
+
+std::span<const CodedTile> Overwrite::tiles() const { return plan_->all; }
+
+void Overwrite::write(Commit& commit) const {
+  const Plan& plan = *plan_;
+  commit.run([&] { plan.tangle.write(); });
+  const int threads = threads_for(values_in(plan.in_place), plan.threads);
+  commit.for_each(plan.in_place.size(), threads, [&](size_t i) {
+    const CodedTile& coded = plan.in_place[i];
+    plan.rehearsals[i].perform(plan.packet.entries[coded.entry], coded,
+                               WritableValues(plan.targets[coded.entry]));
   });
 }
 
 Tensors apply(ByteSpan packet, const Tensors& tensors, int threads) {
-  Packet read = read_packet(packet);
   const auto target = open_base(&tensors, threads);
+  Packet read = read_packet(packet, target.get());
   bind_base(read, target.get());
   Tensors extra_state;
   double nbytes = 0;
@@ -205,7 +251,9 @@ Tensors apply(ByteSpan packet, const Tensors& tensors, int threads) {
     Tensor& value = extra_state.items.emplace_back(decode_entry(read, i, threads));
     if (const auto slot = target->find(value.name)) value.name = (*target)[*slot].name;
   }
-  apply_packet(read, *target, threads);
+  const Overwrite overwrite(read, *target, threads);
+  Commit commit(working_bytes(read, overwrite.tiles()));
+  overwrite.write(commit);
   return extra_state;
 }
 

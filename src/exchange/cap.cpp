@@ -1,14 +1,15 @@
 #include "exchange/cap.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <deque>
 #include <map>
+#include <unordered_set>
 #include <utility>
 
 #include "exchange/distortion.h"
 #include "exchange/rank_search.h"
+#include "exchange/small.h"
 #include "exchange/step_search.h"
 
 namespace shoestring {
@@ -16,37 +17,7 @@ namespace {
 
 using Group = std::vector<Draft*>;
 
-// What tensors must have in common to share a step: their role, and for an optimizer whether they
-// are second moments, which are squares and so on a scale of their own.
-using Unit = std::pair<Role, bool>;
-Unit unit_of(const Draft* draft) {
-  const Entry& entry = draft->entry;
-  return {entry.role, entry.role == Role::kOptimizer && entry.nonnegative};
-}
-
 bool is_full(uint64_t cost, uint64_t limit) { return cost >= fraction_of(limit, 0.985); }
-
-// Whether more is left over than a search would leave: the tensors have nothing more to say.
-bool is_sated(uint64_t cost, uint64_t limit) { return cost + 32 < fraction_of(limit, 0.96); }
-
-// Gives running statistics the finest relative precision that is worth its part of the cap.
-bool try_relative(Drafts statistics, uint64_t limit, int threads) {
-  struct Offer {
-    double tolerance;
-    double part_of_cap;
-  };
-  constexpr std::array<Offer, 6> kOffers = {{{0x1p-16, 1.0 / 32},
-                                             {0x1p-12, 1.0 / 16},
-                                             {0x1p-9, 1.0 / 12},
-                                             {0x1p-7, 1.0 / 8},
-                                             {0x1p-5, 1.0 / 4},
-                                             {0x1p-4, 1.0 / 3}}};
-  return try_exact(statistics, limit / 32, threads) ||
-         std::ranges::any_of(kOffers, [&](const Offer& offer) {
-           return try_codec(statistics, CodecId::kRelative, offer.tolerance,
-                            fraction_of(limit, offer.part_of_cap), threads);
-         });
-}
 
 // `fill` codes drafts lossily within a limit.
 void spend(Group group, uint64_t limit, int threads,
@@ -119,8 +90,8 @@ double weight(const Group& group) { return std::sqrt(values_in(group)); }
 
 // The smallest first.
 std::vector<Group> group_by_role(Drafts drafts) {
-  std::map<Unit, Group> by_role;
-  for (Draft* draft : drafts) by_role[unit_of(draft)].push_back(draft);
+  std::map<Role, Group> by_role;
+  for (Draft* draft : drafts) by_role[draft->entry.role].push_back(draft);
   std::vector<Group> groups;
   groups.reserve(by_role.size());
   for (auto& [role, group] : by_role) groups.push_back(std::move(group));
@@ -157,6 +128,7 @@ void share_among(std::vector<Group> groups, uint64_t limit, int threads) {
 // The best effort starts from what the fast one gives, and lets factors take over each role in
 // which they do better with the same bytes. A lone role that is sure to gain skips the start.
 void fit_roles(Drafts drafts, uint64_t limit, Effort effort, int threads) {
+  limit_steps(drafts, limit);
   const std::vector<Group> groups = group_by_role(drafts);
   if (effort == Effort::kBest && groups.size() == 1) {
     if (try_exact(drafts, limit, threads)) return;
@@ -193,22 +165,33 @@ uint64_t fraction_of(uint64_t bytes, double fraction) {
   return std::min(bytes, static_cast<uint64_t>(static_cast<double>(bytes) * fraction));
 }
 
+bool is_sated(uint64_t cost, uint64_t limit) { return cost + 32 < fraction_of(limit, 0.96); }
+
 void fit_cap(Drafts drafts, uint64_t limit, Effort effort, int threads) {
   Group statistics;
   Group others;
   for (Draft* draft : drafts) (draft->entry.is_statistic() ? statistics : others).push_back(draft);
-  const bool mixed = std::ranges::any_of(
-      drafts, [&](const Draft* draft) { return unit_of(draft) != unit_of(drafts[0]); });
+  const Group scales = choose_scales(others, limit);
+  const bool mixed = !scales.empty() || group_by_role(drafts).size() > 1;
   if (mixed && try_exact(drafts, limit, threads)) return;
 
-  if (!statistics.empty() && !others.empty() && try_relative(statistics, limit, threads)) {
-    fit_roles(others, limit - cost_of(statistics), effort, threads);
-    if (!is_sated(cost_of(drafts), limit)) return;
-    // With nothing else left to spend on, the statistics take the rest.
-    fit_roles(statistics, limit - cost_of(others), effort, threads);
-    return;
+  Group relative;
+  for (const Group& group : {statistics, scales}) {
+    if (group.empty() || relative.size() + group.size() == drafts.size()) continue;
+    if (try_relative(group, limit - cost_of(relative), threads))
+      relative.insert(relative.end(), group.begin(), group.end());
   }
-  fit_roles(drafts, limit, effort, threads);
+  const std::unordered_set<const Draft*> is_relative(relative.begin(), relative.end());
+  Group rest;
+  std::ranges::copy_if(drafts, std::back_inserter(rest),
+                       [&](const Draft* draft) { return !is_relative.contains(draft); });
+  fit_roles(rest, limit - cost_of(relative), effort, threads);
+  if (relative.empty() || !is_sated(cost_of(drafts), limit)) return;
+  // With nothing else left to spend on, those take what remains. Scales are small enough to be
+  // exact in that, or else stay as they are.
+  if (try_exact(relative, limit - cost_of(rest), threads)) return;
+  if (!statistics.empty() && is_relative.contains(statistics[0]))
+    fit_roles(statistics, limit - cost_of(drafts) + cost_of(statistics), effort, threads);
 }
 
 }  // namespace shoestring

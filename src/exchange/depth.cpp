@@ -39,7 +39,7 @@ std::vector<size_t> choose_depths(Drafts drafts, uint64_t limit) {
     lines += own;
     matrices.push_back(i);
     for (const Forecast& tile : drafts[i]->forecasts)
-      energy_per_line[i] += tile.error(HUGE_VAL, peak) / own;
+      energy_per_line[i] += tile.error(HUGE_VAL, peak * drafts[i]->scale) / own;
   }
   // A value of a factor takes two or three bits, and some tensors want far more than their share.
   const double affordable =

@@ -36,7 +36,7 @@ double squared_error(const Part& part, double scale) {
 
 double peak_of(Drafts drafts) {
   double peak = DBL_MIN;
-  for (const Draft* draft : drafts) peak = std::max(peak, draft->peak);
+  for (const Draft* draft : drafts) peak = std::max(peak, draft->peak / draft->scale);
   return peak;
 }
 
@@ -45,8 +45,10 @@ double squared_error(Drafts drafts, int threads) {
   const double scale = 1 / peak_of(drafts);
   std::vector<double> sums(parts.size());
   for_each_part(parts, threads, [&](size_t i) {
-    sums[i] = with_real(parts[i].draft->update.reference.dtype,
-                        [&]<class Real>(Real) { return squared_error<Real>(parts[i], scale); });
+    const Draft& draft = *parts[i].draft;
+    sums[i] = with_real(draft.update.reference.dtype, [&]<class Real>(Real) {
+      return squared_error<Real>(parts[i], scale / draft.scale);
+    });
   });
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }

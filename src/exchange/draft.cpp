@@ -53,12 +53,25 @@ bool Draft::is_negotiable() const {
          !entry.tensor.shape.empty();
 }
 
+bool Draft::is_vector() const {
+  return std::ranges::count_if(entry.tensor.shape, [](uint64_t length) { return length > 1; }) <= 1;
+}
+
+double Draft::root_mean_square() const {
+  if (peak == 0) return 0;
+  double sum = 0;  // The sample may have missed the peak, which counts 1.
+  for (const Forecast& forecast : forecasts) sum += forecast.error(HUGE_VAL, peak);
+  return peak * std::sqrt(std::min(std::max(sum, 1.0) / static_cast<double>(tiling.values()), 1.0));
+}
+
 Draft Draft::uncoded() const {
   Draft copy(entry, update);
   copy.entry.codec = CodecId::kAuto;
   copy.update.reference.product = nullptr;
   copy.was_signed = was_signed;
   copy.uses = uses;
+  copy.scale = scale;
+  copy.coarsest_step = coarsest_step;
   copy.changed = changed;
   copy.peak = peak;
   copy.lossless_floor = lossless_floor;
@@ -124,6 +137,29 @@ uint64_t values_in(Drafts drafts) {
   return values;
 }
 
+std::vector<Drafts> cut_into_batches(Drafts drafts, uint64_t limit) {
+  // Subspaces take up to 4/3 of a byte for each value, and a search holds its bytes up to three
+  // times.
+  constexpr double kMostValues = 96 << 20;
+  constexpr double kMostBytes = 48 << 20;
+  const auto values = static_cast<double>(values_in(drafts));
+  const double most = std::min(kMostValues, values * kMostBytes / (static_cast<double>(limit) + 1));
+  std::vector<Drafts> batches;
+  size_t first = 0;
+  double taken = 0;
+  for (size_t i = 0; i < drafts.size(); ++i) {
+    const auto own = static_cast<double>(drafts[i]->tiling.values());
+    if (i > first && taken + own > std::max<double>(most, 2 * kLargeValues)) {
+      batches.push_back(drafts.subspan(first, i - first));
+      first = i;
+      taken = 0;
+    }
+    taken += own;
+  }
+  if (!drafts.empty()) batches.push_back(drafts.subspan(first));
+  return batches;
+}
+
 std::vector<Part> parts_of(Drafts drafts) {
   std::vector<Part> parts;
   for (Draft* draft : drafts) {
@@ -162,13 +198,19 @@ void for_each_draft(Drafts drafts, int threads, const std::function<void(size_t,
 }
 
 bool try_codec(Drafts drafts, CodecId codec, double tolerance, uint64_t limit, int threads) {
+  return try_codec(
+      drafts, codec, [=](const Draft& /*draft*/) { return tolerance; }, limit, threads);
+}
+
+bool try_codec(Drafts drafts, CodecId codec, const std::function<double(const Draft&)>& tolerance,
+               uint64_t limit, int threads) {
   const std::vector<Part> parts = parts_of(drafts);
   std::vector<Bytes> others(parts.size());
   std::atomic<uint64_t> spent = 0;
   for_each_part(parts, threads, [&](size_t i) {
     if (spent > limit) return;
-    others[i] =
-        find_codec(codec).codec().encode(parts[i].draft->update, parts[i].tile(), tolerance);
+    const Draft& draft = *parts[i].draft;
+    others[i] = find_codec(codec).codec().encode(draft.update, parts[i].tile(), tolerance(draft));
     spent += others[i].size();
   });
   const auto swap_tiles = [&] {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -23,6 +24,10 @@ struct Draft : CodedEntry {
   // Whether a budget may cost it precision.
   bool is_negotiable() const;
   bool is_exact() const { return entry.codec == CodecId::kLossless; }
+  // Whether at most one of its axes is longer than 1.
+  bool is_vector() const;
+  // Of its differences, roughly, once it has forecasts.
+  double root_mean_square() const;
 
   // A copy without factors or tiles.
   Draft uncoded() const;
@@ -35,9 +40,12 @@ struct Draft : CodedEntry {
   // If only the budget's rules keep it exact, why they do.
   const char* why_exact = nullptr;
 
+  bool has_feedback = false;
   bool was_signed = false;  // it has had negative values in earlier packets
 
-  double uses = 1;  // by itself and the entries that are tied to it
+  double uses = 1;                  // by itself and the entries that are tied to it
+  double scale = 1;                 // its error counts in this unit, so its step is in proportion
+  double coarsest_step = HUGE_VAL;  // that a search may give its tiles, if that fits at all
 
   // From the survey:
   bool changed = false;              // it differs from the base, residual included
@@ -56,6 +64,10 @@ using Drafts = std::span<Draft* const>;
 
 uint64_t cost_of(Drafts drafts);
 uint64_t values_in(Drafts drafts);
+
+// Runs of drafts that are coded together, to about `limit` bytes in all, so that memory does not
+// grow with their number. A larger draft is alone.
+std::vector<Drafts> cut_into_batches(Drafts drafts, uint64_t limit);
 
 // One tile of a draft: the unit of work.
 struct Part {
@@ -84,6 +96,9 @@ void for_each_draft(Drafts drafts, int threads, const std::function<void(size_t,
 // Codes the drafts with one codec and tolerance, if together they cost at most `limit` that way.
 // If not, it stops early and leaves them as they were.
 bool try_codec(Drafts drafts, CodecId codec, double tolerance, uint64_t limit, int threads);
+// The same with a tolerance for each.
+bool try_codec(Drafts drafts, CodecId codec, const std::function<double(const Draft&)>& tolerance,
+               uint64_t limit, int threads);
 
 // False only where the survey shows that it is hopeless.
 bool may_fit_exactly(Drafts drafts, uint64_t limit);

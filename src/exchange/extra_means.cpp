@@ -5,6 +5,9 @@
 #include <span>
 #include <type_traits>
 
+#include "base/text.h"
+#include "shoestring/error.h"
+
 namespace shoestring {
 namespace {
 
@@ -20,35 +23,50 @@ double number_of(const Scalar& scalar) {
       scalar);
 }
 
+std::span<const Scalar> items_of(const Extra& extra) {
+  const auto* list = std::get_if<std::vector<Scalar>>(&extra);
+  return list != nullptr ? std::span(*list) : std::span(&std::get<Scalar>(extra), 1);
+}
+
+bool is_list(const Extra& extra) { return !std::holds_alternative<Scalar>(extra); }
+
 }  // namespace
 
-void ExtraMeans::add(const Extras& extras, double weight) {
+void check_finite(const Extras& extras) {
   for (const auto& [name, extra] : extras) {
-    const auto* list = std::get_if<std::vector<Scalar>>(&extra);
-    const auto items = list != nullptr ? std::span(*list) : std::span(&std::get<Scalar>(extra), 1);
-    if (!names_.contains(name)) {
-      const size_t nbytes = (2 * (sizeof(Running) + name.size())) + (sizeof(double) * items.size());
-      if (nbytes_ + nbytes > kMaxBytes) continue;
-      all_.push_back({name, list != nullptr, std::vector<double>(items.size())});
-      names_.emplace(name, all_.size() - 1);
-      nbytes_ += nbytes;
+    for (const Scalar& item : items_of(extra)) {
+      if (std::isfinite(number_of(item))) continue;
+      throw NonFinite("extra " + quote(name) + " holds a NaN or an infinity, which would spoil " +
+                      "its mean; skip this packet, or leave that extra out");
     }
+  }
+}
 
-    Running& running = all_[names_.at(name)];
-    running.is_numeric = running.is_numeric && running.is_list == (list != nullptr) &&
+void ExtraMeans::enter(const std::string& name, const Extra& extra) {
+  const size_t count = items_of(extra).size();
+  const size_t nbytes = (2 * (sizeof(Running) + name.size())) + (sizeof(double) * count);
+  if (nbytes_ + nbytes > kMaxBytes) return;
+  if (names_.try_emplace(name, all_.size()).first->second < all_.size()) return;
+  all_.push_back({name, is_list(extra), std::vector<double>(count)});
+  nbytes_ += nbytes;
+}
+
+void ExtraMeans::add(const Extras& extras, double weight) {
+  for (const auto& [name, extra] : extras) enter(name, extra);
+  for (const auto& [name, extra] : extras) {
+    const auto found = names_.find(name);
+    if (found == names_.end()) continue;
+    const std::span<const Scalar> items = items_of(extra);
+    Running& running = all_[found->second];
+    running.is_numeric = running.is_numeric && running.is_list == is_list(extra) &&
                          running.means.size() == items.size() &&
                          std::ranges::none_of(items, [](const Scalar& item) {
                            return std::holds_alternative<std::string>(item);
                          });
     if (!running.is_numeric) continue;
     running.weight += weight;
-    for (size_t i = 0; i < items.size(); ++i) {
-      double& mean = running.means[i];
-      const double value = number_of(items[i]);
-      mean = std::isfinite(mean) && std::isfinite(value)
-                 ? std::lerp(mean, value, weight / running.weight)
-                 : mean + value;
-    }
+    for (size_t i = 0; i < items.size(); ++i)
+      running.means[i] = std::lerp(running.means[i], number_of(items[i]), weight / running.weight);
   }
 }
 

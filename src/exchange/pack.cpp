@@ -9,7 +9,10 @@ void pack_into(const PacketAllocator& allocate, const Tensors& tensors, const Te
                const PackOptions& options, const Extras& extras) {
   const DefaultFloatMode mode;
   check_options(options);
-  Packer(checked(tensors), open_base(base, options.threads).get(), options).write(extras, allocate);
+  const Tensors named = checked(tensors);
+  const auto opened = open_base(base, options.threads);
+  check_keys(options.policy, [&] { return nameable(named, opened.get()); });
+  Packer(named, opened.get(), options).write(extras, allocate);
 }
 
 Bytes pack(const Tensors& tensors, const Tensors* base, const PackOptions& options,

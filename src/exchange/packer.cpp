@@ -9,9 +9,8 @@
 #include "base/overlap.h"
 #include "base/parallel.h"
 #include "base/text.h"
-#include "exchange/cap.h"
 #include "exchange/finite.h"
-#include "exchange/snr.h"
+#include "exchange/magnitudes.h"
 #include "exchange/survey.h"
 #include "exchange/ties.h"
 #include "shoestring/error.h"
@@ -119,6 +118,7 @@ Packer::Packer(const Tensors& tensors, const Base* base, const PackOptions& opti
     const Residual* residual = has_feedback ? residuals[all_.size()] : nullptr;
     if (residual != nullptr && has_residual(draft.entry))
       draft.update.residual = residual->values();
+    draft.has_feedback = has_feedback;
     draft.was_signed = residual != nullptr && residual->is_signed;
     draft.update.is_checked = !has_budget(options);
     all_.push_back(&draft);
@@ -156,15 +156,31 @@ ByteSpan Packer::write(const Extras& extras, const PacketAllocator& allocate) {
   code_exactly(exact, options_.threads);
 
   if (cap_) {
-    const uint64_t minimum = packet_size(header_, entries());
-    if (minimum > *cap_) throw_too_small(*cap_, minimum, 0, all_);
-    fit_cap(negotiable, std::min(*cap_ - minimum, uint64_t{1} << 62), options_.effort,
-            options_.threads);
+    const uint64_t bare = packet_size(header_, entries());
+    // Logarithms give every entry a byte of features.
+    const std::optional<uint64_t> least = fit_cap_with_magnitudes(
+        negotiable, std::min(*cap_ - std::min(*cap_, bare), uint64_t{1} << 62), all_.size(),
+        options_.effort, options_.threads);
+    if (least > bare) throw_too_small_for_magnitudes(*cap_, bare, *least, negotiable);
+    if (least || bare > *cap_) throw_too_small(*cap_, bare + least.value_or(0), 0, all_);
     if (packet_size(header_, entries()) > *cap_) throw std::logic_error("a packet outgrew its cap");
   } else if (options_.snr) {
-    fit_snr(negotiable, *options_.snr, options_.effort, options_.threads);
+    fit_snr_with_magnitudes(negotiable, *options_.snr, options_.effort, options_.threads);
   }
   return write_packet(header_, entries(), allocate, [&](auto rooms) { named.write(rooms); });
+}
+
+std::vector<Tensor> nameable(const Tensors& tensors, const Base* base) {
+  std::vector<Tensor> found = tensors.items;
+  if (base == nullptr) return found;
+  std::vector<bool> is_twin(base->tensors().items.size());
+  for (const Tensor& tensor : tensors.items) {
+    if (const std::optional<size_t> slot = base->find(tensor.name)) is_twin[*slot] = true;
+  }
+  for (size_t slot = 0; slot < is_twin.size(); ++slot) {
+    if (!is_twin[slot]) found.push_back((*base)[slot]);
+  }
+  return found;
 }
 
 PacketAllocator resizing(Bytes& bytes) {

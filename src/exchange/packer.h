@@ -60,6 +60,9 @@ class Packer {
   std::vector<Draft*> all_;
 };
 
+// The tensors that a policy may name: these, and those of the base that they leave out.
+std::vector<Tensor> nameable(const Tensors& tensors, const Base* base);
+
 // An allocator that resizes `bytes`.
 PacketAllocator resizing(Bytes& bytes);
 

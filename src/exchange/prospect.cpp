@@ -35,14 +35,14 @@ Prospect::Prospect(Draft& draft, size_t most_rank, int threads)
     : draft_(&draft),
       unit_(std::ldexp(1.0, std::ilogb(std::max(draft.peak, DBL_MIN)))),
       subspace_(subspace_of(draft, most_rank, threads)),
-      whole_(draft.forecasts, unit_, subspace_ ? subspace_->energy : 0) {
+      whole_(draft.forecasts, unit_, subspace_ ? subspace_->energy : 0, draft.coarsest_step) {
   if (!subspace_) return;
   component_ = std::make_unique<ComponentTradeoff>(*subspace_);
   for (const double strength : subspace_->strengths) log_strengths_.push_back(std::log2(strength));
 }
 
 double Prospect::price_at(double fineness) const {
-  return std::exp2(-2 * std::clamp(fineness + std::log2(unit_), -40.0, 60.0));
+  return std::exp2(-2 * std::clamp(fineness + std::log2(unit_ / draft_->scale), -40.0, 60.0));
 }
 
 Plan Prospect::plan(double fineness) {
@@ -69,7 +69,7 @@ Plan Prospect::plan_factored(double price, std::optional<size_t> rank) {
 }
 
 void Prospect::forgo_idle_tiles(const Plan& plan) {
-  forgoes_tiles_ = plan.rank != 0 && plan.tiles.error > 0.96;
+  forgoes_tiles_ = plan.rank != 0 && plan.tiles.error > 0.96 && std::isinf(draft_->coarsest_step);
 }
 
 // Tiles remove part of the error that factors leave, and only the share that stays is worth the
@@ -145,10 +145,11 @@ void Prospect::encode(const Plan& plan) {
 void Prospect::learn_remainder() {
   if (encoded_.rank == 0) return;
   if (is_measurable(encoded_.energy_left)) {
-    remainder_.emplace(draft_->remainders, unit_, encoded_.energy_left);
+    remainder_.emplace(draft_->remainders, unit_, encoded_.energy_left, draft_->coarsest_step);
     return;
   }
-  const double sampled = remainder_.emplace(draft_->remainders, unit_, 0).energy();
+  const double sampled =
+      remainder_.emplace(draft_->remainders, unit_, 0, draft_->coarsest_step).energy();
   double beyond = subspace_->energy;
   for (const double strength : std::span(subspace_->strengths).first(encoded_.rank))
     beyond -= strength * strength;

@@ -32,7 +32,8 @@ class Prospect {
   double unit() const { return unit_; }
   bool has_components() const { return subspace_ != nullptr; }
 
-  // The least error plus price times bits, at a price of 4^-fineness in absolute squared error.
+  // The least error plus price times bits, at a price of 4^-fineness in squared error,
+  // counted in the draft's scale.
   Plan plan(double fineness);
   Plan plan(double fineness, size_t rank);
 

@@ -1,11 +1,11 @@
 #include "shoestring/publisher.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <set>
 
 #include "base/dtype.h"
-#include "base/interrupt.h"
 #include "base/names.h"
 #include "base/overlap.h"
 #include "base/parallel.h"
@@ -13,8 +13,11 @@
 #include "base/turns.h"
 #include "codecs/lossless/lossless.h"
 #include "exchange/apply.h"
+#include "exchange/feedback_check.h"
 #include "exchange/packer.h"
 #include "exchange/publisher_state.h"
+#include "exchange/roles.h"
+#include "exchange/shortfall.h"
 #include "packet/bind.h"
 #include "packet/tiles.h"
 #include "shoestring/error.h"
@@ -24,8 +27,10 @@ namespace {
 
 PublisherState start(const Tensors& initial, const PublishOptions& options) {
   check_options(options.pack);
-  PublisherState state{{options.pack}, options.error_feedback, options.history};
+  PublisherState state{{options.pack}, options.error_feedback.value_or(false), options.history};
   const Tensors named = checked(initial);
+  check_keys(options.pack.policy, [&] { return named.items; });
+  assign_roles(options.pack.roles, named, nullptr);  // for its errors
   for (const Tensor& tensor : named.items) {
     check_dense(tensor);
     state.sender.residuals.emplace_back(tensor);
@@ -108,47 +113,54 @@ struct Publisher::State : PublisherState {
     }
   }
 
-  // Gives memory of their own to tied tensors that this patch tells apart.
-  void untie(const Packet& packet) {
+  // The replica, with memory of their own for tied tensors that this patch tells apart. Nothing if
+  // there are none.
+  std::optional<Tensors> untied(const Packet& packet) const {
     const std::vector<size_t> firsts = find_first_views(replica.items);
-    bool has_moved = false;
+    std::optional<Tensors> apart;
     for (size_t i = 0; i < firsts.size(); ++i) {
       if (are_alike(packet, firsts[i], i)) continue;
-      replica.items[i] = copy_of({{replica.items[i]}}).items[0];
-      has_moved = true;
+      if (!apart) apart = replica;
+      apart->items[i] = copy_of({{replica.items[i]}}).items[0];
     }
-    if (has_moved) base = open_base(&replica, threads());
+    return apart;
   }
 
-  void keep_shortfall(Packet packet, std::span<const Draft> drafts,
-                      std::span<const Tensor* const> news) {
-    const std::vector<CodedTile> tiles = open_tiles(packet, SparseTiles::kNone, threads());
-    std::vector<Residual*> owing(drafts.size());
+  // The replica takes the packet as any receiver does, and so cannot differ from theirs. `owing`
+  // has a residual or nullptr for each tensor. If this throws, nothing has changed.
+  void take(ByteSpan bytes, std::span<const Draft> drafts, std::vector<Residual*> owing) {
+    Packet packet = read_packet(bytes);
+    const std::optional<Tensors> apart = untied(packet);
+    const auto own_base = open_base(apart ? &*apart : nullptr, threads());
+    const Base& target = apart ? *own_base : *base;
+    bind_base(packet, &target);
+    const Overwrite overwrite(packet, target, threads());
+    Shortfall shortfall(packet, drafts, std::move(owing));
+
+    // Extra state may have changed its layout, which writing in place cannot follow.
+    Tensors next = apart.value_or(replica);
+    std::map<size_t, Residual> emptied;
     for (size_t i = 0; i < drafts.size(); ++i) {
-      if (news[i] != nullptr && has_residual(packet.entries[i])) owing[i] = &sender.residuals[i];
+      if (!is_extra_state(drafts[i].entry.tensor.name)) continue;
+      next.items[i] = copy_of({{drafts[i].entry.tensor}}).items[0];
+      emptied.emplace(i, next.items[i]);
     }
-    expect_all(packet, drafts, owing);
-    for_each_tile(packet, tiles, threads(), [&](size_t i) {
-      const auto& [index, place, tile, bytes] = tiles[i];
-      const ReadEntry& entry = packet.entries[index];
-      if (owing[index] == nullptr) return;
-      owing[index]->keep_shortfall(drafts[index].update.values,
-                                   {entry.codec, bytes, entry.reference, tile}, tile);
-    });
-  }
+    Patch patch{base->id().fingerprint, {bytes.begin(), bytes.end()}};
 
-  // It may have changed its layout, which `apply_packet` cannot follow.
-  void take_extra_state(const Tensors& all) {
-    for (size_t i = 0; i < all.items.size(); ++i) {
-      if (!is_extra_state(all.items[i].name)) continue;
-      replica.items[i] = copy_of({{all.items[i]}}).items[0];
-      sender.residuals[i] = Residual(replica.items[i]);
-    }
+    Commit commit(working_bytes(packet, overwrite.tiles()));
+    shortfall.keep(commit, overwrite.tiles(), threads());
+    overwrite.write(commit);
+    commit.run([&] { base = open_base(&next, commit.threads(threads())); });
+    commit.run([&] { history.push_back(std::move(patch)); });
+    replica = std::move(next);
+    for (auto& [i, residual] : emptied) sender.residuals[i] = std::move(residual);
+    extras = std::move(packet.header.extras);
+    release(copy);
+    forget_old_patches();
   }
 
   // Patches that outweigh the model would never be chosen over a full copy.
-  void remember(Patch patch) {
-    history.push_back(std::move(patch));
+  void forget_old_patches() {
     uint64_t room = 64 << 10;  // for a tiny model's headers
     for (const Tensor& tensor : replica.items) room += tensor.nbytes();
     uint64_t held = 0;
@@ -165,51 +177,50 @@ struct Publisher::State : PublisherState {
 
   std::unique_ptr<const Base> base;  // the replica
   Bytes copy;                        // of the replica, once a receiver has needed it
+  Feedback feedback = error_feedback ? Feedback::kOn : Feedback::kOff;
+  FeedbackCheck check;
   Turns turns;
 };
 
 Publisher::Publisher(const Tensors& initial, const PublishOptions& options)
-    : Publisher(std::make_unique<State>(start(initial, options))) {}
+    : Publisher(std::make_unique<State>(start(initial, options))) {
+  if (!options.error_feedback) state_->feedback = Feedback::kOffByDefault;
+}
 Publisher::Publisher(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Publisher::Publisher(Publisher&&) noexcept = default;
 Publisher& Publisher::operator=(Publisher&&) noexcept = default;
 Publisher::~Publisher() = default;
 
 Bytes Publisher::publish(const Tensors& model, const Extras& extras) {
+  Bytes patch;
+  publish_into(resizing(patch), model, extras);
+  return patch;
+}
+
+void Publisher::publish_into(const PacketAllocator& allocate, const Tensors& model,
+                             const Extras& extras) {
   State& state = *state_;
   const std::scoped_lock lock(state.turns);
   const DefaultFloatMode mode;
   const Tensors given = checked(model);
   const std::vector<const Tensor*> news = state.assign(given);
   Tensors all = state.base->tensors();
-  std::vector<const Residual*> residuals(state.error_feedback ? news.size() : 0);
+  std::vector<Residual*> owing(news.size());
   for (size_t i = 0; i < news.size(); ++i) {
     if (news[i] == nullptr) continue;
     all.items[i] = *news[i];
     all.items[i].name = state.base->tensors().items[i].name;
-    if (state.error_feedback) residuals[i] = &state.sender.residuals[i];
+    if (state.error_feedback) owing[i] = &state.sender.residuals[i];
   }
   PackOptions options = state.sender.options;
   options.max_bytes = cap_of(options, given.items);
   options.ratio = options.bits = std::nullopt;
+  const std::vector<const Residual*> residuals(owing.begin(),
+                                               state.error_feedback ? owing.end() : owing.begin());
   Packer packer(all, state.base.get(), options, residuals);
-  Bytes bytes;
-  packer.write(extras, resizing(bytes));
-
-  // The replica takes the packet as any receiver does, and so cannot differ from theirs.
-  const Uninterrupted to_the_end;
-  Packet packet = read_packet(bytes);
-  state.untie(packet);
-  bind_base(packet, state.base.get());
-  if (state.error_feedback) state.keep_shortfall(packet, packer.drafts(), news);
-  apply_packet(packet, *state.base, options.threads);
-  state.take_extra_state(all);
-  const uint64_t before = state.base->id().fingerprint;
-  state.base = open_base(&state.replica, options.threads);
-  state.extras = extras;
-  release(state.copy);
-  state.remember({before, bytes});
-  return bytes;
+  FeedbackCheck check = state.check.after(packer.drafts(), state.feedback);
+  state.take(packer.write(extras, allocate), packer.drafts(), std::move(owing));
+  state.check = std::move(check);
 }
 
 Tensors Publisher::replica() const {

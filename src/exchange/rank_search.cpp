@@ -87,7 +87,7 @@ class RankSearch {
   double error(std::span<const Plan> plans) const {
     double sum = 0;
     for (size_t i = 0; i < plans.size(); ++i) {
-      sum += plans[i].error() * std::pow(prospects_[i]->unit() / peak_, 2);
+      sum += plans[i].error() * std::pow(prospects_[i]->unit() / drafts_[i]->scale / peak_, 2);
     }
     return sum;
   }

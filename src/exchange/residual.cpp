@@ -41,12 +41,12 @@ Residual::Residual(const Tensor& like) : tensor_{like.name, like.dtype, like.sha
 
 DType Residual::real_type() const { return real_type_of(tensor_.dtype); }
 
-void Residual::open() {
-  if (reals_.use_count() == 1) return;
-  std::shared_ptr<uint8_t[]> own =
+Residual Residual::copy() const {
+  Residual own = *this;
+  own.reals_ =
       allocate_zeros<uint8_t>(count_values(tensor_.dtype, tensor_.shape) * size_of(real_type()));
-  std::ranges::copy(bytes(), own.get());
-  reals_ = std::move(own);
+  std::ranges::copy(bytes(), own.reals_.get());
+  return own;
 }
 
 Values Residual::values() const {
@@ -75,33 +75,6 @@ void Residual::add(DType dtype, const DecodedTile& decoded, const Tile& tile) {
                      reinterpret_cast<Real*>(reals_.get()) + run.position);
     });
   });
-}
-
-void expect_all(const Packet& packet, std::span<const Draft> drafts,
-                std::span<Residual*> residuals) {
-  // Entries are tied only if their residuals are equal.
-  const auto source_of = [&](size_t i) {
-    const std::optional<size_t> source = packet.entries[i].tied_to;
-    return residuals[i] != nullptr && source ? residuals[*source] : nullptr;
-  };
-  for (size_t i = 0; i < residuals.size(); ++i) {
-    if (source_of(i) != nullptr) residuals[i]->close();
-  }
-  for (size_t i = 0; i < residuals.size(); ++i) {
-    const ReadEntry& entry = packet.entries[i];
-    Residual* residual = residuals[i];
-    if (residual == nullptr) continue;
-    if (drafts[i].update.finite) residual->is_signed = !entry.nonnegative;
-    if (const Residual* source = source_of(i)) {
-      residual->share(*source);
-      residuals[i] = nullptr;
-    } else if (residual->is_open() || find_codec(entry.codec).lossy ||
-               entry.head.selection != Selection::kAll) {
-      residual->open();
-    } else {
-      residuals[i] = nullptr;
-    }
-  }
 }
 
 Bytes record_change(const Reference& reference, const DecodedTile& decoded, const Tile& tile) {

@@ -2,14 +2,14 @@
 #pragma once
 
 #include <cstddef>
-#include <vector>
+#include <memory>
+#include <span>
 
 #include "base/memory.h"
 #include "base/values.h"
 #include "codecs/decode.h"
 #include "codecs/update.h"
-#include "exchange/draft.h"
-#include "packet/read.h"
+#include "packet/packet.h"
 
 namespace shoestring {
 
@@ -27,12 +27,15 @@ class Residual {
   const Tensor& tensor() const { return tensor_; }
   DType real_type() const;
 
-  // A residual takes no memory and reads as absent until it is opened, which must come before it is
-  // changed. That also gives it memory of its own, if it shares another's.
-  void open();
+  // A residual takes no memory and reads as absent until it is opened. It must be, and must have
+  // its memory to itself, before it is changed.
+  void open() { reals_ = copy().reals_; }
+  // An open one with these values in memory of its own.
+  Residual copy() const;
   // Holds the other's values from now on, as a tied tensor's residual does.
   void share(const Residual& other) { reals_ = other.reals_; }
-  void close() { reals_ = nullptr; }
+  // How many residuals hold this one's memory.
+  size_t holders() const { return static_cast<size_t>(reals_.use_count()); }
   bool is_open() const { return reals_ != nullptr; }
   Values values() const;
   std::span<uint8_t> bytes() const;
@@ -51,11 +54,6 @@ class Residual {
   Tensor tensor_;
   std::shared_ptr<uint8_t[]> reals_;
 };
-
-// Readies the residuals of a packet's entries for its shortfall. One that is nullptr is passed
-// over. Tied entries come to share one. Afterwards only those are left that must keep a shortfall.
-void expect_all(const Packet& packet, std::span<const Draft> drafts,
-                std::span<Residual*> residuals);
 
 // What `decoded` adds to the base, as Reals in a lossless tile with no base.
 Bytes record_change(const Reference& reference, const DecodedTile& decoded, const Tile& tile);

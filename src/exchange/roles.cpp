@@ -4,7 +4,9 @@
 #include <array>
 
 #include "base/dtype.h"
+#include "base/names.h"
 #include "base/text.h"
+#include "codecs/arithmetic.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
@@ -21,10 +23,24 @@ bool is_numbered(const Tensor& tensor) {
   return !tensor.name.empty() && tensor.name.find_first_not_of("0123456789") == std::string::npos;
 }
 
+template <class Real>
+bool has_negative(const Tensor& vector) {
+  const Values values(vector);
+  std::array<Block, 2> scratch;
+  for (size_t first = 0; first < vector.size(); first += kBlock) {
+    const size_t count = std::min<size_t>(kBlock, vector.size() - first);
+    const Real* reals =
+        as_real<Real>(vector.dtype, values.read(first, count, scratch[0]), count, scratch[1]);
+    if (std::any_of(reals, reals + count, [](Real value) { return value < 0; })) return true;
+  }
+  return false;
+}
+
 // A state dict that has lost its names still shows a BatchNorm as two vectors and then a counter.
 bool is_batch_norm(const Tensor& mean, const Tensor& variance, const Tensor& counter) {
-  return is_float(mean.dtype) && mean.shape.size() == 1 && mean.dtype == variance.dtype &&
-         mean.shape == variance.shape && counter.dtype == DType::kInt64 && counter.shape.empty();
+  return is_float(mean.dtype) && mean.shape.size() == 1 && have_same_layout(mean, variance) &&
+         counter.dtype == DType::kInt64 && counter.shape.empty() && !variance.positions &&
+         !with_real(mean.dtype, [&]<class Real>(Real) { return has_negative<Real>(variance); });
 }
 
 }  // namespace
@@ -43,9 +59,13 @@ std::vector<Role> assign_roles(const Roles& roles, const Tensors& tensors, const
       assigned[i - 2] = assigned[i - 1] = assigned[i] = Role::kBuffer;
     }
   }
-  const NameIndex index = index_names(tensors);
+  NameIndex index = index_names(tensors);
+  // A role may be given under a name that differs from its tensor's by wrappers.
+  for (size_t i = 0; !std::get<0>(roles).empty() && i < items.size(); ++i)
+    index.emplace(strip_wrappers(items[i].name), i);
   for (const auto& [name, role] : std::get<0>(roles)) {
-    if (const auto found = index.find(name); found != index.end()) {
+    const auto found = index.find(index.contains(name) ? name : strip_wrappers(name));
+    if (found != index.end()) {
       assigned[found->second] = role;
     } else if (!base || !base->find(name)) {
       throw Error("unknown name: roles mentions " + quote(name) + ", but there is no such tensor");

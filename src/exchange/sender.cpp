@@ -1,18 +1,21 @@
 #include "shoestring/sender.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <ranges>
 
+#include "base/commit.h"
 #include "base/dtype.h"
-#include "base/interrupt.h"
 #include "base/names.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "base/turns.h"
 #include "codecs/auto/auto.h"
+#include "exchange/feedback_check.h"
 #include "exchange/packer.h"
 #include "exchange/sender_state.h"
+#include "exchange/shortfall.h"
 #include "packet/bind.h"
 #include "packet/tiles.h"
 #include "shoestring/error.h"
@@ -49,45 +52,67 @@ bool speaks_for_itself(const ReadEntry& entry, std::span<const CodedTile> tiles)
          std::ranges::none_of(tiles, has_verbatim_values, &CodedTile::bytes);
 }
 
-// Moves what the packet lacks into the residuals. It goes by the packet's own bytes, so the
-// residuals are true to what a receiver decodes, rounding included.
-Receipt settle(SenderState& state, Packet& packet, std::span<const Draft> drafts) {
+// A packet's receipt, with room for its records.
+struct BlankReceipt {
+  Receipt receipt;
+  std::vector<Bytes*> records;  // for each tile, its place in the receipt or nullptr
+  uint64_t most_bytes = 0;      // that they take
+};
+
+BlankReceipt blank_receipt(const Packet& packet, std::span<const CodedTile> tiles) {
+  BlankReceipt blank{{.items = std::vector<Receipt::Item>(packet.entries.size())}, {}};
+  while (blank.records.size() < tiles.size()) {
+    const std::span rest = tiles.subspan(blank.records.size());
+    const size_t index = rest[0].entry;
+    const std::span own(
+        rest.begin(), std::ranges::find_if(rest, [&](auto& next) { return next.entry != index; }));
+    const ReadEntry& entry = packet.entries[index];
+    std::vector<Bytes>& changes = blank.receipt.items[index].changes;
+    if (has_residual(entry) && !speaks_for_itself(entry, own)) {
+      changes.resize(own.size());
+      blank.most_bytes +=
+          values_in(own) * (1 + std::max<size_t>(size_of(entry.reference.dtype), 4));
+    }
+    for (size_t i = 0; i < own.size(); ++i)
+      blank.records.push_back(changes.empty() ? nullptr : &changes[i]);
+  }
+  return blank;
+}
+
+// Keeps what the packet lacks, and its receipt. If this throws, nothing has changed.
+void count_packet(SenderState& state, ByteSpan bytes, const Base* base,
+                  std::span<const Draft> drafts) {
+  Packet packet = read_packet(bytes);
+  bind_base(packet, base);
   const std::vector<CodedTile> tiles =
       open_tiles(packet, SparseTiles::kNone, state.options.threads);
-  Receipt receipt;
-  auto next_tile = tiles.begin();
-  for (size_t i = 0; i < drafts.size(); ++i) {
-    const ReadEntry& entry = packet.entries[i];
-    const auto [name, is_new] = state.names.try_emplace(entry.tensor.name, state.residuals.size());
-    if (is_new) state.residuals.emplace_back(entry.tensor);
-    Receipt::Item& item = receipt.items.emplace_back(Receipt::Item{name->second});
-    const std::span own_tiles(next_tile,
-                              entry.codec == CodecId::kSparse ? 0 : drafts[i].tiling.size());
-    next_tile += std::ssize(own_tiles);
-    if (has_residual(entry) && !speaks_for_itself(entry, own_tiles))
-      item.changes.resize(own_tiles.size());
-  }
-  std::vector<Residual*> owing(drafts.size());
-  for (size_t i = 0; i < drafts.size(); ++i) {
-    if (has_residual(packet.entries[i])) owing[i] = &state.residuals[receipt.items[i].residual];
-  }
-  expect_all(packet, drafts, owing);
+  auto [receipt, records, most_bytes] = blank_receipt(packet, tiles);
+  receipt.checksum = checksum_of(bytes);
 
-  for_each_tile(packet, tiles, state.options.threads, [&](size_t i) {
-    const CodedTile& coded = tiles[i];
-    const ReadEntry& entry = packet.entries[coded.entry];
-    Receipt::Item& item = receipt.items[coded.entry];
-    Residual* residual = owing[coded.entry];
-    if (residual == nullptr && item.changes.empty()) return;
-    const DecodedTile decoded(entry.codec, coded.bytes, entry.reference, coded.tile);
-    if (residual != nullptr) {
-      residual->keep_shortfall(drafts[coded.entry].update.values, decoded, coded.tile);
-    }
-    if (!item.changes.empty()) {
-      item.changes[coded.index] = record_change(entry.reference, decoded, coded.tile);
-    }
-  });
-  return receipt;
+  const size_t known = state.residuals.size();
+  std::vector<Residual> newcomers;
+  for (size_t i = 0; i < drafts.size(); ++i) {
+    const Tensor& tensor = packet.entries[i].tensor;
+    const auto found = state.names.find(tensor.name);
+    receipt.items[i].residual =
+        found != state.names.end() ? found->second : known + newcomers.size();
+    if (found == state.names.end()) newcomers.emplace_back(tensor);
+  }
+  std::vector<Residual*> residuals;
+  for (const auto& [index, changes] : std::span(receipt.items).first(drafts.size()))
+    residuals.push_back(index < known ? &state.residuals[index] : &newcomers[index - known]);
+  Shortfall shortfall(packet, drafts, std::move(residuals));
+
+  constexpr uint64_t kToGrowTheTables = 512;  // for each name
+  Commit commit(working_bytes(packet, tiles) + most_bytes + (kToGrowTheTables * known));
+  shortfall.keep(commit, tiles, state.options.threads, records);
+  for (Residual& residual : newcomers) {
+    commit.run([&] {
+      state.names.try_emplace(residual.tensor().name, state.residuals.size());
+      state.residuals.push_back(std::move(residual));
+    });
+  }
+  commit.run([&, &kept = receipt] { state.receipts.push_back(std::move(kept)); });
 }
 
 void forget_old_receipts(SenderState& state) {
@@ -134,15 +159,23 @@ void give_back(SenderState& state, Packet& packet, const Receipt& receipt) {
   };
   for_each_tile(packet, tiles, state.options.threads, [&](size_t i) { decode(tiles[i]); });
 
-  const Uninterrupted to_the_end;
   const auto residual_of = [&](const CodedTile& coded) -> Residual& {
     return state.residuals[receipt.items[coded.entry].residual];
   };
-  for (const CodedTile& coded : tiles) residual_of(coded).open();
-  for_each_tile(packet, tiles, state.options.threads, [&](size_t i) {
-    const DType dtype = packet.entries[tiles[i].entry].reference.dtype;
-    residual_of(tiles[i]).add(dtype, decode(tiles[i]), tiles[i].tile);
-  });
+  std::map<Residual*, Residual> copies;
+  for (const CodedTile& coded : tiles) {
+    Residual& residual = residual_of(coded);
+    if (residual.holders() != 1 && !copies.contains(&residual))
+      copies.emplace(&residual, residual.copy());
+  }
+
+  Commit commit(working_bytes(packet, tiles));
+  for (const auto& [residual, copy] : copies) residual->share(copy);
+  commit.for_each(tiles.size(), threads_for(values_in(tiles), state.options.threads),
+                  [&](size_t i) {
+                    const DType dtype = packet.entries[tiles[i].entry].reference.dtype;
+                    residual_of(tiles[i]).add(dtype, decode(tiles[i]), tiles[i].tile);
+                  });
 }
 
 }  // namespace
@@ -150,6 +183,7 @@ void give_back(SenderState& state, Packet& packet, const Receipt& receipt) {
 struct Sender::State : SenderState {
   explicit State(SenderState state) : SenderState(std::move(state)) { check_options(options); }
 
+  FeedbackCheck check;
   Turns turns;
 };
 
@@ -171,14 +205,15 @@ void Sender::pack_into(const PacketAllocator& allocate, const Tensors& tensors, 
   const DefaultFloatMode mode;
   const Tensors named = checked(tensors);
   const auto opened = open_base(base, state_->options.threads);
+  check_keys(state_->options.policy, [&] {
+    std::vector<Tensor> known = nameable(named, opened.get());
+    for (const Residual& residual : state_->residuals) known.push_back(residual.tensor());
+    return known;
+  });
   Packer packer(named, opened.get(), state_->options, find_residuals(*state_, named));
-  const ByteSpan bytes = packer.write(extras, allocate);
-
-  const Uninterrupted to_the_end;
-  Packet packet = read_packet(bytes);
-  bind_base(packet, opened.get());
-  state_->receipts.push_back(settle(*state_, packet, packer.drafts()));
-  state_->receipts.back().checksum = checksum_of(bytes);
+  FeedbackCheck check = state_->check.after(packer.drafts(), Feedback::kOn);
+  count_packet(*state_, packer.write(extras, allocate), opened.get(), packer.drafts());
+  state_->check = std::move(check);
   forget_old_receipts(*state_);
 }
 

@@ -3,12 +3,14 @@
 
 #include <array>
 #include <cmath>
+#include <unordered_set>
 #include <utility>
 
 #include "codecs/auto/auto.h"
 #include "exchange/approach.h"
 #include "exchange/distortion.h"
 #include "exchange/rank_search.h"
+#include "exchange/small.h"
 
 namespace shoestring {
 namespace {
@@ -56,14 +58,15 @@ void try_factors(Draft& draft, double limit, int threads) {
   }
 }
 
-void fit_draft(Draft* draft, double snr, Effort effort, int threads) {
+void fit_draft(Draft* draft, bool are_scales, double snr, Effort effort, int threads) {
   const Drafts alone(&draft, 1);
   const double limit = error_allowed(*draft, snr, threads);
   bool fits = std::isfinite(limit);
   if (fits && snr > 0 && draft->peak > 0) {
-    fits = draft->entry.is_statistic() ? fit_with_relative(alone, limit, threads)
-                                       : fit_tiles(alone, limit, threads);
-    if (fits && effort == Effort::kBest) try_factors(*draft, limit, threads);
+    const bool is_relative = draft->entry.is_statistic() || are_scales;
+    fits =
+        is_relative ? fit_with_relative(alone, limit, threads) : fit_tiles(alone, limit, threads);
+    if (fits && !is_relative && effort == Effort::kBest) try_factors(*draft, limit, threads);
   }
   if (fits) {
     try_exact(alone, cost_of(alone), threads);
@@ -86,8 +89,12 @@ double error_allowed(Draft& draft, double snr, int threads) {
 }
 
 void fit_snr(Drafts drafts, double snr, Effort effort, int threads) {
-  for_each_draft(drafts, threads,
-                 [&](size_t i, int own) { fit_draft(drafts[i], snr, effort, own); });
+  // They count as small if they would under a cap of a bit for each value.
+  const std::vector<Draft*> chosen = choose_scales(drafts, values_in(drafts) / 8);
+  const std::unordered_set<const Draft*> scales(chosen.begin(), chosen.end());
+  for_each_draft(drafts, threads, [&](size_t i, int own) {
+    fit_draft(drafts[i], scales.contains(drafts[i]), snr, effort, own);
+  });
 }
 
 }  // namespace shoestring

@@ -9,17 +9,20 @@
 namespace shoestring {
 namespace {
 
+// A tile always decodes in the same pieces, so this can pass over the `counted` that an earlier try
+// got to.
 class Counter final : public Sink {
  public:
-  Counter(const Reference& reference, const Tile& tile, Mean& mean)
-      : reference_(reference), tile_(tile), mean_(mean) {}
+  Counter(const Reference& reference, const Tile& tile, Mean& mean, size_t& counted)
+      : reference_(reference), tile_(tile), mean_(mean), counted_(counted) {}
 
   void put(const Run& run, const void* values) override {
+    if (was_counted()) return;
     mean_.add(run, values, reference_.base.read(run.position, run.count, scratch_));
   }
 
   void keep_base() override {
-    if (is_float(reference_.dtype)) return;
+    if (is_float(reference_.dtype) || was_counted()) return;
     tile_.for_each_run([&](const Run& run) {
       const void* base = reference_.base.read(run.position, run.count, scratch_);
       mean_.add(run, base, base);
@@ -27,6 +30,7 @@ class Counter final : public Sink {
   }
 
   void change(const Changes& changes) override {
+    if (was_counted()) return;
     std::array<size_t, kBlock> positions;
     std::array<double, kBlock> amounts;
     const Moves moves{changes.count, positions.data(), amounts.data(), changes.are_listed};
@@ -35,9 +39,17 @@ class Counter final : public Sink {
   }
 
  private:
+  bool was_counted() {
+    if (seen_++ < counted_) return true;
+    counted_ = seen_;
+    return false;
+  }
+
   const Reference& reference_;
   const Tile& tile_;
   Mean& mean_;
+  size_t& counted_;
+  size_t seen_ = 0;
   Block scratch_;
 };
 
@@ -111,12 +123,12 @@ void StagedTile::check(const ReadEntry& entry, const CodedTile& coded, Stage& st
   decode_tile(entry.codec, coded.bytes, plain, coded.tile, checker);
 }
 
-void StagedTile::count(const ReadEntry& entry, const CodedTile& coded, Mean& mean) const {
+void StagedTile::count(const ReadEntry& entry, const CodedTile& coded, Mean& mean) {
   if (is_kept_) {
     for (const Moves& batch : batches_) mean.add(batch);
     return;
   }
-  Counter counter(entry.reference, coded.tile, mean);
+  Counter counter(entry.reference, coded.tile, mean, counted_);
   decode_tile(entry.codec, coded.bytes, entry.reference, coded.tile, counter);
 }
 

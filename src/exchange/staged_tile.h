@@ -33,13 +33,15 @@ class StagedTile {
   // Throws CorruptPacket and NonFinite.
   void check(const ReadEntry& entry, const CodedTile& coded, Stage& stage);
 
-  void count(const ReadEntry& entry, const CodedTile& coded, Mean& mean) const;
+  // If it throws bad_alloc, a second call counts the rest.
+  void count(const ReadEntry& entry, const CodedTile& coded, Mean& mean);
 
  private:
   class Checker;
 
   std::vector<Moves> batches_;
   bool is_kept_ = true;
+  size_t counted_ = 0;  // of the pieces that the decoder delivers
 };
 
 }  // namespace shoestring

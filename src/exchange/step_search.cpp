@@ -17,20 +17,16 @@ double scatter(size_t index) {
   return std::fmod(static_cast<double>(index) * std::numbers::phi, 1);
 }
 
-double root_mean_square(const Draft& draft) {
-  if (draft.peak == 0) return 0;
-  double sum = 0;
-  for (const Forecast& forecast : draft.forecasts) sum += forecast.error(HUGE_VAL, draft.peak);
-  return draft.peak * std::sqrt(std::min(sum / static_cast<double>(draft.tiling.values()), 1.0));
-}
-
 // A part's forecast, scaled to agree with its latest real encoding.
 struct Estimate {
   double log_scale;  // log2 of the part's step at fineness 0
+  double coarsest_step;
   double correction = 1;
 
   double step(double fineness) const {
-    return std::exp2(std::clamp<double>(log_scale - fineness, -kMaxStepExponent, kMaxStepExponent));
+    const double log_step =
+        std::clamp<double>(log_scale - fineness, -kMaxStepExponent, kMaxStepExponent);
+    return std::min(std::exp2(log_step), coarsest_step);
   }
 };
 
@@ -60,7 +56,7 @@ class StepSearch {
     std::ranges::sort(shuffled, {}, &Shuffled::key);
     for (const auto& [key, part, log_scale] : shuffled) {
       parts_.push_back(part);
-      estimates_.push_back({log_scale});
+      estimates_.push_back({log_scale, part.draft->coarsest_step});
       if (part.peak() == 0) continue;
       range_.low = std::min(range_.low, log_scale - std::log2(part.peak()) - 2);
       range_.high = std::max(range_.high, log_scale + kMaxStepExponent);
@@ -70,7 +66,10 @@ class StepSearch {
   void run() {
     if (range_.low > range_.high) return;  // Only the signs of zeros differ.
     // A pass over all values is too much to pay for what little the factors may have left.
-    if (room_ <= (drafts_[0]->update.hurried ? limit_ / 40 : 0)) return;
+    if (room_ <= (drafts_[0]->update.hurried ? limit_ / 40 : 0)) {
+      code_coarsest();
+      return;
+    }
     if (values_in(drafts_) >= kLargeValues && parts_.size() >= 4 && run_in_one_pass()) return;
 
     double best = range_.low;
@@ -87,7 +86,7 @@ class StepSearch {
       fits = lands();
     }
     if (!fits) {
-      for (const Part& part : parts_) release(part.bytes());
+      code_coarsest();
       return;
     }
     if (falls_short()) top_up(best);
@@ -95,6 +94,16 @@ class StepSearch {
 
  private:
   Ceiling ceiling() const { return {limit_, std::max(limit_ / 256, 4.0)}; }
+
+  // Codes only the drafts that have a coarsest step. If even those do not fit, their steps grow.
+  void code_coarsest() {
+    constexpr int kTries = 8;
+    for (int tries = 0; tries < kTries; ++tries) {
+      if (encode(0, parts_.size(), range_.low) <= limit_) return;
+      for (Estimate& estimate : estimates_) estimate.coarsest_step *= std::numbers::sqrt2;
+    }
+    for (const Part& part : parts_) release(part.bytes());
+  }
 
   bool falls_short() const { return limit_ - cost_ > limit_ / 40 && limit_ >= 500; }
 
@@ -222,7 +231,7 @@ class StepSearch {
   double room_;  // what the factors leave of the limit
   std::vector<Part> parts_;
   std::vector<Estimate> estimates_;
-  Interval range_{DBL_MAX, -DBL_MAX};  // from where all levels are zero to the finest step
+  Interval range_{DBL_MAX, -DBL_MAX};  // from where all free levels are zero to the finest step
   double verbatim_share_ = 0;
   bool shuns_dense_form_ = false;
 };
@@ -233,7 +242,7 @@ void fill_with_auto(Drafts drafts, Steps steps, uint64_t limit, int threads) {
   clear(drafts);
   std::vector<double> scales;
   for (const Draft* draft : drafts) {
-    scales.push_back(steps == Steps::kShared ? 1 : root_mean_square(*draft));
+    scales.push_back(steps == Steps::kShared ? draft->scale : draft->root_mean_square());
   }
   fill_tiles(drafts, scales, limit, threads);
 }

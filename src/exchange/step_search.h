@@ -9,8 +9,8 @@
 namespace shoestring {
 
 enum class Steps : uint8_t {
-  kShared,        // one for all drafts, which gives the least summed squared error
-  kProportional,  // each draft's in proportion to its own scale
+  kShared,        // one in units of each draft's `scale`, for the least summed squared error
+  kProportional,  // each draft's in proportion to its own differences
 };
 
 // Codes negotiable drafts with the auto codec so that they cost just under `limit`.

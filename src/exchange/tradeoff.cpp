@@ -8,8 +8,11 @@
 
 namespace shoestring {
 
-TileTradeoff::TileTradeoff(std::vector<Forecast> forecasts, double unit, double energy)
-    : forecasts_(std::move(forecasts)), unit_(unit) {
+TileTradeoff::TileTradeoff(std::vector<Forecast> forecasts, double unit, double energy,
+                           double coarsest_step)
+    : forecasts_(std::move(forecasts)),
+      unit_(unit),
+      coarsest_log_step_(std::log2(coarsest_step / unit)) {
   for (const Forecast& forecast : forecasts_) sampled_energy_ += forecast.error(HUGE_VAL, unit);
   sampled_energy_ = std::max(sampled_energy_, 0x1p-200);
   energy_ = energy > 0 ? energy : sampled_energy_;
@@ -32,21 +35,28 @@ Outcome TileTradeoff::at_price(double price, double energy) {
   };
   const double log_ratio = std::log2(energy / energy_);
   Outcome outcome = by_price_.between(2 * (std::log2(price) - log_ratio), choose);
+  if (const double coarsest = coarsest_log_step_ - (log_ratio / 2); outcome.log_step > coarsest) {
+    outcome = by_step_.between(4 * coarsest, [&](int point) { return work_out(point); });
+    // Factors take all that is left, and this step cannot give way if its forecast was too low.
+    outcome.bits = (1.15 * outcome.bits) + 32;
+  }
   outcome.log_step += log_ratio / 2;
   return outcome;
 }
 
 const Outcome& TileTradeoff::at_step(int quarter_octaves) {
-  return by_step_.at_point(quarter_octaves, [&](int /*point*/) {
-    Outcome outcome{.log_step = quarter_octaves / 4.0};
-    const double step = std::max(unit_ * std::exp2(outcome.log_step), DBL_MIN);
-    for (const Forecast& forecast : forecasts_) {
-      outcome.bits += 8 * forecast.bytes(step);
-      outcome.error += forecast.error(step, unit_) / sampled_energy_;
-    }
-    outcome.error = std::clamp(outcome.error, 0x1p-100, 1.0);
-    return outcome;
-  });
+  return by_step_.at_point(quarter_octaves, [&](int point) { return work_out(point); });
+}
+
+Outcome TileTradeoff::work_out(int quarter_octaves) const {
+  Outcome outcome{.log_step = quarter_octaves / 4.0};
+  const double step = std::max(unit_ * std::exp2(outcome.log_step), DBL_MIN);
+  for (const Forecast& forecast : forecasts_) {
+    outcome.bits += 8 * forecast.bytes(step);
+    outcome.error += forecast.error(step, unit_) / sampled_energy_;
+  }
+  outcome.error = std::clamp(outcome.error, 0x1p-100, 1.0);
+  return outcome;
 }
 
 ComponentTradeoff::ComponentTradeoff(const Subspace& subspace) {

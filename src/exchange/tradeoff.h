@@ -45,8 +45,8 @@ class Table {
 // Differences are counted in `unit`, and so are steps, energies and prices.
 class TileTradeoff {
  public:
-  // An `energy` of 0 is taken from the forecasts.
-  TileTradeoff(std::vector<Forecast> forecasts, double unit, double energy);
+  // An `energy` of 0 is taken from the forecasts. `coarsest_step` alone is not in `unit`.
+  TileTradeoff(std::vector<Forecast> forecasts, double unit, double energy, double coarsest_step);
 
   double energy() const { return energy_; }
 
@@ -56,9 +56,11 @@ class TileTradeoff {
 
  private:
   const Outcome& at_step(int quarter_octaves);
+  Outcome work_out(int quarter_octaves) const;
 
   std::vector<Forecast> forecasts_;
   double unit_;
+  double coarsest_log_step_;
   double sampled_energy_ = 0;
   double energy_;
   Table by_step_;

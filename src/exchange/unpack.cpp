@@ -86,8 +86,9 @@ Tensor decode_tensor(const Packet& packet, size_t entry, int threads) {
 }
 
 Tensors unpack(ByteSpan packet, const Tensors* base, const UnpackOptions& options) {
-  Packet read = read_packet(packet);
-  const auto opened = open_base(read.header.base ? base : nullptr, options.threads);
+  auto opened = open_base(holds_only_differences(packet) ? base : nullptr, options.threads);
+  Packet read = read_packet(packet, opened.get());
+  if (!opened && read.header.base) opened = open_base(base, options.threads);
   bind_base(read, opened.get());
   check_limits(read, SparseTiles::kNone, options.max_decoded_bytes);
   std::vector<CodedTile> tiles = open_tiles(read, SparseTiles::kNone, options.threads);

@@ -50,13 +50,14 @@ struct Entry {
   static constexpr int kCodecShift = 4;
   static constexpr uint64_t kNonnegative = 8;
 
-  // Its features are these and wave << kWaveShift. Outside a checkpoint, it has only the first.
+  // Its features are these and wave << kWaveShift. Only a checkpoint has all.
   static constexpr uint8_t kHasOwnName = 1;
   static constexpr uint8_t kIsResized = 2;
   static constexpr uint8_t kIsRim = 4;
   static constexpr uint8_t kIgnoresBase = 8;
   static constexpr uint8_t kIsLogarithmic = 16;
   static constexpr int kWaveShift = 5;
+  static constexpr uint8_t kFeaturesOfAnyPacket = kHasOwnName | kIgnoresBase | kIsLogarithmic;
 
   Tensor tensor{};               // its name, dtype and shape
   std::optional<size_t> slot{};  // of its twin in the base

@@ -13,7 +13,22 @@
 namespace shoestring {
 namespace {
 
-void read_about_base(ByteReader& in, uint8_t flags, Header& header) {
+// A name takes hundreds of times its bytes in memory, so a reader with a base counts them first.
+// Ties and extra state may give a packet more names than its base has, but not this many more.
+void check_names(size_t count, const Base* base) {
+  if (base == nullptr || count <= 4096 + (16 * base->tensors().items.size())) return;
+  throw WrongBase("wrong base: the packet names " + std::to_string(count) +
+                  " tensors or more, but the base has " +
+                  std::to_string(base->tensors().items.size()));
+}
+
+size_t read_count(ByteReader& in, const Base* base) {
+  const size_t count = read_tensor_count(in);
+  check_names(count, base);
+  return count;
+}
+
+void read_about_base(ByteReader& in, uint8_t flags, const Base* base, Header& header) {
   if ((flags & Header::kHasBase) != 0) header.base = {in.fixed<uint64_t>(), in.fixed<uint16_t>()};
   if (!header.base && (flags & (Header::kHasTies | Header::kHasOutline)) != 0) {
     throw_malformed("a packet with no base describes one");
@@ -24,10 +39,11 @@ void read_about_base(ByteReader& in, uint8_t flags, Header& header) {
     const size_t count = in.count();
     if (count < 2 || count > room) throw_malformed("a tie has too few names or too many");
     room -= count;
+    check_names(kMaxTensors - room, base);
     std::vector<std::string>& group = header.ties.emplace_back();
     while (group.size() < count) group.push_back(names.read(in));
   }
-  for (size_t left = (flags & Header::kHasOutline) != 0 ? read_tensor_count(in) : 0; left > 0;
+  for (size_t left = (flags & Header::kHasOutline) != 0 ? read_count(in, base) : 0; left > 0;
        --left) {
     Tensor tensor{names.read(in)};
     read_layout(in, tensor);
@@ -76,7 +92,7 @@ uint64_t read_entry(ByteReader& in, bool has_features, Packet& packet, NameCode&
   const size_t remaining = in.remaining();
   const bool is_in_checkpoint = packet.header.is_in_checkpoint;
   const uint8_t features = has_features ? in.byte() : 0;
-  if (!is_in_checkpoint && features > Entry::kHasOwnName)
+  if (!is_in_checkpoint && (features & ~Entry::kFeaturesOfAnyPacket) != 0)
     throw_newer("entry features " + std::to_string(features));
   ReadEntry entry;
   read_identity(in, features, packet, names, entry);
@@ -103,19 +119,19 @@ uint64_t read_entry(ByteReader& in, bool has_features, Packet& packet, NameCode&
 }
 
 // Returns the entries that have a payload of their own.
-std::vector<Unpaid> read_section(ByteReader& in, uint8_t flags, Packet& packet) {
+std::vector<Unpaid> read_section(ByteReader& in, uint8_t flags, const Base* base, Packet& packet) {
   constexpr uint8_t kKnown = Header::kHasBase | Header::kIsList | Header::kHasManifest |
                              Header::kHasTies | Header::kHasFeatures | Header::kHasOutline;
   if ((flags & ~kKnown) != 0) throw_newer("packet flags " + std::to_string(flags));
   Header& header = packet.header;
   header.is_list = (flags & Header::kIsList) != 0;
-  read_about_base(in, flags, header);
+  read_about_base(in, flags, base, header);
   header.extras = read_extras(in);
   if ((flags & Header::kHasManifest) != 0) header.manifest = in.sized();
 
   NameCode names;
   std::vector<uint64_t> sizes;
-  for (size_t left = read_tensor_count(in); left > 0; --left) {
+  for (size_t left = read_count(in, base); left > 0; --left) {
     sizes.push_back(read_entry(in, (flags & Header::kHasFeatures) != 0, packet, names));
   }
   std::vector<Unpaid> unpaid;
@@ -142,14 +158,14 @@ void finish_section(Packet& packet) {
   if (!packet.header.base) check_entries(packet);
 }
 
-Contents read_checkpoint(ByteReader& in) {
+Contents read_checkpoint(ByteReader& in, const Base* base) {
   if (in.remaining() < sizeof(uint64_t)) throw_malformed("a checkpoint has no table");
   ByteReader table(in.raw(in.remaining() - sizeof(uint64_t)));
   ByteReader heap(table.raw(in.fixed<uint64_t>()));
 
   Contents contents{{{.is_in_checkpoint = true}, {}}, {{.is_in_checkpoint = true}, {}}};
-  std::vector<Unpaid> unpaid = read_section(table, table.byte(), contents.model);
-  std::ranges::copy(read_section(table, table.byte(), contents.companions),
+  std::vector<Unpaid> unpaid = read_section(table, table.byte(), base, contents.model);
+  std::ranges::copy(read_section(table, table.byte(), base, contents.companions),
                     std::back_inserter(unpaid));
   contents.blobs.resize(table.count());
   for (Blob& blob : contents.blobs) {
@@ -167,17 +183,22 @@ Contents read_checkpoint(ByteReader& in) {
 
 }  // namespace
 
-Contents read_contents(ByteSpan bytes) {
+Contents read_contents(ByteSpan bytes, const Base* base) {
   ByteReader in = kPacketEnvelope.open(bytes);
   Contents contents;
   if (const uint8_t flags = in.byte(); flags == kCheckpointMark) {
-    contents = read_checkpoint(in);
+    contents = read_checkpoint(in, base);
   } else {
-    read_section(in, flags, contents.model);
+    read_section(in, flags, base, contents.model);
     in.expect_end();
   }
   finish_section(contents.model);
   return contents;
+}
+
+bool holds_only_differences(ByteSpan bytes) {
+  constexpr size_t kFlags = 5;  // after the magic and the version
+  return bytes.size() > kFlags && (bytes[kFlags] & Header::kHasBase) != 0;
 }
 
 void check_entries(Packet& packet) {

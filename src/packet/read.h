@@ -42,9 +42,15 @@ struct Contents {
 };
 
 // Entries with a twin in the base have no name, dtype or shape until the packet is bound.
-// Both throw CorruptPacket and Unsupported.
-Contents read_contents(ByteSpan bytes);
-inline Packet read_packet(ByteSpan bytes) { return read_contents(bytes).model; }
+// Both throw CorruptPacket and Unsupported. Given the base that all entries are to have a twin in,
+// they throw WrongBase as soon as the packet turns out to have far too many.
+Contents read_contents(ByteSpan bytes, const Base* base = nullptr);
+inline Packet read_packet(ByteSpan bytes, const Base* base = nullptr) {
+  return read_contents(bytes, base).model;
+}
+
+// Whether the bytes start as those of a packet that has a base and is no checkpoint's.
+bool holds_only_differences(ByteSpan bytes);
 
 // The checks that need names, dtypes and shapes, for a packet that has just been given them.
 void check_entries(Packet& packet);

@@ -1,5 +1,7 @@
 #include "packet/tiles.h"
 
+#include <algorithm>
+
 #include "base/parallel.h"
 #include "base/text.h"
 #include "codecs/decode.h"
@@ -105,6 +107,20 @@ uint64_t values_in(std::span<const CodedTile> tiles) {
   uint64_t values = 0;
   for (const CodedTile& coded : tiles) values += coded.tile.count;
   return values;
+}
+
+uint64_t working_bytes(const Packet& packet, std::span<const CodedTile> tiles) {
+  constexpr uint64_t kForAValue = 32;
+  constexpr uint64_t kForANote = 1024;
+  uint64_t nbytes = 0;
+  for (const CodedTile& coded : tiles) nbytes = std::max(nbytes, kForAValue * coded.tile.count);
+  for (const ReadEntry& entry : packet.entries)
+    nbytes += kForANote + (4 * entry.tensor.name.size());
+  for (const auto& [name, extra] : packet.header.extras) {
+    const auto* list = std::get_if<std::vector<Scalar>>(&extra);
+    nbytes += kForANote + (4 * name.size()) + (list != nullptr ? list->size() * sizeof(double) : 0);
+  }
+  return nbytes + (kForANote * tiles.size()) + (1 << 20);
 }
 
 void naming(const Entry& entry, const std::function<void()>& read) {

@@ -34,6 +34,10 @@ Tensor decode_entry(const Packet& packet, size_t entry, int threads);
 
 uint64_t values_in(std::span<const CodedTile> tiles);
 
+// A bound on the memory that it takes to decode any one of these tiles, and to keep a note of each
+// entry and extra of their packet.
+uint64_t working_bytes(const Packet& packet, std::span<const CodedTile> tiles);
+
 // Calls `read`, and names the tensor in any CorruptPacket.
 void naming(const Entry& entry, const std::function<void()>& read);
 

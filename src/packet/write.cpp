@@ -80,7 +80,7 @@ void walk_entries(ByteWriter& out, const Header& header, std::span<CodedEntry* c
                   const Payload& payload) {
   const bool has_features =
       header.is_in_checkpoint || std::ranges::any_of(entries, [](const CodedEntry* coded) {
-        return coded->entry.has_own_name;
+        return features_of(coded->entry) != 0;
       });
   write_header(out, header, has_features);
   out.varint(entries.size());

@@ -219,6 +219,15 @@ def _(draw):
     )
 
 
+@case("lowrank-logarithms.shoe")
+def _(draw):
+    """Outside a checkpoint too: against a base, and where the base is ignored."""
+    scales = np.exp(draw.normal(40, 1, scale=2) + draw.normal(1, 64) - 12)
+    old = {"a.exp_avg_sq": scales, "b.exp_avg_sq": 0 * scales, "weight": draw.normal(40, 64)}
+    new = {name: scales * np.exp(draw.normal(40, 64, scale=0.3)) for name in list(old)[:2]}
+    return packed(new | {"weight": draw.stepped(old["weight"], 0.1)}, old, ratio=12)
+
+
 @case("tied-base.shoe")
 def _(draw):
     """The header names a tie in the base, and an entry has a name of its own."""

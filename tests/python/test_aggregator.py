@@ -55,6 +55,9 @@ def test_divisors(divisor, wanted, with_base):
     base = {"w": np.full(4, start), "b": np.full(1, start)} if with_base else None
     changes = [{"w": [4, 0, 0, 4], "b": [1]}, {"w": [0, 8, 0, 8]}, {"b": [1]}]
     models = [{name: start + np.array(x) for name, x in change.items()} for change in changes]
+    if divisor == "all" and not with_base:
+        models = [{"w": np.zeros(4), "b": np.zeros(1)} | model for model in models]
+        models = [{name: x.astype(float) for name, x in model.items()} for model in models]
     assert (mean_of(models, [1, 1, 2], base, divisor=divisor)["w"] - start).tolist() == wanted
 
 

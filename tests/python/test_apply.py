@@ -86,15 +86,19 @@ def test_a_live_model_keeps_its_memory_and_its_ties(setting, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_ctrl_c_at_the_end_leaves_no_tensor_behind(monkeypatch, device):
-    def interrupted(*arguments, whole=shoestring._core.apply):
-        whole(*arguments)
-        raise KeyboardInterrupt
+    presses, postponed = [KeyboardInterrupt], []
 
-    monkeypatch.setattr(shoestring._core, "apply", interrupted)
+    def announce(*arguments, whole=shoestring._apply._announce):
+        if presses:
+            raise presses.pop()
+        whole(*arguments)
+
+    monkeypatch.setattr(shoestring._apply, "_announce", announce)
+    monkeypatch.setattr(shoestring._core, "postpone_ctrl_c", lambda: postponed.append(True))
     weights = [torch.ones(3, device=device), torch.ones(3, device=device)]
-    with pytest.raises(KeyboardInterrupt):
-        shoestring.apply(shoestring.pack([torch.zeros(3), torch.zeros(3)]), weights)
+    shoestring.apply(shoestring.pack([torch.zeros(3), torch.zeros(3)]), weights)
     assert all(weight._version > 0 and not weight.any() for weight in weights)
+    assert postponed == [True]
 
 
 def test_autograd_sees_the_change():

@@ -47,13 +47,14 @@ def test_a_refused_or_weightless_packet_leaves_the_extras_alone():
 )
 @pytest.mark.parametrize("form", ["sparse", "selected"])
 def test_each_divisor_counts_its_own_senders(divisor, wanted, form):
-    """The first sender lists a zero, and the third has another layer alone."""
+    """The first sender lists a zero, and the third has nothing to say of this layer."""
     packets = []
     for values, places in (([4, 0, 0], [0, 1]), ([0, 8, 0], [1])):
         dense = np.float32(values)
         array = Sparse(dense[places], np.c_[places], (3,)) if form == "sparse" else dense
         packets.append(shoestring.pack({"w": array, "b": np.array(1)}, policy=Indices(places)))
-    packets.append(shoestring.pack({"b": np.array(1)}))
+    third = {"w": np.zeros(3, np.float32)} if divisor == "all" else {}
+    packets.append(shoestring.pack({**third, "b": np.array(1)}))
     assert mean_of(packets, (1, 1, 2), divisor=divisor).finish()["w"].tolist() == wanted
 
 

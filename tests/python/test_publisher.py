@@ -1,5 +1,6 @@
 """One source and many replicas."""
 
+import itertools
 import pickle
 import subprocess
 import sys
@@ -59,8 +60,14 @@ def test_receivers_that_drop_and_repeat_patches_end_as_the_replica(error_feedbac
             full_copies.append(shoestring.inspect(packet).base_fingerprint is None)
             shoestring.apply(packet, receiver)
 
-    for model in models:
-        patch = publisher.publish(model)
+    for before, model in itertools.pairwise([first, *models]):
+        if error_feedback:
+            now = publisher.replica
+            patch = publisher.publish(
+                {name: now[name] + (model[name] - before[name]) for name in now}
+            )
+        else:
+            patch = publisher.publish(model)
         assert len(patch) <= nbytes(model) / 30
         for receiver, loss in zip(receivers, (0.05, 0.2, 0.5, 0.9), strict=True):
             for _ in range(0 if random.random() < loss else random.choice([1, 1, 2])):

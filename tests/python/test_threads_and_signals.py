@@ -94,6 +94,27 @@ def test_ctrl_c_stops_a_call_in_the_middle():
     assert said == "stopped True\n"
 
 
+def test_a_ctrl_c_that_is_too_late_to_stop_a_call_comes_after_it():
+    said = run_program("""
+        import ctypes, itertools, operator, signal, time, numpy as np, shoestring
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        model = [np.random.default_rng(0).standard_normal((50, 50), np.float32)]
+        sender = shoestring.Sender(ratio=10)
+        views = shoestring._arrays.to_core(model), None, {}
+        # No bytecode runs between these two, so the signal is pending all through the call.
+        calls = (ctypes.PyDLL(None)["raise"], signal.SIGINT), (sender._sender.pack, *views)
+        results = []
+        try:
+            results.extend(itertools.starmap(operator.call, calls))
+            results.append("went on")
+            time.sleep(100)
+        except KeyboardInterrupt:
+            print(results[1] == shoestring.pack(model, ratio=10), results[2])
+    """)
+    assert said == "True went on\n"
+
+
 def test_a_handler_of_ones_own_may_save_the_object_that_was_busy():
     said = run_program("""
         import os, signal, threading, numpy as np, shoestring

@@ -1,6 +1,7 @@
 #include "shoestring/all_reduce.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -17,6 +18,12 @@ namespace {
 
 using Sizes = std::vector<uint64_t>;
 
+double root_mean_square(std::span<const float> values) {
+  const auto square = [](double value) { return value * value; };
+  const double sum = std::transform_reduce(values.begin(), values.end(), 0.0, std::plus(), square);
+  return std::sqrt(sum / static_cast<double>(values.size()));
+}
+
 // One rank's part in averaging one bucket.
 class Round {
  public:
@@ -24,11 +31,9 @@ class Round {
         std::span<const float> residual, const AllToAll& exchange)
       : bucket_(bucket), options_(options), values_(values), exchange_(exchange) {
     for (const Share& share : bucket.shares) {
-      std::vector<bool>& is_idle = is_idle_.emplace_back();
-      for (const Piece& piece : share.pieces) {
-        const std::span own = values.subspan(piece.offset, piece.count);
-        is_idle.push_back(std::ranges::all_of(own, [](float value) { return value == 0; }));
-      }
+      std::vector<double>& sizes = sizes_.emplace_back();
+      for (const Piece& piece : share.pieces)
+        sizes.push_back(root_mean_square(values.subspan(piece.offset, piece.count)));
     }
     for (size_t i = 0; i < values.size(); ++i) values[i] += residual[i];
     check_finite(values);
@@ -54,8 +59,8 @@ class Round {
         const Slot slot = open(bytes, own, rank);
         is_finite_ = !slot.is_overflow();
         slot.add_to(values_, 1);
-        for (size_t i = 0; i < is_idle_[own].size(); ++i) {
-          if (slot.holds(i)) is_idle_[own][i] = false;
+        for (size_t i = 0; i < sizes_[own].size(); ++i) {
+          if (slot.holds(i)) sizes_[own][i] = std::max(sizes_[own][i], DBL_MIN);
         }
       });
     });
@@ -110,7 +115,7 @@ class Round {
   Bytes slot_of(size_t share) {
     Bytes slot;
     if (is_sound()) {
-      guarded([&] { slot = pack_slot(bucket_.shares[share], values_, is_idle_[share], options_); });
+      guarded([&] { slot = pack_slot(bucket_.shares[share], values_, sizes_[share], options_); });
     }
     if (is_sound()) return slot;
     const SlotKind kind = failure_.empty() ? SlotKind::kOverflow : SlotKind::kFailure;
@@ -139,7 +144,7 @@ class Round {
   const AllReduceOptions& options_;
   std::span<float> values_;
   const AllToAll& exchange_;
-  std::vector<std::vector<bool>> is_idle_;  // by share and piece
+  std::vector<std::vector<double>> sizes_;  // by share and piece, for `pack_slot`
   bool is_finite_ = true;
   std::string failure_;
 };

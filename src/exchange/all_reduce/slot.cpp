@@ -1,9 +1,12 @@
 #include "exchange/all_reduce/slot.h"
 
+#include <algorithm>
+#include <cmath>
 #include <string>
 
 #include "base/bytes.h"
 #include "base/text.h"
+#include "exchange/packer.h"
 #include "shoestring/error.h"
 #include "shoestring/packet.h"
 
@@ -21,6 +24,24 @@ Bytes padded(SlotKind kind, ByteSpan content, size_t size) {
   return slot;
 }
 
+// An optimizer such as Adam takes steps of one size, however small a tensor's gradient is. So one
+// that is smaller than usual counts as if it were of the usual size. Those that are larger keep
+// their lead: they are mostly vectors, which cost little and on which the loss hangs most.
+//
+// Sizes leave out the residual, so a tensor's claim grows while it waits.
+void set_scales(Drafts drafts, std::vector<double> sizes) {
+  constexpr double kLargestClaim = 64;
+  double energy = 0;
+  for (size_t i = 0; i < drafts.size(); ++i) {
+    sizes[i] = std::max(sizes[i], drafts[i]->root_mean_square() / kLargestClaim);
+    energy += sizes[i] * sizes[i] * static_cast<double>(drafts[i]->tiling.values());
+  }
+  const double usual = std::sqrt(energy / static_cast<double>(values_in(drafts)));
+  for (size_t i = 0; i < drafts.size(); ++i) {
+    if (drafts[i]->peak > 0) drafts[i]->scale = std::min(sizes[i] / usual, 1.0);
+  }
+}
+
 }  // namespace
 
 Bytes write_slot(SlotKind kind, std::string_view cause, size_t size) {
@@ -28,11 +49,13 @@ Bytes write_slot(SlotKind kind, std::string_view cause, size_t size) {
   return padded(kind, Bytes(cause.begin(), cause.end()), size);
 }
 
-Bytes pack_slot(const Share& share, std::span<const float> values, const std::vector<bool>& is_idle,
+Bytes pack_slot(const Share& share, std::span<const float> values, std::span<const double> sizes,
                 const AllReduceOptions& options) {
   Tensors tensors;
+  std::vector<double> sent_sizes;
   for (size_t i = 0; i < share.pieces.size(); ++i) {
-    if (is_idle[i]) continue;
+    if (sizes[i] == 0) continue;
+    sent_sizes.push_back(sizes[i]);
     const Piece& piece = share.pieces[i];
     tensors.items.push_back(
         {std::to_string(i), DType::kFloat32, piece.shape, &values[piece.offset]});
@@ -42,7 +65,11 @@ Bytes pack_slot(const Share& share, std::span<const float> values, const std::ve
                              .effort = options.effort,
                              .roles = Role::kGradient,
                              .threads = options.threads};
-  return padded(SlotKind::kPacket, pack(tensors, nullptr, settings), share.slot_size);
+  Packer packer(tensors, nullptr, settings);
+  set_scales(packer.all(), std::move(sent_sizes));
+  Bytes packet;
+  packer.write({}, resizing(packet));
+  return padded(SlotKind::kPacket, packet, share.slot_size);
 }
 
 Slot::Slot(ByteSpan bytes, const Share& share, size_t rank, int threads)

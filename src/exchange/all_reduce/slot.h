@@ -16,8 +16,9 @@ enum class SlotKind : uint8_t { kPacket = 0, kOverflow = 1, kFailure = 2 };
 // A failure's cause is cut to fit.
 Bytes write_slot(SlotKind kind, std::string_view cause, size_t size);
 
-// Packs the share's pieces of `values`, but for those that are idle.
-Bytes pack_slot(const Share& share, std::span<const float> values, const std::vector<bool>& is_idle,
+// Packs the share's pieces of `values`. `sizes` has the root mean square of each before its
+// residual was added. A piece of size 0 is left out.
+Bytes pack_slot(const Share& share, std::span<const float> values, std::span<const double> sizes,
                 const AllReduceOptions& options);
 
 // A slot that has been checked and decoded.

@@ -11,11 +11,6 @@
 namespace shoestring {
 namespace {
 
-// Subspaces take up to 4/3 of a byte for each value, and a search holds its bytes up to three
-// times.
-constexpr double kMostValues = 96 << 20;
-constexpr double kMostBytes = 48 << 20;
-
 double forecast_bytes(const Draft& draft, double step) {
   double bytes = 0;
   for (const Forecast& forecast : draft.forecasts) bytes += forecast.bytes(step);
@@ -50,25 +45,6 @@ std::map<const Draft*, double> forecast_shares(Drafts drafts, uint64_t limit) {
 }
 
 }  // namespace
-
-std::vector<Drafts> cut_into_batches(Drafts drafts, uint64_t limit) {
-  const auto values = static_cast<double>(values_in(drafts));
-  const double most = std::min(kMostValues, values * kMostBytes / (static_cast<double>(limit) + 1));
-  std::vector<Drafts> batches;
-  size_t first = 0;
-  double taken = 0;
-  for (size_t i = 0; i < drafts.size(); ++i) {
-    const auto own = static_cast<double>(drafts[i]->tiling.values());
-    if (i > first && taken + own > std::max<double>(most, 2 * kLargeValues)) {
-      batches.push_back(drafts.subspan(first, i - first));
-      first = i;
-      taken = 0;
-    }
-    taken += own;
-  }
-  if (!drafts.empty()) batches.push_back(drafts.subspan(first));
-  return batches;
-}
 
 uint64_t write_within(Heap& heap, Drafts drafts, uint64_t limit, Effort effort, int threads) {
   const std::vector<Drafts> batches = cut_into_batches(drafts, limit);

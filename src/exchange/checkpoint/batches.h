@@ -2,15 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "exchange/checkpoint/heap.h"
 #include "shoestring/options.h"
 
 namespace shoestring {
-
-// Runs of drafts that are coded together, to about `limit` bytes in all. A larger draft is alone.
-std::vector<Drafts> cut_into_batches(Drafts drafts, uint64_t limit);
 
 // Meets `limit` much as `fit_cap` would on all drafts at once, and writes them. Returns their cost.
 uint64_t write_within(Heap& heap, Drafts drafts, uint64_t limit, Effort effort, int threads);

@@ -6,47 +6,69 @@
 
 #include "exchange/cap.h"
 #include "exchange/checkpoint/batches.h"
-#include "exchange/checkpoint/moments.h"
+#include "exchange/logarithmic.h"
 #include "exchange/optimizer_state.h"
 #include "exchange/snr.h"
+#include "exchange/survey.h"
 
 namespace shoestring {
 namespace {
 
-// In the order in which they are written, so that the weights get what the moments leave.
-enum Kind : uint8_t { kSecondMoments, kFirstMoments, kWeights };
-using Groups = std::array<std::vector<Draft*>, 3>;
+// In the order in which they are written, so that the weights get what the others leave.
+enum Kind : uint8_t { kSecondMoments, kScales, kFirstMoments, kWeights };
+using Groups = std::array<std::vector<Draft*>, 4>;
+
+Kind kind_of(const Draft& draft) {
+  const Magnitude magnitude = classify_magnitude(draft);
+  if (magnitude != Magnitude::kNone)
+    return magnitude == Magnitude::kScale ? kScales : kSecondMoments;
+  return is_moment(classify_state(draft.entry.tensor.name)) ? kFirstMoments : kWeights;
+}
 
 Groups group_by_kind(Drafts drafts) {
   Groups groups;
-  for (Draft* draft : drafts) {
-    const Entry& entry = draft->entry;
-    const StateKind state = classify_state(entry.tensor.name);
-    // Where one optimizer has squares under a name, another may have a mean.
-    const bool is_square = state == StateKind::kSecondMoment && entry.nonnegative;
-    groups[is_square          ? kSecondMoments
-           : is_moment(state) ? kFirstMoments
-                              : kWeights]
-        .push_back(draft);
-  }
+  for (Draft* draft : drafts) groups[kind_of(*draft)].push_back(draft);
   return groups;
 }
 
 // Training makes its moments anew, but keeps any error in the weights. So a moment's value gets an
 // eighth of a weight's bits. A weight with no base has much more to say, and counts eight times.
+// A scale's error is that of many weights, so it counts as eight of them.
 double claim_of(const Groups& groups, Kind kind) {
   double claim = 0;
   for (const Draft* draft : groups[kind]) {
-    const double weight = kind != kWeights ? 1 : draft->entry.slot ? 8 : 64;
+    const double of_a_weight = draft->entry.slot ? 8 : 64;
+    const double weight = kind == kWeights ? of_a_weight : kind == kScales ? 8 * of_a_weight : 1;
     claim += weight * static_cast<double>(draft->tiling.values());
   }
   return claim;
 }
 
 uint64_t share_of(const Groups& groups, Kind kind, uint64_t limit) {
-  const double claims = claim_of(groups, kSecondMoments) + claim_of(groups, kFirstMoments) +
-                        claim_of(groups, kWeights);
+  double claims = 0;
+  for (const Kind each : {kSecondMoments, kScales, kFirstMoments, kWeights})
+    claims += claim_of(groups, each);
   return groups[kind].empty() ? 0 : fraction_of(limit, claim_of(groups, kind) / claims);
+}
+
+// Has each draft count from zero if its base is further off than that, as it is after a few dozen
+// steps. They are then to be coded without factors: a product spreads error over all values, where
+// levels alone leave small values at zero, and a step must not gain noise where it was small.
+void drop_stale_bases(Drafts first_moments, int threads) {
+  std::vector<Draft*> stale;
+  for (Draft* draft : first_moments) {
+    Reference& reference = draft->update.reference;
+    if (!reference.base.present() || is_predicted_by(reference.dtype, draft->update.values,
+                                                     reference.base, draft->tiling.values())) {
+      continue;
+    }
+    draft->entry.domain.ignores_base = true;
+    reference.base = {};
+    draft->changed = false;
+    draft->lossless_floor = 0;
+    stale.push_back(draft);
+  }
+  survey(stale, Purpose::kBudget, threads);
 }
 
 // Returns what they cost, or nothing if that is over the limit.
@@ -65,29 +87,33 @@ std::optional<uint64_t> write_under_cap(Heap& heap, Drafts drafts, uint64_t limi
                                         int threads) {
   if (write_exactly_within(heap, drafts, limit, threads)) return std::nullopt;
   Groups groups = group_by_kind(drafts);
-  SecondMoments second_moments(groups[kSecondMoments], threads);
-  if (second_moments.least() > limit) return second_moments.least();
+  std::array<LogarithmicCoder, 2> coders = {LogarithmicCoder(groups[kSecondMoments], threads),
+                                            LogarithmicCoder(groups[kScales], threads)};
+  const auto least_of = [&](Kind kind) { return kind < coders.size() ? coders[kind].least() : 0; };
+  const uint64_t least = least_of(kSecondMoments) + least_of(kScales);
+  if (least > limit) return least;
+  for (Draft* draft : groups[kSecondMoments]) draft->forecasts = std::vector<Forecast>();
   drop_stale_bases(groups[kFirstMoments], threads);
 
   // A kind that is exact within its share leaves the rest of that to the others.
-  uint64_t spare = limit - second_moments.least();
-  for (const Kind kind : {kWeights, kFirstMoments, kSecondMoments}) {
+  uint64_t spare = limit - least;
+  for (const Kind kind : {kWeights, kFirstMoments, kScales, kSecondMoments}) {
     if (groups[kind].empty()) continue;
-    const uint64_t own = kind == kSecondMoments ? second_moments.least() : 0;
-    const auto cost =
-        write_exactly_within(heap, groups[kind], own + share_of(groups, kind, spare), threads);
+    const auto cost = write_exactly_within(heap, groups[kind],
+                                           least_of(kind) + share_of(groups, kind, spare), threads);
     if (!cost) continue;
-    spare = spare + own - *cost;
+    spare = spare + least_of(kind) - *cost;
     groups[kind].clear();
   }
 
-  for (const Kind kind : {kSecondMoments, kFirstMoments, kWeights}) {
+  for (const Kind kind : {kSecondMoments, kScales, kFirstMoments, kWeights}) {
     if (groups[kind].empty()) continue;
     heap.start_wave();
     const uint64_t share = share_of(groups, kind, spare);
-    if (kind == kSecondMoments) {
-      const uint64_t least = second_moments.least();
-      spare -= second_moments.write_within(heap, least + share) - least;
+    if (kind < coders.size()) {
+      const auto write = [&](Drafts coded) { heap.write_coded(coded); };
+      spare -= coders[kind].code_within(least_of(kind) + share, /*must_fill=*/false, write) -
+               least_of(kind);
     } else {
       spare -= write_within(heap, groups[kind], share, kind == kWeights ? effort : Effort::kFast,
                             threads);
@@ -99,8 +125,12 @@ std::optional<uint64_t> write_under_cap(Heap& heap, Drafts drafts, uint64_t limi
 
 void write_above_snr(Heap& heap, Drafts drafts, double snr, Effort effort, int threads) {
   const Groups groups = group_by_kind(drafts);
-  heap.start_wave();
-  SecondMoments(groups[kSecondMoments], threads).write_above_snr(heap, snr);
+  for (const Kind kind : {kSecondMoments, kScales}) {
+    heap.start_wave();
+    LogarithmicCoder(groups[kind], threads).code_above_snr(snr, [&](Drafts coded) {
+      heap.write_coded(coded);
+    });
+  }
   for (const Kind kind : {kFirstMoments, kWeights}) {
     heap.start_wave();
     for (const Drafts batch : cut_into_batches(groups[kind], 2 * values_in(groups[kind]))) {

@@ -10,7 +10,7 @@
 namespace shoestring {
 
 // Codes and writes negotiable drafts so that they add at most `limit` bytes to the packet. If that
-// is too few for the second moments, it writes nothing and returns how many it takes.
+// is too few for second moments and scales, it writes nothing and returns how many it takes.
 std::optional<uint64_t> write_under_cap(Heap& heap, Drafts drafts, uint64_t limit, Effort effort,
                                         int threads);
 

@@ -4,6 +4,7 @@
 
 #include "base/parallel.h"
 #include "exchange/checkpoint/budget.h"
+#include "exchange/magnitudes.h"
 #include "exchange/packer.h"
 #include "packet/blobs.h"
 #include "packet/fields.h"
@@ -97,15 +98,7 @@ struct CheckpointWriter::State {
       model.header.outline = companions.header.outline = {};
       lacking = write_within(room);
     }
-    if (lacking && *lacking > bare) {
-      throw BudgetTooSmall("a cap of " + std::to_string(cap) +
-                               " bytes is too small: the optimizer's second moments take " +
-                               std::to_string(*lacking) +
-                               " bytes at the least precision that training can resume from; "
-                               "allow at least " +
-                               std::to_string(bare + *lacking) + " bytes",
-                           bare + *lacking);
-    }
+    if (lacking && *lacking > bare) throw_too_small_for_magnitudes(cap, bare, *lacking, negotiable);
     if (lacking || bare > cap) {
       throw_too_small(cap, bare + lacking.value_or(0), other_bytes,
                       joined(model.packer.all(), companions.packer.all()));
@@ -154,6 +147,10 @@ CheckpointWriter::Twins CheckpointWriter::finish(ByteSpan manifest, const Checkp
   const auto [first_options, second_options] = split_roles(state.options, named);
   Section first(checked(model.tensors), model.base, first_options, Strangers::kAdmitted);
   Section second(std::move(named), companions.base, second_options, Strangers::kSuspected);
+  check_keys(state.options.policy, [&] {
+    return joined<Tensor>(nameable(first.tensors, first.base.get()),
+                          nameable(second.tensors, second.base.get()));
+  });
   first.header.extras = extras;
   first.header.manifest = manifest;
 

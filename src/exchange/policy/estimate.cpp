@@ -4,6 +4,7 @@
 #include "base/dtype.h"
 #include "exchange/draft.h"
 #include "exchange/named.h"
+#include "exchange/packer.h"
 #include "shoestring/policy.h"
 
 namespace shoestring {
@@ -57,6 +58,7 @@ void reserve(Draft& draft, const Draft& owner) {
 uint64_t Policy::estimate(const Tensors& tensors, const Tensors* base, const Roles& roles) const {
   const Tensors named = checked(tensors);
   const auto opened = open_base(base, 1);
+  check_keys(*this, [&] { return nameable(named, opened.get()); });
   std::vector<Draft> drafts = draft_all(named, opened.get(), roles, *this);
   const std::vector<size_t> owners = owners_of(drafts);
   std::vector<CodedEntry*> entries;

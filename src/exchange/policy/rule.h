@@ -1,6 +1,7 @@
 // The inside of a Policy, and following it down to a recipe.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -45,6 +46,10 @@ struct Policy::Rule {
 // codec only if the policy singles them out. Throws Error if it has none for the entry.
 Recipe recipe_for(const Policy& policy, const Entry& entry, size_t position,
                   bool is_delicate = false);
+
+// Throws Error for a name, glob or position in the policy that matches none of the tensors.
+// `list_tensors` is called only if it has any.
+void check_keys(const Policy& policy, const std::function<std::vector<Tensor>()>& list_tensors);
 
 // The recipe's value codec for these values, or "raw" if that would be no smaller.
 const CodecRow& codec_for(const Recipe& recipe, const Layout& layout);

@@ -113,7 +113,8 @@ def read_section(fields, flags, is_in_checkpoint):
     names, entries = [b"", b""], []
     for position in range(fields.entry_count()):
         features = fields.u8() if flags & HAS_FEATURES else 0
-        require(is_in_checkpoint or features <= OWN_NAME, "the features are known", Unsupported)
+        is_known = is_in_checkpoint or not features & ~(OWN_NAME | IGNORES_BASE | LOGARITHMIC)
+        require(is_known, "the features are known", Unsupported)
         entry = read_identity(fields, flags, features, names, entries)
         read_coding(fields, entry, position)
         if not is_in_checkpoint:

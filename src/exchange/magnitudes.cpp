@@ -1,0 +1,131 @@
+#include "exchange/magnitudes.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <string>
+
+#include "base/text.h"
+#include "exchange/cap.h"
+#include "exchange/logarithmic.h"
+#include "exchange/snr.h"
+#include "shoestring/error.h"
+
+namespace shoestring {
+namespace {
+
+std::vector<Draft*> all_of(Magnitude magnitude, Drafts drafts) {
+  std::vector<Draft*> found;
+  std::ranges::copy_if(drafts, std::back_inserter(found),
+                       [&](const Draft* draft) { return classify_magnitude(*draft) == magnitude; });
+  return found;
+}
+
+// As a role's, a share goes by the square root of the number of values.
+double weight_of(Drafts drafts) { return std::sqrt(values_in(drafts)); }
+
+// The second moments or the scales.
+class Group {
+ public:
+  Group(std::vector<Draft*> drafts, int threads)
+      : drafts_(std::move(drafts)), threads_(threads), coder_(std::in_place, drafts_, threads) {
+    is_exact_ = try_exact(drafts_, coder_->least(), threads);
+    cost_ = is_exact_ ? cost_of(drafts_) : coder_->least();
+  }
+
+  uint64_t cost() const { return cost_; }
+  bool is_exact() const { return is_exact_; }
+  double weight() const { return is_exact_ ? 0 : weight_of(drafts_); }
+
+  // Has second moments do with less than their coarsest logarithms take, if `limit` is less.
+  void hold_to(uint64_t limit) {
+    if (cost_ <= limit) return;
+    is_exact_ = false;
+    cost_ = std::max<uint64_t>(limit, drafts_.size() * sizeof(int16_t));
+  }
+
+  // Codes the drafts in at most this much more than they cost so far.
+  void add_bytes(uint64_t more) {
+    if (is_exact_) return;
+    for (Draft* draft : drafts_) draft->entry.domain = {};
+    is_exact_ = try_exact(drafts_, cost_ + more, threads_);
+    if (is_exact_) {
+      cost_ = cost_of(drafts_);
+      return;
+    }
+    if (!coder_) coder_.emplace(drafts_, threads_);
+    cost_ = coder_->least() <= cost_ + more
+                ? coder_->code_within(cost_ + more, /*must_fill=*/true, [](Drafts /*coded*/) {})
+                : code_above_floors(drafts_, cost_ + more, threads_);
+    coder_.reset();
+  }
+
+ private:
+  std::vector<Draft*> drafts_;
+  int threads_;
+  std::optional<LogarithmicCoder> coder_;
+  bool is_exact_ = false;
+  uint64_t cost_ = 0;
+};
+
+}  // namespace
+
+std::optional<uint64_t> fit_cap_with_magnitudes(Drafts drafts, uint64_t limit,
+                                                uint64_t header_bytes, Effort effort, int threads) {
+  const std::vector<Draft*> others = all_of(Magnitude::kNone, drafts);
+  if (others.size() < drafts.size() && try_exact(drafts, limit, threads)) return std::nullopt;
+  std::deque<Group> groups;
+  for (const Magnitude magnitude : {Magnitude::kScale, Magnitude::kSecondMoment}) {
+    std::vector<Draft*> found = all_of(magnitude, drafts);
+    if (found.empty()) continue;
+    Group& group = groups.emplace_back(std::move(found), threads);
+    if (magnitude == Magnitude::kScale) continue;
+    // Second moments are no reason to refuse a cap, nor to leave the others less than half of it.
+    const uint64_t before = header_bytes + (groups.size() > 1 ? groups[0].cost() : 0);
+    group.hold_to((limit - std::min(limit, before)) / (others.empty() ? 1 : 2));
+  }
+  const auto taken = [&] {
+    uint64_t bytes = std::ranges::all_of(groups, &Group::is_exact) ? 0 : header_bytes;
+    for (const Group& group : groups) bytes += group.cost();
+    return bytes;
+  };
+  if (taken() > limit) return taken();
+
+  // The groups take their shares of what is free, beside others of this weight.
+  const auto share_out = [&](double weights) {
+    for (const Group& group : groups) weights += group.weight();
+    for (Group& group : groups) {
+      const double own = group.weight();
+      if (own == 0) continue;
+      group.add_bytes(fraction_of(limit - taken() - cost_of(others), own / weights));
+      weights = std::max(weights - own, 1.0);
+    }
+  };
+  share_out(weight_of(others));
+  fit_cap(others, limit - taken(), effort, threads);
+  if (!others.empty() && is_sated(taken() + cost_of(others), limit)) share_out(0);
+  return std::nullopt;
+}
+
+void fit_snr_with_magnitudes(Drafts drafts, double snr, Effort effort, int threads) {
+  for (const Magnitude magnitude : {Magnitude::kScale, Magnitude::kSecondMoment}) {
+    const std::vector<Draft*> found = all_of(magnitude, drafts);
+    LogarithmicCoder(found, threads).code_above_snr(snr, [](Drafts /*coded*/) {});
+  }
+  fit_snr(all_of(Magnitude::kNone, drafts), snr, effort, threads);
+}
+
+void throw_too_small_for_magnitudes(uint64_t cap, uint64_t bare, uint64_t least, Drafts drafts) {
+  const std::vector<Draft*> scales = all_of(Magnitude::kScale, drafts);
+  const bool are_scales = values_in(scales) > values_in(all_of(Magnitude::kSecondMoment, drafts));
+  const std::string bytes = std::to_string(least) + " bytes at the least precision";
+  throw BudgetTooSmall(
+      "a cap of " + std::to_string(cap) + " bytes is too small: " +
+          (are_scales ? "scales such as " + quote(scales[0]->entry.tensor.name) + " take " + bytes
+                      : "the optimizer's second moments take " + bytes +
+                            " that training can resume from") +
+          "; allow at least " + std::to_string(bare + least) + " bytes",
+      bare + least);
+}
+
+}  // namespace shoestring

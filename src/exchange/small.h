@@ -1,0 +1,24 @@
+// Keeping small tensors whole under a cap, where the least squared error would round them away.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "exchange/draft.h"
+
+namespace shoestring {
+
+// The small drafts that have no base and no negative value, as far as `try_relative` is sure to
+// find room for them. Such are scales, deviations and a norm's weight, whose values multiply
+// others.
+std::vector<Draft*> choose_scales(Drafts drafts, uint64_t limit);
+
+// Gives every value the finest relative precision that is worth its part of `limit`, and one that
+// is fine enough to show the usual change from the base. Returns false if none is.
+bool try_relative(Drafts drafts, uint64_t limit, int threads);
+
+// Sets the `coarsest_step` of small drafts by their own differences, the smallest first, for as
+// long as that takes a small part of `limit`.
+void limit_steps(Drafts drafts, uint64_t limit);
+
+}  // namespace shoestring
