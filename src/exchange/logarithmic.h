@@ -7,17 +7,11 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <optional>
 #include <vector>
 
 #include "exchange/draft.h"
 
 namespace shoestring {
-
-enum class Magnitude : uint8_t { kNone, kSecondMoment, kScale };
-
-// By the name and the role of a surveyed draft.
-Magnitude classify_magnitude(const Draft& draft);
 
 // Codes them by their logarithms, which are close to a sum of one term for the row and one for the
 // column. No value is ever off by more than a factor of about 5.
@@ -44,7 +38,7 @@ class LogarithmicCoder {
 
   Drafts originals_;
   int threads_;
-  std::vector<Buffer<uint8_t>> goals_;  // of those that have a residual
+  std::vector<Buffer<uint8_t>> goals_;  // for `in_logarithms`
   std::deque<Draft> logarithms_;
   std::vector<Draft*> all_;
   std::vector<Drafts> batches_;

@@ -1,18 +1,30 @@
 #include "exchange/magnitudes.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <deque>
 #include <string>
 
+#include "base/names.h"
 #include "base/text.h"
 #include "exchange/cap.h"
 #include "exchange/logarithmic.h"
+#include "exchange/optimizer_state.h"
 #include "exchange/snr.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
 namespace {
+
+// Such as "weight_scale", "weight_scale_inv", "scales" and "weight.absmax".
+bool is_named_as_scale(std::string_view name) {
+  const std::vector<std::string_view> parts = split_name(name.substr(0, name.rfind('@')));
+  std::string words = "_";
+  words.append(parts.empty() ? "" : parts.back()).push_back('_');
+  constexpr std::array<std::string_view, 3> kWords = {"_scale_", "_scales_", "_absmax_"};
+  return std::ranges::any_of(kWords, [&](auto word) { return words.find(word) != words.npos; });
+}
 
 std::vector<Draft*> all_of(Magnitude magnitude, Drafts drafts) {
   std::vector<Draft*> found;
@@ -69,6 +81,21 @@ class Group {
 };
 
 }  // namespace
+
+Magnitude classify_magnitude(const Draft& draft) {
+  const Entry& entry = draft.entry;
+  // Where one optimizer has squares under a name, another may have a mean.
+  if (!entry.nonnegative || entry.role == Role::kGradient) return Magnitude::kNone;
+  const StateKind state = classify_state(entry.tensor.name);
+  if (state == StateKind::kSecondMoment ||
+      (entry.role == Role::kOptimizer && state != StateKind::kFirstMoment)) {
+    return Magnitude::kSecondMoment;
+  }
+  // A vector that has a base is more likely a weight that is learnt, and needs its residual.
+  const bool may_be_learnt = draft.has_feedback || (entry.slot && draft.is_vector());
+  return !may_be_learnt && is_named_as_scale(entry.tensor.name) ? Magnitude::kScale
+                                                                : Magnitude::kNone;
+}
 
 std::optional<uint64_t> fit_cap_with_magnitudes(Drafts drafts, uint64_t limit,
                                                 uint64_t header_bytes, Effort effort, int threads) {

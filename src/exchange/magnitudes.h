@@ -8,6 +8,11 @@
 
 namespace shoestring {
 
+enum class Magnitude : uint8_t { kNone, kSecondMoment, kScale };
+
+// By the name and the role of a surveyed draft.
+Magnitude classify_magnitude(const Draft& draft);
+
 // As `fit_cap`, but those go by their logarithms, which adds `header_bytes` to the packet. If the
 // limit is too low for that, it returns how many bytes they take, and the drafts are of no use.
 std::optional<uint64_t> fit_cap_with_magnitudes(Drafts drafts, uint64_t limit,

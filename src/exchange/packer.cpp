@@ -161,7 +161,7 @@ ByteSpan Packer::write(const Extras& extras, const PacketAllocator& allocate) {
     const std::optional<uint64_t> least = fit_cap_with_magnitudes(
         negotiable, std::min(*cap_ - std::min(*cap_, bare), uint64_t{1} << 62), all_.size(),
         options_.effort, options_.threads);
-    if (least > bare) throw_too_small_for_magnitudes(*cap_, bare, *least, negotiable);
+    if (least && *least > bare) throw_too_small_for_magnitudes(*cap_, bare, *least, negotiable);
     if (least || bare > *cap_) throw_too_small(*cap_, bare + least.value_or(0), 0, all_);
     if (packet_size(header_, entries()) > *cap_) throw std::logic_error("a packet outgrew its cap");
   } else if (options_.snr) {

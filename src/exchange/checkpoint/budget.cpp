@@ -7,6 +7,7 @@
 #include "exchange/cap.h"
 #include "exchange/checkpoint/batches.h"
 #include "exchange/logarithmic.h"
+#include "exchange/magnitudes.h"
 #include "exchange/optimizer_state.h"
 #include "exchange/snr.h"
 #include "exchange/survey.h"
