@@ -184,6 +184,54 @@ def test_each_hook_counts_once_and_what_it_collects_may_enter_the_loss():
     assert fitted.read() == plain.read() == {"before": 10, "backward": 10}
 
 
+def test_a_hook_that_only_looks_on_is_not_run_again(capsys):
+    _, fitted = twins(lambda: Stack(Scaled))
+    for stage in fitted.layers:
+        stage.first.register_forward_hook(lambda *io: print("mean", io[2].detach().mean()))
+    fitted(batch()).sum().backward()
+    assert capsys.readouterr().out.count("mean") == 5
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda state, output: state.append(output.detach().std()),
+        lambda state, output: state.append(state[0] + 0 * torch.rand(())),
+        lambda state, output: output.mul_(2).requires_grad and None,
+    ],
+)
+def test_a_hook_that_has_a_part_in_the_result_is_run_again(hook):
+    def make():
+        stage = Scaled([1], lambda state, wide: state[-1] * torch.rand_like(wide))
+        stage.first.register_forward_hook(lambda *io: hook(stage.state, io[2]))
+        return stage
+
+    plain, fitted = twins(lambda: Stack(make))
+    assert fitted.memory_plan.peak < 0.6 * fit_memory(Stack(make), batch(), None).memory_plan.peak
+    assert_same(train(fitted), train(plain))
+
+
+def test_a_stage_may_fill_a_tensor_after_it_has_saved_it():
+    plain, fitted = twins(lambda: Stack(lambda: nn.Sequential(Scaled(), nn.RReLU())))
+    assert_same(train(fitted), train(plain))
+
+
+def test_a_saved_activation_may_be_written_to_through_data():
+    def around(model, hidden):
+        for number, stage in enumerate(model.layers):
+            hidden = stage(hidden)
+            if number == 1:
+                hidden.data.clamp_(-0.5, 0.5)
+        return hidden
+
+    class Squashed(Scaled):
+        def forward(self, hidden):
+            return super().forward(hidden).tanh()
+
+    plain, fitted = twins(lambda: Stack(Squashed, around))
+    assert_same(train(fitted), train(plain))
+
+
 class Sharing(Scaled):
     def forward(self, hidden, shared):
         shared["total"] = shared.get("total", 0) + hidden.square().mean()
@@ -283,7 +331,7 @@ def test_one_weight_that_is_written_through_data_is_found():
         loss.backward()
 
 
-def test_a_stage_that_never_repeats_is_not_recomputed():
+def test_a_stage_that_never_repeats_is_not_recomputed(capsys):
     def make():
         model = Stack(Scaled)
         model.layers[2].factor = lambda *_: print(own := random.SystemRandom().random()) or own
@@ -291,7 +339,9 @@ def test_a_stage_that_never_repeats_is_not_recomputed():
 
     _, fitted = twins(make)
     inputs = batch()
+    capsys.readouterr()
     fitted(inputs).sum().backward()
+    assert len(capsys.readouterr().out.split()) == 1
     assert peak_of(lambda: fitted(inputs).sum().backward()) <= fitted.memory_plan.peak
     with pytest.raises(shoestring.BudgetTooSmall, match=r"'layers\.2'.*never recomputed"):
         fit_memory(fitted, inputs, 1)
@@ -348,6 +398,7 @@ class Averaging(Scaled):
         lambda codes, mean: codes.data.lerp_(mean, 0.01),
         lambda codes, mean: torch.add(codes.data, mean, alpha=0.01, out=codes.data),
         lambda codes, mean: torch._foreach_mul_([codes.data[:9]], 0.9),
+        lambda codes, mean: np.multiply(array := codes.detach().numpy(), 0.9, out=array),
         lambda codes, mean: setattr(codes, "data", codes.data.lerp(mean, 0.01)),
     ],
 )
@@ -360,6 +411,32 @@ def test_a_large_weight_is_written_to_once(write):
     plain, fitted = twins(make)
     assert_same(fitted.state_dict(), plain.state_dict())
     assert_same(train(fitted), train(plain))
+
+
+def test_a_write_that_the_sample_did_not_make_is_made_once():
+    class Resetting(Scaled):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+        def forward(self, hidden):
+            self.calls += 1
+            result = super().forward(hidden)
+            if self.calls == 2:
+                self.first.bias.data[:9] += 1
+            return result
+
+    plain, fitted = twins(lambda: Stack(Resetting))
+    fit_memory(fitted, batch(), fitted.memory_plan.peak + 50_000)
+    assert_same(train(fitted), train(plain))
+
+
+def test_measuring_undoes_a_write_in_the_backward_pass():
+    model = Stack(Scaled)
+    table = model.table = nn.Parameter(torch.ones(200, 100), requires_grad=False)
+    model.layers[2].register_full_backward_hook(lambda *_: table.data.add_(1).grad)
+    fit_memory(model, batch(), None)
+    assert table.eq(1).all()
 
 
 def test_measuring_copies_no_weight_that_stays_as_it_is():

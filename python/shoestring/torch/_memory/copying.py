@@ -110,7 +110,9 @@ class Copier:
         if isinstance(value, partial):
             parts = [self.copy(part, depth) for part in (value.func, value.args, value.keywords)]
             return partial(parts[0], *parts[1], **parts[2]) if type(value) is partial else value
-        self.copy(getattr(value, "__func__", None), depth)
+        self.copy(
+            getattr(value, "fget" if isinstance(value, property) else "__func__", None), depth
+        )
         owner = getattr(value, "__self__", None)
         if (twin := self.copy(owner, depth)) is owner:
             return value

@@ -16,6 +16,7 @@ from shoestring._arguments import size
 from shoestring.torch._memory.arguments import described, kind_of_tensor
 from shoestring.torch._memory.measuring import Trial
 from shoestring.torch._memory.plans import Fitting, Plans
+from shoestring.torch._memory.raw_access import listening
 from shoestring.torch._memory.reach import Reach, Snapshot
 from shoestring.torch._memory.setting import autocast_state
 from shoestring.torch._memory.stages import blocks_in, named_stages
@@ -140,7 +141,8 @@ class _FittedForward:
         plans = self._plans.setdefault(key, Plans(self._budget, self._blocks, self._others))
         if outgrown or (fitting := plans.known(values)) is None:
             stages = [*self._blocks, *self._others]
-            trial = Trial(model, self.__wrapped__, (args, kwargs), device, stages)
+            earlier = outgrown[-1].effects if outgrown else None
+            trial = Trial(model, self.__wrapped__, (args, kwargs), device, stages, earlier)
             fitting = plans.found(trial, values, outgrown or [])
         model.memory_plan = fitting.plan
         return fitting, device
@@ -149,19 +151,30 @@ class _FittedForward:
         self, forward: "partial[Any]", fitting: Fitting, device: torch.device
     ) -> list[Any]:
         """Gives the result. If sizes outgrow the plan, it undoes the pass and gives nothing."""
-        copied = set(fitting.written.now())
-        sample = tensors_within((forward.args, forward.keywords)) if fitting.writes_sample else []
+        effects = fitting.effects
+        copied = set(effects.at_risk(self._model))
+        sample = tensors_within((forward.args, forward.keywords)) if effects.writes_sample else []
         saved = copied | {id(tensor) for tensor in sample if tensor.is_leaf}
         snapshot = Snapshot(Reach(forward, self._model), device, saved)
         step = Step(self._model, fitting.script, device, copied)
         stages = {visit.module for visit in fitting.script.visits}
+        guarded: set[int] = set()
+        if effects.accessed is not None:
+            given = map(id, tensors_within((forward.args, forward.keywords)))
+            guarded = snapshot.unsaved().difference(effects.accessed.now(), given)
+
+        def listen(tensor: torch.Tensor, _: bool) -> None:
+            if id(tensor) in guarded:  # It may be about to write to it, which was not measured.
+                step.outgrow()
+
         try:
-            return [step.run(forward, [*stages, *self._blocks])]
+            with listening(listen, effects.accessed is not None):
+                return [step.run(forward, [*stages, *self._blocks])]
         except BaseException as error:
             if not step.is_outgrown or isinstance(error, KeyboardInterrupt):
                 raise
-        if fitting.communicates or not snapshot.is_complete():
-            deed = "runs collectives" if fitting.communicates else "has changed a tensor in place"
+        if effects.communicates or not snapshot.is_complete():
+            deed = "runs collectives" if effects.communicates else "has changed a tensor in place"
             raise Unsupported(
                 "this call needs more memory than was measured, and cannot start again with "
                 f"another plan, as the model {deed}; give fit_memory the largest sample"

@@ -14,6 +14,7 @@ from torch import nn
 from shoestring import Error
 from shoestring.recompute import Chain
 from shoestring.torch._memory.meter import Label, Mark, Reading, metered
+from shoestring.torch._memory.raw_access import Listener, listening, may_access
 from shoestring.torch._memory.reach import Reach, Snapshot
 from shoestring.torch._memory.rehearsal import Rehearsal
 from shoestring.torch._memory.saving import Saved, saving
@@ -28,7 +29,7 @@ from shoestring.torch._memory.tensors import (
     state_in,
     tensors_within,
 )
-from shoestring.torch._memory.visit import Visit, Written
+from shoestring.torch._memory.visit import Effects, TensorSet, Visit
 from shoestring.torch._memory.watch import Watch
 
 _TIMED_PASSES = 2
@@ -51,12 +52,11 @@ class Trial:
 
     Args:
         stages: All that may become stages.
+        earlier: The effects of an earlier call, which are taken to be this one's too.
 
     Attributes:
         footprint: That of the first run.
-        written: What that run has written to, but for the sample.
-        writes_sample: Whether it has written to the sample.
-        communicates: Whether it has run a collective.
+        effects: Those of that run.
     """
 
     def __init__(
@@ -66,25 +66,37 @@ class Trial:
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
         device: torch.device,
         stages: Sequence[nn.Module],
+        earlier: Effects | None = None,
     ) -> None:
         self.model, self.device = model, device
         self._forward, self._arguments = forward, arguments
         self._watch = watch = Watch()
+        self._may_access = may_access(model)
+        self._listen: Listener = watch.listen
         with self._sandbox() as (run, pairs):
             with intercepting(stages, watch.handle), watch:
                 run()
             written = [old for old, new in pairs if watch.has_written(new) or _differ(old, new)]
+            accessed = [old for old, new in pairs if id(new) in watch.accessed]
+        self._listen = lambda *_: None
+        if earlier is not None:
+            written += earlier.written.now().values()
+            accessed += earlier.accessed.now().values() if earlier.accessed else ()
         sample = set(map(id, tensors_within(arguments)))
-        self.footprint, self.communicates = watch.footprint, bool(watch.communicating)
-        self.written = Written(model, [tensor for tensor in written if id(tensor) not in sample])
-        self.writes_sample = any(id(tensor) in sample for tensor in written)
+        self.footprint = watch.footprint.copy()
+        self.effects = Effects(
+            TensorSet(model, [tensor for tensor in written if id(tensor) not in sample]),
+            TensorSet(model, accessed) if self._may_access else None,
+            any(id(tensor) in sample for tensor in written),
+            watch.communicates,
+        )
 
     def survey(self, stages: Sequence[nn.Module]) -> Surveyed:
         """Finds the calls of these stages."""
-        originals, surveys = self.written.now(), []
+        originals, surveys = self.effects.at_risk(self.model), []
 
         def work(mark: Mark) -> None:
-            surveys.append(survey := Survey(self.device, copied, self._watch.communicating, mark))
+            surveys.append(survey := Survey(self.device, copied, self._watch, mark))
             with intercepting(stages, survey), saving(survey.pack):
                 result = run()
             survey.outside_bytes += nbytes_of(tensors_within(result))
@@ -102,6 +114,8 @@ class Trial:
     def measure(self, surveyed: Surveyed) -> Chain:
         """Rehearses once for the memory, and then for the time."""
         visits = surveyed.visits
+        if self._may_access or any(module._backward_hooks for module in self.model.modules()):
+            self._rehearse(visits, self._watched)  # The backward pass may write to weights too.
         rehearsal, readings = self._rehearse(visits, partial(metered, self.device))
         clocks = [self._rehearse(visits, self._timed)[1] for _ in range(_TIMED_PASSES)]
         spans = {mark: min(clock[mark] for clock in clocks) for mark in clocks[0]}
@@ -147,15 +161,24 @@ class Trial:
             pairs.append((tensor, made))
             return made
 
+        def run() -> Any:
+            # The mode is on as in a step, since some of torch's modules then take another path.
+            with listening(self._listen, self._may_access):
+                return self._forward(*arguments[0], **arguments[1])
+
         # These hooks hide the caller's, which must not see a pass that is not the caller's own.
         with torch.inference_mode(False), torch.enable_grad(), saving(Saved):
             try:
                 reach.replace(stand_in)
-                yield lambda: self._forward(*arguments[0], **arguments[1]), pairs
+                yield run, pairs
             finally:
                 snapshot.restore()
                 self._watch.undo_writes()
                 torch.clear_autocast_cache()
+
+    def _watched(self, work: Callable[[Mark], None]) -> None:
+        with self._watch:
+            work(lambda _: None)
 
     def _timed(self, work: Callable[[Mark], None]) -> dict[Label, float]:
         """Gives the seconds that lead up to each mark."""
@@ -175,10 +198,10 @@ class Trial:
         settings = [visit.setting_bytes for visit in visits]
         comparing = _COMPARING * max(visit.digest_bytes for visit in visits)
         # These are saved during the forward pass, in case it must start again.
-        snapshot = nbytes_of(self.written.now().values()) + max(
+        snapshot = nbytes_of(self.effects.at_risk(self.model).values()) + max(
             visit.setting_bytes - visit.digest_bytes for visit in visits
         )
-        snapshot += nbytes_of(tensors_within(self._arguments)) if self.writes_sample else 0
+        snapshot += nbytes_of(tensors_within(self._arguments)) if self.effects.writes_sample else 0
         # A shared weight's first gradient waits for its last, and then both are added.
         users = Counter(p for visit in visits for p in visit.module.parameters())
         inside = {id(inner) for visit in visits for inner in visit.module.modules()}

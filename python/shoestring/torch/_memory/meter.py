@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import profiler
@@ -49,11 +49,24 @@ def metered(device: torch.device, work: Callable[[Mark], None]) -> dict[Label, R
         work(mark)
 
     readings, level, peak = [], 0, 0
-    for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
-        if event.name() == _EVENT:
+    blocks: dict[int, int] = {}  # their bytes, by address
+    for event in _events_of(profile):
+        if event.name == _EVENT:
             readings.append(Reading(level, peak))
             peak = level
-        elif event.name() == "[memory]" and event.device_type().name.lower() == device.type:
-            level += event.nbytes()
+        elif event.name == "[memory]" and (change := event.extra_fields).device.type == device.type:
+            # An older block that is freed counts for nothing. The CPU's allocator may report it
+            # with the size that an earlier profile saw at its address.
+            level -= blocks.pop(change.ptr, 0)
+            if change.alloc_size > 0:
+                blocks[change.ptr] = change.alloc_size
+                level += change.alloc_size
             peak = max(peak, level)
     return dict(zip(names, readings, strict=True))
+
+
+def _events_of(profile: Any) -> list[Any]:
+    events = list(profile.kineto_results.experimental_event_tree())
+    for event in events:  # The list grows.
+        events += event.children
+    return sorted(events, key=lambda event: event.start_time_ns)

@@ -55,7 +55,7 @@ _KINDS: list[tuple[Any, Kind]] = [
     (nn.Module, Kind.MODULE),
     (tuple, Kind.TUPLE),
     ((dict, list, deque, set), Kind.CONTAINER),
-    ((MethodType, BuiltinMethodType, staticmethod, classmethod), Kind.METHOD),
+    ((MethodType, BuiltinMethodType, staticmethod, classmethod, property), Kind.METHOD),
     (partial, Kind.PARTIAL),
     ((FunctionType, type, threading.local), Kind.SCOPE),
     (random.SystemRandom, Kind.OPAQUE),

@@ -13,7 +13,7 @@ from shoestring.torch._memory.arguments import Coverage, Values
 from shoestring.torch._memory.measuring import Trial
 from shoestring.torch._memory.script import Script
 from shoestring.torch._memory.stages import name_of
-from shoestring.torch._memory.visit import Visit, Written
+from shoestring.torch._memory.visit import Effects, Visit
 from shoestring.torch._memory.watch import Footprint
 
 _HEADROOM = 1.125  # for sizes that have been seen to grow, so that they are seldom measured
@@ -27,9 +27,7 @@ class Fitting:
     script: Script
     footprint: Footprint
     coverage: Coverage
-    written: Written
-    writes_sample: bool
-    communicates: bool
+    effects: Effects
 
 
 class Plans:
@@ -84,15 +82,7 @@ class Plans:
         coverage.add(values, is_same=False)
         growth = math.inf if self._budget is None else self._budget / max(plan.peak, 1)
         script = Script.of(plan.schedule, visits, outside, growth)
-        return Fitting(
-            plan,
-            script,
-            footprint,
-            coverage,
-            trial.written,
-            trial.writes_sample,
-            trial.communicates,
-        )
+        return Fitting(plan, script, footprint, coverage, trial.effects)
 
     def _plan(self, model: nn.Module, chain: Chain, visits: list[Visit]) -> recompute.Plan:
         try:
@@ -102,8 +92,8 @@ class Plans:
                 raise
             others = f", like {len(kept) - 1} more" if len(kept) > 1 else ""
             raise BudgetTooSmall(
-                f"{error}. That includes all that {name_of(model, kept[0])} saves{others}: it runs "
-                "a collective or gives other values each time, so it is never recomputed",
+                f"{error}. That includes all that {name_of(model, kept[0])} saves{others}: it is "
+                "never recomputed, as it runs a collective or would not give the same values",
                 error.minimum,
             ) from None
 

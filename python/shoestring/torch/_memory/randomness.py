@@ -1,5 +1,6 @@
 """The state of the generators of random numbers."""
 
+import pickle
 import random
 from collections.abc import Iterable
 from typing import Any
@@ -34,3 +35,13 @@ class RandomState:
             set_state(generator, state)
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_rng_state(self._own, self._device)
+
+    def is_current(self) -> bool:
+        """Whether nothing has been drawn since, from the generators that all code shares."""
+        now = RandomState(self._device, ())
+        pairs = [(self._states[0][1], now._states[0][1])]
+        pairs += [] if self._device.type == "cpu" else [(self._own, now._own)]
+        is_same = self._python == now._python and pickle.dumps(self._numpy) == pickle.dumps(
+            now._numpy
+        )
+        return is_same and all(torch.equal(*pair) for pair in pairs)

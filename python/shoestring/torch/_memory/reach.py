@@ -80,7 +80,7 @@ class Reach:
         elif kind is Kind.SCOPE:
             return self._visit_variables(value)
         elif kind is Kind.METHOD:
-            return getattr(value, "__self__", None), getattr(value, "__func__", None)
+            return [getattr(value, name, None) for name in ("__self__", "__func__", "fget")]
         elif kind is Kind.PARTIAL:
             return value.func, value.args, value.keywords
         elif kind is Kind.ARRAY:
@@ -144,6 +144,10 @@ class Snapshot:
         ]
         self._copies = [(t, t.data, t.data.clone()) for t in reach.tensors if id(t) in copied]
         self._others = [(t, version_of(t)) for t in reach.tensors if id(t) not in copied]
+
+    def unsaved(self) -> set[int]:
+        """Gives the ids of the tensors whose values are not saved."""
+        return {id(tensor) for tensor, _ in self._others}
 
     def is_complete(self) -> bool:
         """Whether no tensor has been written to but those whose values are saved."""

@@ -3,13 +3,14 @@
 import weakref
 from collections import deque
 from collections.abc import Callable, Container
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from shoestring.torch._memory.digest import Digest
+from shoestring.torch._memory.hooks import HookWatch
 from shoestring.torch._memory.saving import Saved, Unpack, saving
 from shoestring.torch._memory.setting import Setting
 from shoestring.torch._memory.stages import Call
@@ -58,6 +59,7 @@ class Record:
         others = [None if place in tensors else leaf for place, leaf in enumerate(call.leaves)]
         self.setting = Setting(device, call.module, (call.forward, others), copied)
         self.digest = Digest(device, visit.is_exact)
+        self._hooks = HookWatch(device)
         self._device, self._structure = device, call.structure
         self._gaps: list[weakref.ref[Gap] | None] = []  # with None for a tensor that was kept
         self._needs_grad = {place: tensor.requires_grad for place, tensor in tensors.items()}
@@ -87,15 +89,25 @@ class Record:
         if self.setting.has(tensor):
             self._gaps.append(None)
             return Saved(tensor)
-        self.digest.add(tensor, is_summed=len(self._gaps) == self.visit.last_gap)
+        self._add_saved(self.digest, tensor, len(self._gaps))
         self._gaps.append(weakref.ref(gap := Gap(tensor, fill)))
         return gap
+
+    def watching(self, call: Call) -> AbstractContextManager[None]:
+        """Gives the context for the first run."""
+        return self._hooks.watching(call.module, self._gaps)
 
     def finish(self, result: Any) -> None:
         """Takes the first run's result."""
         self.setting.note_writes()
         for tensor in tensors_in(result):
             self.digest.add(tensor, is_summed=True)
+
+    @property
+    def skips_hooks(self) -> bool:
+        """A hook's write through `.data` shows only in that weights are copied."""
+        is_safe = not self.visit.needs_hooks and not self.setting.copies_weights
+        return self._hooks.only_look and is_safe
 
     def check(self) -> None:
         """Raises `Unrepeatable` if torch has counted a write to what the call has read."""
@@ -115,6 +127,7 @@ class Record:
         self.check()
         digest, places = Digest(self._device, self.visit.is_exact), deque(enumerate(self._gaps))
         last, outputs = self.last_gap, []
+        may_stop = self.visit.stops_early and not (needs_outputs or self.visit.rewrites)
 
         def save(tensor: torch.Tensor) -> None:
             if not places:
@@ -122,15 +135,16 @@ class Record:
             place, reference = places.popleft()
             if reference is None:
                 return
-            digest.add(tensor, is_summed=place == self.visit.last_gap)
+            self._add_saved(digest, tensor, place)
             if kind == "Fe" and (gap := reference()) is not None:
                 if gap.layout != _layout_of(tensor):
                     raise Unrepeatable(_OTHER_TENSORS)
                 gap.saved = Saved(tensor)
-            if place == last and not needs_outputs and self.visit.stops_early:
+            if place == last and may_stop:
                 raise _HasAll
 
-        with torch.enable_grad(), self.setting.again() as (forward, leaves), suppress(_HasAll):
+        setting = self.setting.again(has_hooks=not self.skips_hooks)
+        with torch.enable_grad(), setting as (forward, leaves), suppress(_HasAll):
             args, kwargs = pytree.tree_unflatten(self._with_inputs(leaves), self._structure)
             if kind != "CF":
                 self._held = {p: held for p, held in self._held.items() if p not in self.links}
@@ -141,6 +155,10 @@ class Record:
         for tensor in outputs:
             digest.add(tensor, is_summed=True)
         return outputs, digest
+
+    def _add_saved(self, digest: Digest, tensor: torch.Tensor, place: int) -> None:
+        if not self.visit.rewrites:
+            digest.add(tensor, is_summed=place == self.visit.last_gap)
 
     def _with_inputs(self, others: list[Any]) -> list[Any]:
         leaves, made = list(others), {}

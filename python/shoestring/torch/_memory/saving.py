@@ -47,7 +47,7 @@ def keeper() -> Callable[[torch.Tensor], Unpack]:
 
 def saving(pack: Callable[[torch.Tensor], Unpack | None]) -> Any:
     """Gives a context in which the graph holds what `pack` gives in each saved tensor's place."""
-    return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
+    return torch.autograd.graph.saved_tensors_hooks(partial(_pack, pack), _unpack)
 
 
 def activation_bytes(tensor: torch.Tensor) -> int:
@@ -68,6 +68,11 @@ def is_checkpointed() -> bool:
     """Whether `torch.utils.checkpoint` is dropping the tensors that are saved now."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+@torch._disable_dynamo  # or a compiled function within a stage would have it compiled too
+def _pack(pack: Callable[[torch.Tensor], Unpack | None], tensor: torch.Tensor) -> Unpack | None:
+    return pack(tensor)
 
 
 def _unpack(packed: Unpack | None) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """All that a stage's forward pass depends on, besides the tensors among its arguments."""
 
+from collections import OrderedDict
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from shoestring.torch._memory.copying import Copier
+from shoestring.torch._memory.hooks import FORWARD_HOOKS
 from shoestring.torch._memory.randomness import RandomState
 from shoestring.torch._memory.tensors import detached, like, memory_of, nbytes_of, version_of
 from shoestring.torch._memory.variables import Variable
@@ -42,7 +44,7 @@ class Setting:
         self, device: torch.device, module: nn.Module, arguments: Any, copied: Container[int]
     ) -> None:
         self._lasting: set[int] = set()  # the ids and memory of the tensors within reach
-        self._device, self._module = device, module
+        self._device, self._inner = device, list(module.modules())
         self._held: dict[int, _Held] = {}  # by the id of what stands for it in the copy
         self._copies: set[int] = set()
         tiny = 0
@@ -51,7 +53,7 @@ class Setting:
             return self._hold(tensor, id(tensor) in copied or tensor.numel() <= tiny)
 
         copier = Copier(hold)
-        copier.include(list(module.modules()))
+        copier.include(self._inner)
         self._context = [(key, copier.copy(value)) for key, value in copy_context().items()]
         hooks = [(variable, copier.copy(variable.get())) for variable in _GLOBAL_HOOKS]
         tiny = _TINY
@@ -67,6 +69,11 @@ class Setting:
         copies = (self._held[key].values for key in self._copies)
         return self._random.nbytes + nbytes_of(t for t in copies if t.device == self._device)
 
+    @property
+    def copies_weights(self) -> bool:
+        """Whether the forward pass is known to write to a weight within reach."""
+        return any(isinstance(self._held[key].tensor, nn.Parameter) for key in self._copies)
+
     def has(self, tensor: torch.Tensor) -> bool:
         """Whether it is one of those within reach, or a view of one, and so outlives the stage."""
         return id(tensor) in self._lasting or memory_of(tensor) in self._lasting
@@ -79,7 +86,7 @@ class Setting:
         """Gives a weight, buffer or attribute of the stage that has been written to since."""
         if not (changed := {key for key, held in self._held.items() if _is_changed(held)}):
             return None
-        inside = set(self._module.modules())
+        inside = set(self._inner)
         for own in (own for module, own in self._modules if module in inside):
             for name, held in (*own["_parameters"].items(), *own["_buffers"].items(), *own.items()):
                 # An activation that was left in an attribute is seldom read. The digest tells.
@@ -88,7 +95,7 @@ class Setting:
         return None
 
     @contextmanager
-    def again(self) -> Iterator[Any]:
+    def again(self, *, has_hooks: bool) -> Iterator[Any]:
         """Goes back to it for a while, and gives the arguments. Nothing done meanwhile stays."""
         copier = Copier(self._fresh, self._made)
         with ExitStack() as stack:
@@ -107,6 +114,11 @@ class Setting:
                 [(module, copier.attributes(own)) for module, own in self._modules],
                 [(variable, copier.copy(value)) for variable, value in self._variables],
             )
+            if not has_hooks:
+                for variable in _GLOBAL_HOOKS:
+                    variable.set(OrderedDict())
+                for module in self._inner:
+                    vars(module).update({name: OrderedDict() for name in FORWARD_HOOKS})
             yield copier.copy(self._arguments)
 
     def _hold(self, tensor: torch.Tensor, is_copied: bool) -> torch.Tensor:

@@ -91,10 +91,10 @@ class Step:
         visits, start = self._script.visits, self._calls[-1] + 1 if self._calls else 0
         found = (i for i in range(start, len(visits)) if visits[i].module is call.module)
         if (index := next(found, None)) is None:
-            self._outgrow()
+            self.outgrow()
         visit, growth = visits[index], self._script.growth
         if nbytes_of(call.tensors.values()) > visit.input_bytes * growth:
-            self._outgrow()
+            self.outgrow()
         self._calls.append(index)
         outside, self._room = self._room, visit.saved_bytes * growth
 
@@ -108,7 +108,7 @@ class Step:
                 record.hold({place: call.leaves[place] for place in links}, is_in_use=True)
             # The graph holds its hooks, and must not hold a record that has been used.
             self._records[index] = record
-            with saving(partial(self._leave_gap, index)):
+            with saving(partial(self._leave_gap, index)), record.watching(call):
                 result = call.run()
             record.finish(result)
         self._room = outside
@@ -126,9 +126,10 @@ class Step:
     def _spend(self, nbytes: int) -> None:
         self._room -= nbytes
         if self._room < 0:
-            self._outgrow()
+            self.outgrow()
 
-    def _outgrow(self) -> NoReturn:
+    def outgrow(self) -> NoReturn:
+        """Stops the forward pass."""
         self.is_outgrown = True
         self._records.clear()
         raise Outgrown

@@ -22,6 +22,7 @@ from shoestring.torch._memory.tensors import (
     version_of,
 )
 from shoestring.torch._memory.visit import Visit
+from shoestring.torch._memory.watch import Watch
 
 
 class Survey:
@@ -29,8 +30,7 @@ class Survey:
 
     Args:
         copied: As for `Setting`.
-        communicating: The stages that run collectives. Each rank has a plan of its own, so these
-            are never recomputed.
+        watch: What has seen an earlier pass.
 
     Attributes:
         outside_bytes: What the model saves outside its stages.
@@ -40,13 +40,13 @@ class Survey:
         self,
         device: torch.device,
         copied: Container[int],
-        communicating: Container[Any],
+        watch: Watch,
         mark: Mark,
     ) -> None:
         self.visits: list[Visit] = []
         self.outside_bytes = 0
         self._device, self._copied, self._mark = device, copied, mark
-        self._communicating = communicating
+        self._watch = watch
         self._last = Outputs()
         self._stage_saves: Storages = {}  # what the latest stage has made and saved
         self._takers: dict[Any, list[tuple[Visit, int]]] = {}  # of each storage, by leaf
@@ -64,6 +64,7 @@ class Survey:
         visit = Visit(
             call.module, bool(links), nbytes_of(inputs.values()), is_exact, not is_scripted
         )
+        visit.rewrites = call.module in self._watch.rewriting
         versions = {place: version_of(tensor) for place, tensor in inputs.items()}
         # Which inputs it overwrites is not known yet, so the record copies them all.
         visit.overwritten = dict.fromkeys(inputs, 0)
@@ -78,7 +79,7 @@ class Survey:
             return records[0].pack(tensor, refuse_dropped)
 
         self._mark(("start", len(self.visits)))
-        with saving(pack):
+        with saving(pack), records[0].watching(call):
             result = call.run()
         self._mark(("end", len(self.visits)))
         _check_result(call, result)
@@ -107,18 +108,15 @@ class Survey:
     def _repeat(self, call: Call, record: Record) -> None:
         """Notes whether a second run agrees with the first, and whether to the bit."""
         visit = record.visit
-        if call.module in self._communicating:
+        if call.module in self._watch.unrepeatable:
             visit.is_repeatable = False
             return
-        digest: Digest | None
-        try:
-            _, digest = record.run("Fn", needs_outputs=True)
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception:  # It has just run, so this comes of running it on copies, or twice.
-            digest = None
-        visit.is_repeatable = digest is not None and not digest.differs(record.digest)
-        if digest is not None and visit.is_repeatable and not digest.equals(record.digest):
+        digest = _agreeing_digest(record)
+        if digest is None and record.skips_hooks:
+            visit.needs_hooks = True
+            digest = _agreeing_digest(record)
+        visit.is_repeatable = digest is not None
+        if digest is not None and not digest.equals(record.digest):
             visit.is_exact = False
         visit.last_gap = record.last_gap
         visit.setting_bytes = record.setting.nbytes + record.digest.nbytes
@@ -143,6 +141,17 @@ class Survey:
             return False
         nbytes = sum(taken.values())
         return sum(self._stage_saves.values()) < 2 * nbytes or sum(made.values()) < nbytes / 8
+
+
+def _agreeing_digest(record: Record) -> Digest | None:
+    """Runs the call again. Gives nothing unless that agrees with the first run."""
+    try:
+        _, digest = record.run("Fn", needs_outputs=True)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception:  # It has just run, so this comes of running it on copies, or twice.
+        return None
+    return None if digest.differs(record.digest) else digest
 
 
 def _check_result(call: Call, result: Any) -> None:

@@ -83,7 +83,7 @@ def _of_function(function: FunctionType) -> list[Variable]:
         return [cell for cell in cells if cell.get() is vars(function).get("__wrapped__", cells)]
     found = [*cells, Variable(function, "__defaults__"), Variable(function, "__dict__")]
     if not _is_installed(function.__code__.co_filename):
-        own, attributes = _names_in(function.__code__)
+        own, attributes = names_in(function.__code__)
         found += [Variable(function.__globals__, name) for name in own]
         for value in [variable.get() for variable in found]:
             if isinstance(value, ModuleType) and _is_own_module(value):
@@ -116,7 +116,7 @@ def _is_installed(path: str) -> bool:
 
 
 @lru_cache(4096)
-def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+def names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """Gives the globals that it uses, and all the names that it uses."""
     codes = list(_nested(code))
     steps = (step for inner in codes for step in dis.get_instructions(inner))

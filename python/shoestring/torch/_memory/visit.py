@@ -22,25 +22,39 @@ class Visit:
     last_gap: int = -1  # the place of the last activation among the tensors that it saves
     setting_bytes: int = 0  # what its record holds besides its inputs
     digest_bytes: int = 0  # of which its digest
+    rewrites: bool = False  # It writes to a tensor after saving it, so only its outputs tell.
+    needs_hooks: bool = False  # It reads what its hooks store, though they seem only to look on.
     is_repeatable: bool = True  # If not, it is never recomputed.
     joins: bool = False  # It and the call before are one stage of the chain.
     # The leaves that it or later calls write to, with their bytes.
     overwritten: dict[int, int] = field(default_factory=dict)
 
 
-class Written:
-    """What a forward pass may write to: small buffers, and what it wrote to on the sample."""
+class TensorSet:
+    """Some of a model's tensors, and whichever the model later puts in their places."""
 
     def __init__(self, model: nn.Module, tensors: list[torch.Tensor]) -> None:
-        self._model, self._tensors = model, [weakref.ref(tensor) for tensor in tensors]
-        ids = set(map(id, tensors))
-        # By place too, since the model may put a new tensor there.
+        self._tensors, ids = [weakref.ref(tensor) for tensor in tensors], set(map(id, tensors))
         places = places_in(model, "_parameters") + state_in(model)
         self._places: list[Place] = [(own, name) for own, name in places if id(own[name]) in ids]
 
     def now(self) -> dict[int, torch.Tensor]:
         """Gives them by id."""
-        found = [own[name] for own, name in state_in(self._model) if own[name].numel() <= SMALL]
-        found += [tensor() for tensor in self._tensors]
+        found = [tensor() for tensor in self._tensors]
         found += [own[name] for own, name in self._places if name in own]
         return {id(tensor): tensor for tensor in found if isinstance(tensor, torch.Tensor)}
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What a forward pass on the sample has done, besides giving its result."""
+
+    written: TensorSet  # but for the sample
+    accessed: TensorSet | None  # by `.data` or NumPy, or None if no code of the model's does so
+    writes_sample: bool
+    communicates: bool  # It has run a collective.
+
+    def at_risk(self, model: nn.Module) -> dict[int, torch.Tensor]:
+        """Gives by id what a forward pass may write to. Small buffers are always among that."""
+        small = (own[name] for own, name in state_in(model) if own[name].numel() <= SMALL)
+        return {id(tensor): tensor for tensor in small} | self.written.now()

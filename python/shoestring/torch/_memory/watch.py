@@ -1,6 +1,6 @@
 """A forward pass in which each of torch's operations is seen, to learn what it writes and makes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -22,7 +22,12 @@ class Watch(TorchDispatchMode):
     Unlike a tensor's version, this sees a write through `.data`.
 
     Attributes:
-        communicating: The stages that have run a collective, and None if the rest has.
+        communicates: The pass has run a collective.
+        unrepeatable: The stages that must not be recomputed. Some run collectives, while each rank
+            has a plan of its own. Others take or save an activation that is then written to
+            through `.data`.
+        rewriting: The stages that write to a tensor after they have saved it, as RReLU does.
+        accessed: The ids of the tensors that `listen` has been given.
     """
 
     supports_higher_order_operators = True
@@ -30,10 +35,16 @@ class Watch(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.footprint: Footprint = Counter()
-        self.communicating: set[torch.nn.Module | None] = set()
+        self.communicates = False
+        self.unrepeatable: set[torch.nn.Module] = set()
+        self.rewriting: set[torch.nn.Module] = set()
+        self.accessed: set[int] = set()
         self._calls: Counter[Hashable] = Counter()
         self._inside: tuple[torch.nn.Module, int] | None = None
         self._made: set[Any] = set()
+        self._raw: set[Any] = set()  # the storages of the tensors that were accessed
+        self._savers: dict[Any, set[torch.nn.Module]] = defaultdict(set)  # by storage
+        self._takers: dict[Any, set[torch.nn.Module]] = defaultdict(set)
         self._copies: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def handle(self, call: Call) -> Any:
@@ -41,11 +52,26 @@ class Watch(TorchDispatchMode):
         self._calls[call.module] += 1
         self._inside = call.module, self._calls[call.module]
         self.footprint[self._inside] = 0
+        for storage in storages_of(call.tensors.values()):
+            self._takers[storage].add(call.module)
+
+        def pack(tensor: torch.Tensor) -> None:
+            for storage in storages_of([tensor]):
+                self._savers[storage].add(module)
+
+        module = call.module  # The graph holds `pack`, and must not hold the call's inputs.
         try:
-            with saving(lambda _: None):
+            with saving(pack):
                 return call.run()
         finally:
             self._inside = None
+
+    def listen(self, tensor: torch.Tensor, is_exported: bool) -> None:
+        """A `Listener`. What NumPy gets is taken to be written to."""
+        self.accessed.add(id(tensor))
+        self._raw.update(storages_of([tensor]))
+        if is_exported and storages_of([tensor]).keys().isdisjoint(self._made):
+            self._before_write(tensor)
 
     def has_written(self, tensor: torch.Tensor) -> bool:
         """Whether the pass has written to its memory."""
@@ -61,13 +87,14 @@ class Watch(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if "c10d" in operation.namespace:
-            self.communicating.add(self._inside[0] if self._inside else None)
+            self.communicates = True
+            self.unrepeatable.update(self._inside[:1] if self._inside else ())
         formals = operation._schema.arguments if hasattr(operation, "_schema") else []
         for place, formal in enumerate(formals):
             if formal.alias_info is not None and formal.alias_info.is_write:
                 given = args[place] if place < len(args) else kwargs.get(formal.name)
                 for tensor in tensors_in(given):
-                    self._copy(tensor)
+                    self._before_write(tensor)
         taken = storages_of(tensors_in((args, kwargs)))
         result = operation(*args, **kwargs)
         for storage, nbytes in storages_of(tensors_in(result)).items():
@@ -76,10 +103,16 @@ class Watch(TorchDispatchMode):
                 self.footprint[self._inside] += nbytes
         return result
 
-    def _copy(self, tensor: torch.Tensor) -> None:
+    def _before_write(self, tensor: torch.Tensor) -> None:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
             return
         for storage in storages_of([tensor]):
-            if storage not in self._made and storage not in self._copies:
+            if storage in self._made:
+                savers = self._savers.get(storage, set())
+                own = savers & set(self._inside[:1] if self._inside else ())
+                self.rewriting |= own
+                if storage in self._raw:
+                    self.unrepeatable |= (savers - own) | self._takers.get(storage, set())
+            elif storage not in self._copies:
                 memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
                 self._copies[storage] = memory, memory.to("cpu", copy=True)
