@@ -169,3 +169,12 @@ def test_a_fitted_model_is_exported_as_a_plain_one():
     model, inputs = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4))), batch()
     fit_memory(model, inputs, budgets_of(model, inputs)[0])
     assert_same(torch.export.export(model, (inputs,)).module()(inputs), model(inputs))
+
+
+def test_a_forward_pass_that_cannot_start_again_is_refused():
+    _, fitted, _ = fitted_pair(lambda x, _: x, None)
+    table = torch.zeros(20_000)
+    fitted.prepare = lambda x, _: x.repeat(2, 1) * table.add_(1)[0]
+    with pytest.raises(shoestring.Unsupported, match="has changed a tensor in place"):
+        step(fitted, None)
+    assert (fitted.calls, fitted.norm.num_batches_tracked) == ([], 0)

@@ -173,13 +173,14 @@ class _FittedForward:
         except BaseException as error:
             if not step.is_outgrown or isinstance(error, KeyboardInterrupt):
                 raise
-        if effects.communicates or not snapshot.is_complete():
+        is_complete = snapshot.is_complete()
+        snapshot.restore()
+        if effects.communicates or not is_complete:
             deed = "runs collectives" if effects.communicates else "has changed a tensor in place"
             raise Unsupported(
                 "this call needs more memory than was measured, and cannot start again with "
                 f"another plan, as the model {deed}; give fit_memory the largest sample"
             )
-        snapshot.restore()
         return []
 
 

@@ -29,7 +29,7 @@ _OTHER_VALUES = (
 
 
 class Outgrown(BaseException):
-    """Stops a forward pass that needs more than was measured. The model must not catch it."""
+    """Stops a forward pass that needs more than was measured. `except Exception` misses it."""
 
 
 class Step:
@@ -63,6 +63,8 @@ class Step:
         """Gives the model's result."""
         with intercepting(stages, self._handle), saving(self._pack):
             result = forward()
+        if self.is_outgrown:  # The model has caught it.
+            raise Outgrown
         tensors = tensors_within(result)
         self._spend(nbytes_of(tensors))
         self._copied = ()
