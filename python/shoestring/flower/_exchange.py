@@ -15,6 +15,7 @@ from shoestring.flower._cargo import Cargo, pack_exactly
 from shoestring.flower._hub import Hub, NodeId
 from shoestring.flower._mean import Mean, Reply
 from shoestring.flower._offer import Offer
+from shoestring.flower._overshoot import next_share_kept
 from shoestring.flower._parcel import (
     ADD_THE_MOD,
     HAS_FILES,
@@ -68,6 +69,7 @@ class Exchange:
         self._has_updates = False  # whether some replies hold updates in place of variances
         self._sizes: dict[str, list[int]] = {"up": [], "down": []}
         self._uplink_errors: list[float] = []
+        self._overshot: list[bool] = []
         self._without_mod: list[NodeId] = []
         self._deliveries: dict[NodeId, _Delivery] = {}
 
@@ -148,6 +150,7 @@ class Exchange:
             raise Error(cause) from error
         self._hub.peers[node].counted = self._serial
         self._uplink_errors.append(answer.error)
+        self._overshot.append(bool(answer.has_overshot))
         self._has_updates |= bool(update.layout.updates & delivery.shipment.stream.variances)
         return Reply(update, self._mean)
 
@@ -179,6 +182,7 @@ class Exchange:
             Error: No node has the mod.
         """
         self._mean.clear()
+        self._hub.share_kept = next_share_kept(self._hub.share_kept, self._overshot)
         peers = self._hub.peers
         if len(self._without_mod) == len(self._deliveries) and not any(
             peer.has_answered for peer in peers.values()
@@ -217,10 +221,16 @@ class Exchange:
         if not self._is_training:
             return _Shipment(stream, order, pack_exactly(others), None)
         roles = {**dict.fromkeys(stream.statistics, "buffer"), **roles}
-        order = replace(order, effort=self._hub.effort, roles=masks_by_value(roles, replica))
+        order = replace(
+            order,
+            effort=self._hub.effort,
+            roles=masks_by_value(roles, replica),
+            share_kept=self._hub.share_kept if self._hub.has_budget else None,
+        )
         # Clipping bounds the whole distance from the model, so there the statistics take their lag.
         fresh = {n for n, v in tensors.items() if roles.get(n) == "buffer" and v.ndim <= 1}
-        offer = stream.offer(tensors, fractions, set() if request.is_private else fresh)
+        fresh = set() if request.is_private else fresh | stream.magnitudes
+        offer = stream.offer(tensors, fractions, fresh, self._hub.share_kept)
         return _Shipment(stream, order, pack_exactly(others), offer)
 
 

@@ -45,6 +45,13 @@ class Feedback:
             if order.counted < self._extras["serial"] < order.serial:
                 sender.reclaim(self._saved["packet"])
                 twins = twins | _without_repeats(twins, kept, _residual_of(sender, kept))
+            elif order.share_kept is not None and order.share_kept < 1:
+                owed, lost = _residual_of(sender, kept), 1 - order.share_kept
+                twins = twins | {
+                    name: (twins[name] - lost * values).astype(values.dtype)
+                    for name, values in owed.items()
+                    if twins[name].real.min() < 0  # Magnitudes must stay above zero.
+                }
             if any(known.get(name, layout) != layout for name, layout in layouts.items()):
                 # A Sender holds each name to one shape and dtype, so a new one takes over.
                 owed = _residual_of(sender, kept)

@@ -101,6 +101,7 @@ class Hub:
     def restart(self) -> None:
         """Forgets all nodes and models."""
         self.serial = 0
+        self.share_kept = 1.0  # from round to round, of what packets have left unsent
         self.peers: dict[NodeId, Peer] = {}
         self._streams: dict[tuple[Budget, NodeId | None, bool], Stream] = {}
         self._turns: dict[tuple[Budget, NodeId | None], _Turns] = {}

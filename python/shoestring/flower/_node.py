@@ -12,6 +12,7 @@ from shoestring.flower._buffers import check_finite
 from shoestring.flower._cargo import Cargo, pack_exactly, unpack_exactly
 from shoestring.flower._feedback import Feedback
 from shoestring.flower._layout import Layout
+from shoestring.flower._overshoot import has_overshot
 from shoestring.flower._parcel import (
     LOST_THE_MODEL,
     Answer,
@@ -86,6 +87,7 @@ class Visit:
             map(is_float, Cargo("named", others).tensors.values())
         ):
             log(WARNING, _NO_TWINS)
+        overshot = self._has_overshot(tensors, layout)
         fields: dict[str, Any] = layout.fields(self._sent)
         note = Answer(
             serial=order.serial,
@@ -94,9 +96,24 @@ class Visit:
             picks=picks_of(cargo, list(layout.dtypes), list(others)),
             error=float(f"{error:.4g}"),
             has_files=isinstance(self._storage, NodeStorage) and self._storage.has_files,
+            has_overshot=overshot,
             **fields,
         )
         return Parcel(note.write(), b"".join([lossy, exact, rest]))
+
+    def _has_overshot(self, tensors: Tensors, layout: Layout) -> bool:
+        """Under differential privacy a node says nothing more of its data."""
+        if self._order.share_kept is None or self._is_private:
+            return False
+        trained = {
+            name: tensors[name]
+            for name in layout.dtypes
+            if name not in layout.updates
+            and self._roles.get(name) != "buffer"
+            and is_float(tensors[name])
+            and tensors[name].size > 1
+        }
+        return has_overshot(self._storage, self._order.stream, self._sent, trained)
 
     def _catch_up(self, packets: list[bytes]) -> Tensors:
         order = self._order

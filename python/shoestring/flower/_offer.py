@@ -20,11 +20,14 @@ class Offer:
 
     Args:
         statistics: The tensors that nodes estimate afresh, and that so have no lag to carry.
+        share_kept: Of the lag of the others. It is 1 unless the nodes have seen the model swing.
     """
 
-    def __init__(self, model: Tensors, sent: Tensors, statistics: Collection[str]) -> None:
+    def __init__(
+        self, model: Tensors, sent: Tensors, statistics: Collection[str], share_kept: float
+    ) -> None:
         self.model, self.sent = model, sent
-        self._statistics = statistics
+        self._statistics, self._share_kept = statistics, share_kept
         self._layouts: dict[tuple[object, ...], Layout] = {}
         self._latest_base: tuple[Layout, Tensors] | None = None
 
@@ -55,7 +58,10 @@ class Offer:
             if name in self._lagging and name not in layout.updates and is_float(values):
                 start = cast(self.sent[name], values.dtype)
                 if name in layout.lossy or not _is_mask(values, start):
-                    values = _with_lag(values, self.model[name], start)
+                    model = self.model[name]
+                    if self._share_kept < 1:
+                        model = _towards(start, model, self._share_kept)
+                    values = _with_lag(values, model, start)
             settled[name] = cast(values, wide(layout.dtypes[name]))
         return settled
 
@@ -77,6 +83,11 @@ def _is_mask(values: Values, start: Values) -> bool:
     return are_whole and not np.array_equal(values, start)
 
 
+def _towards(start: Values, end: Values, share: float) -> Values:
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.where(np.isfinite(end - start), start + share * (end - start), end)
+
+
 def _with_lag(values: Values, model: Values, start: Values) -> Values:
     with np.errstate(invalid="ignore", over="ignore"):
         # In this order, a value that the node has left alone is exactly the model's.
@@ -85,6 +96,9 @@ def _with_lag(values: Values, model: Values, start: Values) -> Values:
         if not is_finite(moved):  # What is not finite has travelled exactly.
             moved = np.where(np.isfinite(moved), moved, values)
         if values.dtype.kind == "f" and values.min() >= 0 and model.min() >= 0:
+            # A magnitude, such as a second moment, may lag by a factor. It must not reach zero.
+            scaled = np.divide(values, start, out=np.zeros_like(values), where=start > 0) * model
+            np.copyto(moved, scaled, where=moved < scaled / 2, casting="unsafe")
             ceiling = 1 if is_fraction(values) and is_fraction(model) else None
             np.clip(moved, 0, ceiling, out=moved)
     return moved

@@ -131,6 +131,7 @@ class Order(Note):
     effort: Effort = "best"
     roles: dict[str, str] = field(default_factory=dict)  # the tensors in each
     is_private: bool = False  # whether the strategy is differentially private
+    share_kept: float | None = None  # of what earlier packets lack; None if there is no budget
 
     @property
     def replica_name(self) -> str:
@@ -140,7 +141,8 @@ class Order(Note):
     def is_sound(self) -> bool:
         """As `Note.is_sound`."""
         are_masks = _are_masks(self.fractions, *self.roles.values())
-        return super().is_sound() and are_masks and self.replica_name in REPLICAS
+        is_share = self.share_kept is None or 0 <= self.share_kept <= 1
+        return super().is_sound() and are_masks and is_share and self.replica_name in REPLICAS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +154,7 @@ class Answer(Note):
     updates: str = "0"
     error: float = 0.0  # the length of what the packet lacks, over that of the update
     has_files: bool = False
+    has_overshot: bool = False
 
     def is_sound(self) -> bool:
         """As `Note.is_sound`."""

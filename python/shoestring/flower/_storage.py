@@ -20,6 +20,7 @@ from shoestring.flower._parcel import KEY, REPLICAS
 from shoestring.flower._records import Tensors
 
 SENDER = "sender"  # the name under which the residual is kept
+LAST_STEP = "last-step"  # and a sample of the last update
 
 # The whole context is copied between processes with every message, and cannot pass 2 GiB.
 _MOST_IN_CONTEXT = 128 << 20
@@ -183,6 +184,6 @@ def _remove(folder: Path) -> None:
     """Spares a folder that holds anything but a node's state, as `state_dir` may be shared."""
     with suppress(OSError):
         names = {path.name for path in folder.iterdir()}
-        own = {n for n in names if n in (*REPLICAS, SENDER) or n.startswith(f".{KEY}")}
+        own = {n for n in names if n in (*REPLICAS, SENDER, LAST_STEP) or n.startswith(f".{KEY}")}
         if names == own and (names or folder.stat().st_mode & 0o777 == 0o700):
             shutil.rmtree(folder)

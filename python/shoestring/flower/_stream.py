@@ -50,6 +50,7 @@ class Stream:
         error: The length of what the latest patch lacks, over that of what it was to carry.
         statistics: The tensors that are running statistics or an observer's.
         variances: The running variances among them.
+        magnitudes: Those that the replica may be a factor off from, such as second moments.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class Stream:
         self.token = token
         self.error = 0.0
         self.statistics, self.variances = statistics_in(first), variances_in(first)
+        self.magnitudes: set[str] = set()
         self._form, self._budget, self._effort = form, budget, effort
         # Replies may be gradients, but what goes down is the model.
         self._roles = {name: role for name, role in roles.items() if role != "gradient"}
@@ -123,9 +125,11 @@ class Stream:
             if is_fraction(values) and self.replica[name].max() > 1
         }
 
-    def offer(self, model: Tensors, fractions: set[str], statistics: set[str]) -> Offer:
+    def offer(
+        self, model: Tensors, fractions: set[str], statistics: set[str], share_kept: float
+    ) -> Offer:
         """Gives what it takes to read the replies to this model."""
-        offer = Offer(model, at_most_one(self.replica, fractions), statistics)
+        offer = Offer(model, at_most_one(self.replica, fractions), statistics, share_kept)
         self._offers.add(offer)
         return offer
 
@@ -168,9 +172,12 @@ class Stream:
     def _patch(self, twins: Tensors) -> None:
         change, before = gap(twins, self.replica), self.fingerprint
         try:
-            self._remember(before, self._publisher.publish(twins))
+            patch = self._publisher.publish(twins)
         except BudgetTooSmall as error:
             raise BudgetTooSmall(f"the downlink: {error}", error.minimum) from None
+        self._remember(before, patch)
+        entries = zip(self.replica, shoestring.inspect(patch).entries, strict=True)
+        self.magnitudes |= {name for name, entry in entries if entry.codec.startswith("log+")}
         self.error = gap(twins, self.replica) / change if change else 0.0
 
     def _add(self, newcomers: Tensors) -> None:
