@@ -90,7 +90,7 @@ def account(rank, passes, layout):
     loop = Loop(rank, model.to(memory_format=layout), lambda own: torch.optim.SGD(own, 0), ratio=30)
     plain = DistributedDataParallel(copy.deepcopy(loop.model))
     got = wanted = 0
-    for step, factor in enumerate([0.5, 1, 0.01, 0.3, 0, 2, -1]):
+    for step, factor in enumerate([0.5, 1, 0.3, 0.1, 0.2, 2, -1]):
         for ddp in loop.ddp, plain:
             ddp.zero_grad()
             for part in range(passes):
@@ -118,6 +118,42 @@ def test_what_is_owed_is_scaled_as_the_gradient_was(passes, layout):
     (got, wanted, first), (_, _, second) = run(2, account, passes, layout)
     assert error(got, wanted) > 0.01
     assert error(got + (first + second) / 2, wanted) < 1e-4
+
+
+class Constant(nn.Module):
+    """Its gradients are its inputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.zeros(40, 40) for _ in range(4))
+
+    def forward(self, gradients):
+        return sum((w * each).sum() for w, each in zip(self.weights, gradients, strict=True))
+
+
+def add_up_passes(rank, how):
+    loop = Loop(rank, Constant(), lambda own: torch.optim.SGD(own, 1), ratio=60)
+    weights, sizes = list(loop.model.weights), torch.tensor([1, 1, 0.1, 0.001]).view(4, 1, 1)
+    parts = torch.randn(3, 4, 40, 40, generator=torch.Generator().manual_seed(0)) * sizes
+    mask = (torch.arange(40) >= 37).view(40, 1) if how == "masked" else torch.tensor(True)
+    for _ in range(60):
+        loop.optimizer.zero_grad(how != "zeroed")
+        totals = torch.zeros(4, 40, 40)
+        for part in parts:
+            loop.ddp(part).backward()
+            if how == "in its own tensors":
+                totals += torch.stack([weight.grad for weight in weights])
+                loop.optimizer.zero_grad()
+        for weight, total in zip(weights, totals, strict=True):
+            weight.grad = total if weight.grad is None else weight.grad * mask
+        loop.optimizer.step()
+    wanted = -60 * parts.sum(0) * mask
+    return max(error(w.detach(), each) for w, each in zip(weights, wanted, strict=True))
+
+
+@pytest.mark.parametrize("how", ["in place", "zeroed", "in its own tensors", "masked"])
+def test_every_tensor_gets_the_sum_of_its_passes(how):
+    assert run(1, add_up_passes, how)[0] < 0.15
 
 
 def survive_bad_batches(rank, clip, how):

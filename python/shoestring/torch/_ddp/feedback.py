@@ -9,49 +9,39 @@ left `r` unsent, and the program has multiplied the mean by the gain `c`, then w
 
 That loses nothing whatever `s` was. The best `s` is 1 / c, which is known only afterwards, so a
 pass goes by the last gain.
+
+From the end of a backward pass, each parameter's part of it is *open*, and the reducer's `values`
+hold its `r`. It closes in one of four ways:
+
+- An optimizer steps, and it is counted as above.
+- The weights change by other means, and it is counted with a gain of 1.
+- The program clears the gradient, and it is dropped.
+- Another pass adds to the gradient, and takes over its `r`. That also happens after clearing, if
+  the program has been seen to sum its passes in tensors of its own.
 """
 
-import math
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
 from shoestring import Error
-from shoestring.torch._ddp.probe import Probe, measure_gains
+from shoestring.torch._ddp.history import SPIKE, History, Seen
+from shoestring.torch._ddp.probe import FIXED, Probe, Rows, compare, holds_both, to_rows
 from shoestring.torch._reducer import Reducer
 
-_MEMORY = 0.9  # of the usual norm, from one step to the next
-_LEEWAY = 1.5  # A gradient may be this far under the usual norm and still get its whole residual.
-_SPIKE = 4.0  # times the usual norm
-
 
 @dataclass
-class _History:
-    """What earlier steps have shown of one parameter."""
-
-    gain: float = 1.0
-    usual_norm: float = 0.0  # of this rank's gradient, times the gain
-    has_optimizer: bool = False
-    has_moved: bool = False  # without one
-    is_guessed: bool = False  # The residual is of passes that nothing was seen to apply.
-
-
-@dataclass
-class _Pass:
-    """A gradient that is neither applied nor cleared yet. The reducer has what was not sent."""
-
+class _OpenPass:
     offered: float
-    norm: float
-    scale: float = 1.0  # by which the mean was multiplied, for the GradScaler to undo
-    probe: Probe | None = None
-    weights: torch.Tensor | None = None  # at the probe, while no optimizer is known
-
-    def is_as_it_was(self, parameter: torch.Tensor) -> bool:
-        """Says whether the parameter still has those weights."""
-        return self.probe is None or torch.equal(self.weights, self.probe.take(parameter))
+    norm: float  # of this rank's own gradient; over several passes, the largest
+    scale: float  # by which the mean was multiplied, for the GradScaler to undo
+    probe: Probe
+    weights: torch.Tensor | None  # at the probe, while no optimizer is known
+    is_cleared: bool = False
 
 
 class GradientFeedback:
@@ -59,59 +49,67 @@ class GradientFeedback:
 
     def __init__(self, reducer: Reducer, parameters: Mapping[str, torch.Tensor]) -> None:
         self._reducer, self._parameters = reducer, parameters
-        self._histories = {name: _History() for name in parameters}
-        self._open: dict[str, _Pass] = {}
-        self._new: dict[str, _Pass] = {}  # of the backward pass that is running
-        self._may_have_moved = False
+        self._histories = {name: History() for name in parameters}
+        self._sums_by_itself = False  # The program does, so a cleared pass still counts.
+        self._open: dict[str, _OpenPass] = {}
+        self._cleared_sums: dict[str, torch.Tensor] = {}  # of probes, since the last step
+        # Since the last backward pass:
+        self._has_looked_at_weights = self._has_seen_clearing = False
+        # In the one that is running:
+        self._earlier_means: dict[str, torch.Tensor] = {}  # that the gradients still hold
+        self._offers: dict[str, tuple[float, float]] = {}  # each one's share and norm
 
     def before_accumulating(self, name: str) -> None:
         """Looks whether the program is done with the last gradient, before the next is added."""
-        if self._may_have_moved:
-            self._look_for_an_update()
-        if name in self._open:
-            gradient = self._parameters[name].grad
-            if gradient is None or not gradient.any():
-                self._close_unapplied(name)
+        if not self._has_looked_at_weights:
+            self._count_if_applied_by_hand()
+        last = self._open.get(name)
+        if last is None or last.is_cleared or not self._is_cleared(name):
+            return
+        self._has_seen_clearing = last.is_cleared = True
+        self._cleared_sums[name] = self._cleared_sums.get(name, 0) + last.probe.values[:FIXED]
+        if not self._sums_by_itself:
+            self._close_unapplied(name)
 
     def before_sending(self, name: str) -> None:
         """Is called before the reducer's `values` take the new gradient."""
         self.before_accumulating(name)  # An unused parameter has had no such call.
-        if name in self._open:  # The gradient holds the last mean, so the rest of that goes on.
+        if last := self._open.get(name):
+            if not last.is_cleared:
+                self._earlier_means[name] = self._reducer.means[name] / last.scale
             self._reducer.means[name].copy_(self._reducer.values[name])
 
     def offer(self, name: str) -> None:
         """Gives the reducer what is to be sent along with the new gradient."""
-        norm = float(torch.linalg.vector_norm(self._reducer.values[name]))
-        if earlier := self._open.pop(name, None):
-            self._new[name] = _Pass(earlier.offered, norm)
-            return
-        history, share = self._histories[name], 1.0
-        if history.gain != 1:
-            # The last gain may not hold, as after a bad batch or a drop of the loss's scale. The
-            # gradient's own norm then shows it.
-            limit = _LEEWAY * norm / history.usual_norm if history.usual_norm else math.inf
-            share = math.copysign(min(1 / abs(history.gain), limit), history.gain)
-        torch.mul(self._reducer.residuals[name], share, out=self._reducer.means[name])
-        self._new[name] = _Pass(share, norm)
+        values, owed = self._reducer.values[name], self._reducer.means[name]
+        earlier = self._earlier_means.pop(name, None)
+        if earlier is not None and not torch.equal(values, earlier):
+            # A tensor's claim to bytes goes by its new gradient alone.
+            values.sub_(earlier)
+            owed.add_(earlier)
+        norm = float(torch.linalg.vector_norm(values))
+        if last := self._open.pop(name, None):
+            self._offers[name] = last.offered, max(norm, last.norm)
+        else:
+            share = self._histories[name].share_to_offer(norm)
+            torch.mul(self._reducer.residuals[name], share, out=owed)
+            self._offers[name] = share, norm
 
     def after_sending(self, gradients: Mapping[str, torch.Tensor], scale: float) -> None:
         """Takes the gradients that the program will see."""
-        passes, self._new = self._new, {}
-        self._may_have_moved = True
-        for name, last in passes.items():
-            parameter = self._parameters[name]
-            if parameter.numel() == 0:
-                continue
-            last.scale = scale
-            last.probe = Probe(parameter, gradients[name], self._reducer.means[name])
-            if not self._histories[name].has_optimizer:
-                last.weights = last.probe.take(parameter)
-            self._open[name] = last
+        self._has_looked_at_weights = self._has_seen_clearing = False
+        for name, parameter in self._parameters.items():
+            if parameter.numel() != 0:
+                probe = Probe(parameter, gradients[name], self._reducer.means[name])
+                has_optimizer = self._histories[name].seen >= Seen.OPTIMIZER
+                weights = None if has_optimizer else probe.take(parameter)
+                self._open[name] = _OpenPass(*self._offers[name], scale, probe, weights)
 
     def after_overflow(self) -> None:
-        """The step will be skipped, and the loss may get a lower scale."""
+        """The loss may now get a lower scale, which only a gain would show."""
+        self._cleared_sums.clear()
         for name, history in self._histories.items():
-            if history.has_moved and not history.has_optimizer:  # No gain would show that.
+            if history.seen in (Seen.BY_HAND, Seen.OPTIMIZER):
                 self._reducer.residuals[name].zero_()
 
     def on_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -121,103 +119,112 @@ class GradientFeedback:
         own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         names = [name for name in self._open if id(self._parameters[name]) in own]
         passes = {name: self._open.pop(name) for name in names}
+        cleared = {name: self._cleared_sums.pop(name, None) for name in names}
+        passes = {
+            name: last for name, last in passes.items() if self._parameters[name].grad is not None
+        }
         # A fused optimizer is told of the loss's scale and of an overflow, and deals with both.
-        if float(getattr(optimizer, "found_inf", None) or 0):
+        if not passes or float(getattr(optimizer, "found_inf", None) or 0):
             return
-        unscaled_by = float(getattr(optimizer, "grad_scale", None) or 1)
-        gains = {name: gain / unscaled_by for name, gain in self._gains_of(passes).items() if gain}
-        is_clipped = any(_SPIKE * abs(gains[n]) < abs(self._histories[n].gain) for n in gains)
-        for name, gain in gains.items():
-            last, limit = passes[name], _SPIKE * self._histories[name].usual_norm
-            # Clipping by value shows only in the tensors of which the bad values were sent.
-            if is_clipped and 0 < limit < abs(gain) * last.norm:
-                self._count_step(name, last, gain * limit / (abs(gain) * last.norm))
-            else:
-                self._count_step(name, last, gain)
+        gains, shares = self._measure(passes, cleared) / float(
+            getattr(optimizer, "grad_scale", None) or 1
+        )
+        is_clipped = bool(
+            (SPIKE * shares < [abs(self._histories[name].gain) for name in passes]).any()
+        )
+        # A gradient that shows no gain has most likely fared as the others have.
+        if (is_known := np.isfinite(gains)).any():
+            gains[~is_known] = np.sort(gains[is_known])[is_known.sum() // 2]
+        for (name, last), gain in zip(passes.items(), gains.tolist(), strict=True):
+            self._count_step(name, last, gain if np.isfinite(gain) else None, is_clipped)
 
     def state_dict(self) -> dict[str, Any]:
-        """Gives this rank's residuals, and what it knows of each parameter."""
-        self._look_for_an_update()
-        for name in [name for name in self._open if not self._histories[name].has_optimizer]:
+        """Gives this rank's residuals, and what it has learnt of the program."""
+        self._count_if_applied_by_hand()
+        for name in [name for name, last in self._open.items() if last.weights is not None]:
             self._close_unapplied(name)
-        histories = {name: astuple(history) for name, history in self._histories.items()}
-        return {**self._reducer.state_dict(), "histories": histories}
+        histories = {name: history.save() for name, history in self._histories.items()}
+        learnt = {"histories": histories, "sums_by_itself": self._sums_by_itself}
+        return self._reducer.state_dict() | learnt
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes what `state_dict` gave, or raises and changes nothing."""
-        histories = {name: _read_history(state, name) for name in self._parameters}
+        saved = state.get("histories", dict.fromkeys(self._parameters, History().save()))
+        if not isinstance(saved, Mapping):
+            raise Error("the state dict has no sound histories")
+        histories = {name: History.load(name, saved.get(name)) for name in self._parameters}
         self._reducer.load_state_dict(state)
-        self._histories, self._open = histories, {}
+        self._histories = histories
+        self._sums_by_itself = bool(state.get("sums_by_itself"))
+        self._open, self._cleared_sums = {}, {}
 
-    def _gains_of(self, passes: Mapping[str, _Pass]) -> dict[str, float]:
-        """Leaves out the gradients that are gone."""
-        seen = {
-            name: (last.probe.values, last.probe.take(gradient))
-            for name, last in passes.items()
-            if last.probe and (gradient := self._parameters[name].grad) is not None
-        }
-        if not seen:
-            return {}
-        gains = measure_gains(*zip(*seen.values(), strict=True))
-        gains *= [passes[name].scale for name in seen]
-        known = gains[np.isfinite(gains)]
-        # A mean of zeros shows nothing, and has most likely fared as the others have.
-        return {
-            name: float(gain)
-            if math.isfinite(gain)
-            else float(np.median(known) if known.size else self._histories[name].gain)
-            for name, gain in zip(seen, gains, strict=True)
-        }
+    def _is_cleared(self, name: str) -> bool:
+        gradient = self._parameters[name].grad
+        if gradient is None:
+            return True
+        if not self._open[name].probe.is_blank:
+            return not gradient.any()
+        # This mean was all zeros as it came, so only the others can tell.
+        others = (other for other, last in self._open.items() if not last.probe.is_blank)
+        return self._has_seen_clearing or any(map(self._is_cleared, islice(others, 1)))
 
-    def _count_step(self, name: str, last: _Pass, gain: float) -> None:
+    def _measure(
+        self, passes: Mapping[str, _OpenPass], cleared: Mapping[str, torch.Tensor | None]
+    ) -> Rows:
+        """Gives what `compare` does for the gradients as they came and as they are now."""
+        before = to_rows([last.probe.values for last in passes.values()])
+        after = to_rows(
+            [last.probe.take(self._parameters[name].grad) for name, last in passes.items()]
+        )
+        if any(cleared[name] is not None for name in passes):
+            sums = [cleared[name] for name in passes]
+            earlier = to_rows([torch.zeros(FIXED) if each is None else each for each in sums])
+            self._sums_by_itself = holds_both(after[:, :FIXED], before[:, :FIXED], earlier)
+            if self._sums_by_itself:
+                before, after = before[:, :FIXED] + earlier, after[:, :FIXED]
+        return np.stack(compare(before, after)) * [last.scale for last in passes.values()]
+
+    def _count_step(self, name: str, last: _OpenPass, gain: float | None, is_clipped: bool) -> None:
         history, residual = self._histories[name], self._reducer.residuals[name]
-        gain = 1.0 if abs(gain - 1) < 1e-4 else gain
-        # Before the first step, a residual is in the units of the backward pass.
-        unoffered = 1 - gain * last.offered if history.has_optimizer else 0.0
-        if history.is_guessed:
+        is_guessed, has_units = history.seen == Seen.GUESSED, history.seen == Seen.GAIN
+        if gain is not None:
+            # Until a gain first shows, all is in the units of the backward pass.
+            history.usual_norm *= 1 if has_units else abs(gain)
+            history.gain = 1.0 if abs(gain - 1) < 1e-4 else gain
+        history.seen = Seen.GAIN if has_units or gain is not None else Seen.OPTIMIZER
+        norm = abs(history.gain) * last.norm
+        # Clipping by value has no gain. It shows only where the bad values were sent.
+        kept = history.share_within_spike(norm) if is_clipped else 1.0
+        history.note_norm(kept * norm)
+        unoffered = 1 - history.gain * last.offered if has_units else 0.0
+        if is_guessed:
             residual.zero_()
         elif unoffered == 0:
-            torch.mul(self._reducer.values[name], gain, out=residual)
+            torch.mul(self._reducer.values[name], kept * history.gain, out=residual)
         else:
-            residual.mul_(unoffered).add_(self._reducer.values[name], alpha=gain)
-        usual = _next_usual(history.usual_norm * history.has_optimizer, abs(gain) * last.norm)
-        self._histories[name] = _History(gain, usual, has_optimizer=True)
+            residual.mul_(unoffered).add_(self._reducer.values[name], alpha=kept * history.gain)
 
-    def _look_for_an_update(self) -> None:
-        """Counts the gradients of a program that has changed the weights without an optimizer."""
-        self._may_have_moved = False
+    def _count_if_applied_by_hand(self) -> None:
+        self._has_looked_at_weights = True
         passes = {name: last for name, last in self._open.items() if last.weights is not None}
-        if all(last.is_as_it_was(self._parameters[name]) for name, last in passes.items()):
+        if all(
+            torch.equal(last.weights, last.probe.take(self._parameters[name]))
+            for name, last in passes.items()
+        ):
             return
         for name, last in passes.items():
             del self._open[name]
-            # The gain cannot be seen, so a gradient far above the usual is taken to be clipped.
-            usual = self._histories[name].usual_norm
-            is_spike = 0 < _SPIKE * usual < last.norm
-            gain = usual / last.norm if is_spike else 1.0
-            torch.mul(self._reducer.values[name], gain, out=self._reducer.residuals[name])
-            usual = _SPIKE * usual if is_spike else _next_usual(usual, last.norm)
-            self._histories[name] = _History(usual_norm=usual, has_moved=True)
+            self._cleared_sums.pop(name, None)
+            history = self._histories[name]
+            # Clipping cannot be seen here, so a bad batch is taken to have been clipped.
+            kept = history.share_within_spike(last.norm)
+            torch.mul(self._reducer.values[name], kept, out=self._reducer.residuals[name])
+            history.seen = Seen.BY_HAND
+            history.note_norm(kept * last.norm)
 
     def _close_unapplied(self, name: str) -> None:
-        """Until the weights have been seen to change, every gradient is taken to be applied."""
+        """While nothing has been seen to apply a gradient, something unseen may have."""
         del self._open[name]
-        history = self._histories[name]
-        if not (history.has_optimizer or history.has_moved):
-            history.is_guessed = True
+        if (history := self._histories[name]).seen <= Seen.GUESSED:
+            history.seen = Seen.GUESSED
             self._reducer.residuals[name].copy_(self._reducer.values[name])
-
-
-def _next_usual(usual: float, norm: float) -> float:
-    return max(norm, _MEMORY * usual) if 0 < norm < math.inf else usual
-
-
-def _read_history(state: Mapping[str, Any], name: str) -> _History:
-    try:
-        gain, norm, *flags = state["histories"][name] if "histories" in state else (1, 0)
-        history = _History(float(gain), float(norm), *map(bool, flags))
-    except (KeyError, TypeError, ValueError):
-        raise Error(f"the state dict has no sound history of {name!r}") from None
-    if not (0 < abs(history.gain) < math.inf and 0 <= history.usual_norm < math.inf):
-        raise Error(f"the state dict has no sound history of {name!r}")
-    return history
