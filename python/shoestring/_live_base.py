@@ -1,38 +1,51 @@
 """Telling a base that was never copied, and so has moved along with the model."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from shoestring._arrays import Arrays, named_items
 from shoestring._errors import WrongBase
-from shoestring._extra_state import is_opaque
 from shoestring._views import is_torch
 
 
 def check_base_is_apart(tensors: Arrays, base: Arrays | None, *, may_be_a_flush: bool) -> None:
-    """Raises if the tensors are the whole base's own memory, so that no update could show.
+    """Raises if the tensors are the base's own memory, so that no update could show.
 
-    Giving one object as both says that nothing has changed. With `may_be_a_flush`, so does giving
-    the base's very arrays in another container.
+    Scalars do not count, as a program binds those anew. Nor does a packet of under half the base,
+    which may be of frozen layers. Giving one object as both says that nothing has changed. With
+    `may_be_a_flush`, so does giving the base's very arrays in another container.
     """
     if base is None or tensors is base:
         return
     twins = dict(named_items(base, "base"))
-    pairs = []
+    olds = twins.values()
+    places: set[object] = set()
+    own = []
     for name, array in named_items(tensors, "tensors"):
-        twin = twins.pop(name, None)
-        if is_opaque(name, array):
+        if not getattr(array, "shape", ()):
             continue
-        if (place := _place_of(array)) is None or place != _place_of(twin):
+        own.append((name, array))
+        if name not in twins:  # A wrapper has renamed it.
+            places = places or set(map(_place_of, olds))
+        place = _place_of(array)
+        if place is None or (
+            place != _place_of(twins[name]) if name in twins else place not in places
+        ):
             return
-        pairs.append((array, twin))
-    if twins or not pairs or (may_be_a_flush and all(array is twin for array, twin in pairs)):
+    if may_be_a_flush and all(array is twins.get(name) for name, array in own):
+        return
+    if not own or 2 * sum(_size_of(array) for _, array in own) < sum(map(_size_of, olds)):
         return
     raise WrongBase(
         "every tensor is its base's own memory, so the packet would hold no update; a state_dict() "
         "or a dict's copy() moves along with the model, so take the base with copy.deepcopy"
     )
+
+
+def _size_of(array: Any) -> int:
+    return math.prod(getattr(array, "shape", ()))
 
 
 def _place_of(array: Any) -> tuple[object, ...] | None:

@@ -1,7 +1,7 @@
 #include "exchange/magnitudes.h"
 
 #include <algorithm>
-#include <array>
+#include <cctype>
 #include <cmath>
 #include <deque>
 #include <string>
@@ -17,13 +17,29 @@
 namespace shoestring {
 namespace {
 
-// Such as "weight_scale", "weight_scale_inv", "scales" and "weight.absmax".
+// In lower case, with an underscore for anything but a letter, and one at each end.
+std::string words_of(std::string_view name) {
+  std::string words = "_";
+  for (const char letter : name)
+    words += std::isalpha(static_cast<uint8_t>(letter)) != 0 ? static_cast<char>(letter | 32) : '_';
+  return words += '_';
+}
+
+bool has_any(std::string_view name, std::initializer_list<std::string_view> marks) {
+  const std::string words = words_of(name);
+  return std::ranges::any_of(marks, [&](auto mark) { return words.find(mark) != words.npos; });
+}
+
+// A wrong guess only costs bytes, so these go further than `classify_state`.
+bool is_named_as_second_moment(std::string_view name) {
+  return has_any(name, {"avg_sq", "square_avg", "second_moment", "_nu_"}) ||
+         (name != "v" && has_any(name, {"_v_"}));
+}
+
 bool is_named_as_scale(std::string_view name) {
   const std::vector<std::string_view> parts = split_name(name.substr(0, name.rfind('@')));
-  std::string words = "_";
-  words.append(parts.empty() ? "" : parts.back()).push_back('_');
-  constexpr std::array<std::string_view, 3> kWords = {"_scale_", "_scales_", "_absmax_"};
-  return std::ranges::any_of(kWords, [&](auto word) { return words.find(word) != words.npos; });
+  return !parts.empty() && has_any(parts.back(), {"scale", "scaling", "absmax"}) &&
+         !has_any(parts.back(), {"grayscale", "greyscale", "scaled"});
 }
 
 std::vector<Draft*> all_of(Magnitude magnitude, Drafts drafts) {
@@ -87,7 +103,9 @@ Magnitude classify_magnitude(const Draft& draft) {
   // Where one optimizer has squares under a name, another may have a mean.
   if (!entry.nonnegative || entry.role == Role::kGradient) return Magnitude::kNone;
   const StateKind state = classify_state(entry.tensor.name);
-  if (state == StateKind::kSecondMoment ||
+  const bool looks_so = state == StateKind::kNone && !entry.is_statistic() &&
+                        is_named_as_second_moment(entry.tensor.name);
+  if (state == StateKind::kSecondMoment || looks_so ||
       (entry.role == Role::kOptimizer && state != StateKind::kFirstMoment)) {
     return Magnitude::kSecondMoment;
   }

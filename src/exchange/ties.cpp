@@ -7,6 +7,7 @@
 
 #include "base/dtype.h"
 #include "base/hash.h"
+#include "exchange/magnitudes.h"
 
 namespace shoestring {
 namespace {
@@ -16,6 +17,7 @@ bool equal(const Draft& one, const Draft& other) {
   return one.recipe.text == other.recipe.text && one.recipe.owner == other.recipe.owner &&
          one.recipe.indices == other.recipe.indices &&
          one.entry.nonnegative == other.entry.nonnegative &&
+         classify_magnitude(one) == classify_magnitude(other) &&
          one.entry.slot.has_value() == other.entry.slot.has_value() &&
          are_equal(one.update.values, other.update.values, count) &&
          are_equal(one.update.reference.base, other.update.reference.base, count) &&

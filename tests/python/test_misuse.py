@@ -92,7 +92,9 @@ def test_a_base_that_was_never_copied_is_refused(pack):
     for tensors, base in [
         (net.state_dict(), net.state_dict()),
         ([p.detach().numpy() for p in net.parameters()], [p.data for p in net.parameters()]),
-        (arrays, arrays.copy()),
+        (arrays | {"step": np.array(1)}, arrays | {"step": np.array(0)}),
+        ({f"module.{name}": x for name, x in net.state_dict().items()}, net.state_dict()),
+        (dict(net.named_parameters()), dict(list(net.state_dict().items())[:3])),
     ]:
         with pytest.raises(shoestring.WrongBase, match="its base's own memory"):
             pack(tensors, base)

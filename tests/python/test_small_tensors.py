@@ -45,7 +45,7 @@ def test_a_small_tensor_is_sent_however_small_its_values(has_base, shape, effort
     assert snr(change["temperature"], found["temperature"]) > 7
 
 
-@pytest.mark.parametrize("name", ["weight_scale", "weight_scale_inv", "scales", "weight.absmax"])
+@pytest.mark.parametrize("name", ["weight_scale", "weight_scale_inv", "wscales", "weight.absmax"])
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.float8_e4m3fn])
 def test_a_quantizers_scales_never_become_zero(name, dtype):
     lines = normal(1, 256, 1).clip(-2, 2) + normal(2, 256, 32, scale=0.2)
@@ -62,7 +62,10 @@ def test_a_cap_that_cannot_hold_the_scales_says_which_would():
     assert through(model, max_bytes=caught.value.minimum)["w_scale"].min() > 0
 
 
-@pytest.mark.parametrize(("name", "roles"), [("0.exp_avg_sq", None), ("v", {"v": "optimizer"})])
+@pytest.mark.parametrize(
+    ("name", "roles"),
+    [("fc_exp_avg_sq_0", None), ("nu/fc/kernel", None), ("v", {"v": "optimizer"})],
+)
 @pytest.mark.parametrize("budget", [{"ratio": 10}, {"ratio": 100}, {"snr": 10}])
 @pytest.mark.parametrize("has_base", [False, True])
 def test_second_moments_keep_their_relative_precision(name, roles, budget, has_base):

@@ -22,15 +22,9 @@ def buffers_of(model: torch.nn.Module) -> _Tensors:
     return {name: buffer for name, buffer in model.named_buffers() if id(buffer) in persistent}
 
 
-def checksums_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    """Sums their bits where they lie, to tell which have changed without keeping a copy."""
-
-    def checksum(tensor: torch.Tensor) -> int:
-        words = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        words = words.detach().view(getattr(torch, f"int{8 * words.element_size()}"))
-        return int(words.sum(dtype=words.dtype if words.element_size() >= 4 else torch.int32))
-
-    return {name: checksum(tensor) for name, tensor in tensors.items()}
+def checksums_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """To tell which have changed, without keeping a copy."""
+    return {name: shoestring.fingerprint([tensor]) for name, tensor in tensors.items()}
 
 
 def mean_of(tensors: _Tensors, last: _Tensors, channel: Channel) -> _Tensors:
@@ -40,6 +34,7 @@ def mean_of(tensors: _Tensors, last: _Tensors, channel: Channel) -> _Tensors:
     It travels whole if that mean is missing, has another shape or is not finite, as it is for a
     quantizer's observer that has seen nothing yet. Then only the ranks that changed it count.
     """
+    tensors = {name: tensor.to_dense() for name, tensor in tensors.items()}
     base = {name: tensor for name, tensor in last.items() if _is_finite(tensor)}
     plain = {name: own for name, own in tensors.items() if _is_like(own, base.get(name))}
     whole = {
@@ -48,17 +43,24 @@ def mean_of(tensors: _Tensors, last: _Tensors, channel: Channel) -> _Tensors:
         if name not in plain and not _is_equal(own, last.get(name))
     }
     total, sent = Aggregator(base, framework="torch"), defaultdict(list)
+    present: set[str | None] = set()
     packets = zip(_gather(plain, base, channel), _gather(whole, None, channel), strict=True)
     for rank, (differences, values) in enumerate(packets):
         try:
             total.add(differences)
+            present.update(entry.name for entry in shoestring.inspect(differences, base).entries)
         except Error as error:
             raise type(error)(f"the buffers of rank {rank}: {error}") from None
         for name, tensor in shoestring.unpack(values, framework="torch").items():
             sent[name].append(tensor)
-    return total.finish() | {name: _mean_of_finite(name, each) for name, each in sent.items()}
+    # What no rank has sent is gone from the model, or was never in it.
+    means = {name: mean for name, mean in total.finish().items() if name in present}
+    return means | {
+        name: _mean_of_finite(name, each, last.get(name)) for name, each in sent.items()
+    }
 
 
+@torch.no_grad()
 def overwrite(model: torch.nn.Module, name: str, value: torch.Tensor) -> None:
     """Sets a parameter or a buffer, in place if there is one."""
     *path, leaf = name.split(".")
@@ -66,7 +68,16 @@ def overwrite(model: torch.nn.Module, name: str, value: torch.Tensor) -> None:
     for part in path:  # A scripted module has no `get_submodule`.
         module = getattr(module, part)
     if (own := getattr(module, leaf, None)) is None:
-        setattr(module, leaf, value.to(next(model.parameters()).device, copy=True))
+        module.register_buffer(leaf, value.to(next(model.parameters()).device, copy=True))
+    elif own.is_sparse or 0 in own.stride():  # It has no room for just any values.
+        if not _is_equal(own, value):
+            setattr(
+                module,
+                leaf,
+                value.to(own.device).to_sparse()
+                if own.is_sparse
+                else value.to(own.device, copy=True),
+            )
     else:
         (own if own.shape == value.shape else own.resize_(value.shape)).copy_(value)
 
@@ -83,12 +94,15 @@ def _gather(tensors: _Tensors, base: _Tensors | None, channel: Channel) -> list[
     return [message[1:] for message in messages]
 
 
-def _mean_of_finite(name: str, tensors: list[torch.Tensor]) -> torch.Tensor:
-    """An infinity stays only where no rank has a finite value."""
+def _mean_of_finite(
+    name: str, tensors: list[torch.Tensor], last: torch.Tensor | None
+) -> torch.Tensor:
+    """An infinity or a NaN that stands for no value yet stays only where no rank has one."""
     first = tensors[0]
     if not all(_is_like(tensor, first) for tensor in tensors):
         raise Error(f"the ranks have given {name!r} different shapes or dtypes")
-    if any(tensor.isnan().any() for tensor in tensors):
+    was_blank = last is not None and last.is_floating_point() and bool(last.isnan().any())
+    if not was_blank and any(tensor.isnan().any() for tensor in tensors):
         raise NonFinite(f"{name!r} holds a NaN on some rank")
     if all(_is_equal(tensor, first) for tensor in tensors):
         return first

@@ -66,8 +66,11 @@ class DiLoCo:
         channel.check_same("DiLoCo's settings", (self._local_steps, self._rate, self._beta))
         settings = Settings(ratio, max_bytes, sharded, effort, threads)
         self._reducer = Reducer(parameters, channel, settings)
-        for tensor in tensors.values():
-            channel.broadcast(tensor)
+        for name, tensor in tensors.items():
+            first = tensor.detach().to_dense().contiguous()
+            channel.broadcast(first)
+            _buffers.overwrite(model, name, first)
+        buffers = {name: own.to_dense() for name, own in _buffers.buffers_of(model).items()}
 
         self._steps = 0
         self._buffers = {name: _copy(buffer, buffer.dtype) for name, buffer in buffers.items()}
@@ -137,7 +140,7 @@ class DiLoCo:
         self,
         parameters: Mapping[str, torch.Tensor],
         exact: Mapping[str, torch.Tensor],
-        checksums: dict[str, int],
+        checksums: dict[str, str],
     ) -> None:
         """The other ranks take it too, so Ctrl-C must not leave it half done."""
         names = list(self._anchors)

@@ -14,17 +14,22 @@ from shoestring.torch import DiLoCo
 
 
 class Remembering(nn.Linear):
-    """It has a frozen parameter that it writes itself, and a buffer that is None at first."""
+    """It has frozen parameters that it writes itself, and buffers that hold nothing at first."""
 
     def __init__(self):
         super().__init__(16, 16)
         self.teacher = nn.Parameter(torch.zeros(16), requires_grad=False)
         self.still = nn.Parameter(torch.ones(300, 300), requires_grad=False)
+        self.choice = nn.Parameter(torch.eye(16)[0], requires_grad=False)
         self.register_buffer("first", None)
+        self.register_buffer("recent", torch.full((3,), torch.nan))
+        self.register_buffer("links", torch.eye(4).to_sparse())
         self.register_buffer("mask", torch.full((4, 4), -torch.inf).triu(1))
 
     def forward(self, inputs):
         self.teacher.data.lerp_(inputs.mean(0), 0.1)
+        self.choice.data = torch.eye(16)[inputs[0].argmax()]
+        self.recent[0] = inputs.mean()
         if self.first is None:
             self.first = inputs[0].clone()
         return super().forward(inputs)
@@ -73,6 +78,19 @@ def train_and_resume(rank, kind):
 def test_ranks_end_with_one_model(kind):
     first, second = run(2, train_and_resume, kind)
     assert len({*first, *second}) == 1
+
+
+def clear_a_buffer(_rank):
+    model = nn.Linear(16, 16)
+    model.register_buffer("cache", torch.ones(3))
+    diloco = DiLoCo(model, 1, ratio=2)
+    model.cache = None
+    diloco.step()
+    return model.cache is None
+
+
+def test_a_buffer_that_all_ranks_have_cleared_stays_so():
+    assert run(2, clear_a_buffer) == [True, True]
 
 
 def load_into_a_scripted_model(_rank):
