@@ -445,7 +445,7 @@ def test_measuring_copies_no_weight_that_stays_as_it_is():
 
     def watch():
         shoestring.torch._memory.measuring.Trial(
-            model, model.forward, sample, torch.device("cpu"), list(model)
+            model, model.forward, sample, torch.device("cpu"), list(model), {}
         )
 
     assert peak_of(watch) < model[0].weight.nbytes

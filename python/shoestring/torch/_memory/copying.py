@@ -4,149 +4,251 @@ A copy, unlike the original, never comes to hold a tensor of the step's graph. T
 copy, and Python's collector could not free such a cycle.
 """
 
-import math
-from collections.abc import Callable, Container
+import weakref
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
 from functools import partial
 from types import BuiltinMethodType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from shoestring.torch._memory import objects
+from shoestring.torch._memory.constants import MAX_ARRAY, Constants, is_large
 from shoestring.torch._memory.objects import Kind
-from shoestring.torch._memory.tensors import SMALL
 from shoestring.torch._memory.variables import UNSET, Variable, slots_of, variables_of
 
 _BLANK = objects.fresh_tables()
+_MAX_RELATIVES = 64  # modules that are searched inside those that a stage merely refers to
+
+StandIn = Callable[[torch.Tensor], torch.Tensor]
+Fill = Callable[[Any, Any], None]  # takes an original and its empty copy
 
 
-class Copier:
-    """Copies containers and plain objects, each once. Modules, code and generators stay themselves.
+class ModuleCopy(NamedTuple):
+    """A module's attributes, as they were."""
 
-    Args:
-        stand_in: Gives what takes a tensor's place.
-        only: The ids of the objects to copy, for a copy of a copy. Nothing else is then searched.
+    module: nn.Module
+    attributes: dict[str, Any]
+    tables: tuple[str, ...]  # the names of its tables that are not empty
+    others: tuple[str, ...]  # those of the other attributes that may hold state
 
-    Attributes:
-        made: The copies, by the originals' ids.
-        modules: Those that it has met, each with a copy of its attributes.
-        variables: Those that it has met, each with a copy of its value.
-    """
 
-    def __init__(
-        self, stand_in: Callable[[torch.Tensor], torch.Tensor], only: Container[int] | None = None
-    ) -> None:
+class _Copier(ABC):
+    """Copies each object once, and the nearest first. `made` has them by the originals' ids."""
+
+    def __init__(self, stand_in: StandIn) -> None:
         self.made: dict[int, Any] = {}
-        self.modules: list[tuple[nn.Module, dict[str, Any]]] = []
-        self.variables: list[tuple[Variable, Any]] = []
-        self.generators: list[Any] = []
-        self._stand_in, self._only = stand_in, only
+        self._stand_in = stand_in
         self._originals: list[Any] = []  # so that no id is used again
-        self._room = objects.MAX_OBJECTS if only is None else math.inf
+        self._waiting: deque[tuple[Fill, Any, Any, int]] = deque()
+        self._depth = 0
 
-    def copy(self, value: Any, depth: int = 0) -> Any:
-        """Gives the value itself if there is nothing in it to copy."""
-        kind = objects.kind_of(type(value))  # type: ignore[arg-type]
-        if kind is Kind.OPAQUE or kind is Kind.ITERATOR:
-            return value
-        if id(value) in self.made:
-            return self.made[id(value)]
-        if self._only is not None and id(value) not in self._only:
-            return value
-        if kind is Kind.TENSOR:
-            return self._note(value, self._stand_in(value))
-        if depth > objects.MAX_DEPTH:
-            return value
-        if kind in (Kind.MODULE, Kind.SCOPE, Kind.GENERATOR):
-            if self._only is None:
-                self._search(self._note(value, value), kind, depth + 1)
-            return value
-        if kind is Kind.METHOD or kind is Kind.PARTIAL:
-            return self._note(value, self._bound_anew(value, depth + 1))
-        self._room -= 1
-        return value if self._room < 0 else self._copy_data(value, kind, depth + 1)
+    @abstractmethod
+    def copy(self, value: Any) -> Any:
+        """Gives the value itself, or a copy that may be empty until `finish` has run."""
 
-    def include(self, modules: list[nn.Module]) -> None:
-        """Searches these before any other, and no module's children."""
-        fresh = [self._note(module, module) for module in modules if id(module) not in self.made]
-        self._room += objects.OBJECTS_A_MODULE * len(fresh)
-        for module in fresh:
-            self._search(module, Kind.MODULE, 0)
+    def finish(self) -> None:
+        """Fills the copies."""
+        while self._waiting:
+            fill, original, made, self._depth = self._waiting.popleft()
+            fill(original, made)
+        self._depth = 0
 
-    def attributes(self, own: dict[str, Any], depth: int = 0) -> dict[str, Any]:
-        """Copies a module's. Only in a copy of a copy does it get empty tables of its own."""
-        made = own | (_BLANK if self._only is None else objects.fresh_tables())
-        for name in objects.filled_tables(own):
-            held = own[name]
-            if not isinstance(held, dict):  # as in a scripted module
-                made[name] = held
-                continue
-            made[name] = table = held.copy()
-            if name != "_modules":
-                for key, value in held.items():
-                    table[key] = self.copy(value, depth)
-        for name in objects.own_attributes(own):
-            made[name] = self.copy(own[name], depth)
-        return made
-
-    def _note(self, original: Any, made: Any) -> Any:
+    def _note(self, original: Any, made: Any, fill: Fill | None = None) -> Any:
         self._originals.append(original)
         self.made[id(original)] = made
+        if fill is not None:
+            self._waiting.append((fill, original, made, self._depth + 1))
         return made
 
-    def _search(self, value: Any, kind: Kind, depth: int) -> None:
-        if kind is Kind.GENERATOR:
-            self.generators.append(value)
-            return
-        if kind is Kind.MODULE:
-            self.modules.append((value, self.attributes(vars(value), depth)))
-            self.copy(type(value), depth)
-        for variable in variables_of(value):
-            held = self.copy(variable.get(), depth)
-            self.variables.append((variable, held))
+    def _copy_data(self, value: Any, kind: Kind) -> Any:
+        if type(value) in (dict, list):
+            return self._note(value, value.copy(), lambda _, made: self._copy_entries(made))
+        if kind is Kind.CONTAINER:
+            return self._note(value, objects.empty_like(value), self._fill_container)
+        if kind is Kind.OBJECT:
+            return self._note(value, objects.blank_like(value), self._fill_object)
+        if kind is Kind.TUPLE:
+            return self._note(value, objects.tuple_like(value, self._copy_entries(list(value))))
+        return self._note(value, value.copy("K") if kind is Kind.ARRAY else self._bound_anew(value))
 
-    def _bound_anew(self, value: Any, depth: int) -> Any:
+    def _bound_anew(self, value: Any) -> Any:
         if isinstance(value, partial):
-            parts = [self.copy(part, depth) for part in (value.func, value.args, value.keywords)]
-            return partial(parts[0], *parts[1], **parts[2]) if type(value) is partial else value
-        self.copy(
-            getattr(value, "fget" if isinstance(value, property) else "__func__", None), depth
-        )
+            function, args = self.copy(value.func), self.copy(value.args)
+            keywords = self._copy_entries(value.keywords.copy())
+            return partial(function, *args, **keywords) if type(value) is partial else value
+        self.copy(getattr(value, "fget" if isinstance(value, property) else "__func__", None))
         owner = getattr(value, "__self__", None)
-        if (twin := self.copy(owner, depth)) is owner:
+        if (twin := self.copy(owner)) is owner:
             return value
         if isinstance(value, BuiltinMethodType):
             return getattr(twin, value.__name__)
         return MethodType(value.__func__, twin)
 
-    def _copy_data(self, value: Any, kind: Kind, depth: int) -> Any:
-        if kind is Kind.ARRAY:
-            return self._note(value, value.copy("K") if value.size <= SMALL else value)
-        if kind is Kind.TUPLE:
-            parts = self._copy_contents(list(value), depth)
-            return self._note(value, objects.tuple_like(value, parts))
-        if kind is Kind.CONTAINER:
-            made = self._note(value, objects.empty_like(value))
-            contents = objects.contents_of(value)
-            # A set's members are found by their hashes, which copies would not share.
-            is_set = isinstance(value, set)
-            objects.fill(made, contents if is_set else self._copy_contents(contents, depth))
-            return made
-        attributes, slots = getattr(value, "__dict__", {}), slots_of(type(value))  # type: ignore[arg-type]
-        self.copy(type(value), depth)
-        if not (attributes or slots) or objects.is_shared(attributes):
-            return self._note(value, value)  # An empty one may be a marker that `is` looks for.
-        base: Any = next(b for b in type(value).__mro__ if b.__module__ in ("builtins", "types"))
-        made = self._note(value, base.__new__(type(value)))
-        if attributes:
-            vars(made).update(self._copy_contents(attributes.copy(), depth))
-        for name in slots:
-            if (held := Variable(value, name).get()) is not UNSET:
-                object.__setattr__(made, name, self.copy(held, depth))
+    def _fill_container(self, original: Any, made: Any) -> None:
+        contents = objects.contents_of(original)
+        # A set's members are found by their hashes, which copies would not share.
+        objects.fill(made, contents if isinstance(original, set) else self._copy_entries(contents))
+
+    def _fill_object(self, original: Any, made: Any) -> None:
+        if attributes := getattr(original, "__dict__", None):
+            vars(made).update(self._copy_entries(attributes.copy()))
+        for name in slots_of(type(original)):  # type: ignore[arg-type]
+            if (held := Variable(original, name).get()) is not UNSET:
+                object.__setattr__(made, name, self.copy(held))
+
+    def _copy_entries(self, contents: Any) -> Any:
+        for key, held in objects.entries_of(contents):
+            contents[key] = self.copy(held)
+        return contents
+
+    def _copy_attributes(self, source: ModuleCopy, empty: dict[str, Any]) -> dict[str, Any]:
+        own, made = source.attributes, source.attributes | empty
+        for name in source.tables:
+            if not isinstance(held := own[name], dict):  # as in a scripted module
+                made[name] = held
+                continue
+            made[name] = table = held.copy()
+            if name != "_modules":
+                for key, value in held.items():
+                    table[key] = self.copy(value)
+        for name in source.others:
+            made[name] = self.copy(own[name])
         return made
 
-    def _copy_contents(self, contents: Any, depth: int) -> Any:
-        for key, held in objects.entries_of(contents):
-            contents[key] = self.copy(held, depth)
-        return contents
+
+class Capture(_Copier):
+    """Copies the state that is in use. Modules, code, generators and constants stay themselves.
+
+    Args:
+        stand_in: Gives what takes a tensor's place.
+        modules: A stage and all its descendants.
+
+    Attributes:
+        modules: Those, and any others that it has met.
+        variables: Those that it has met, each with a copy of its value.
+        sources: The plain objects that have been copied, by their copies' ids.
+    """
+
+    def __init__(self, stand_in: StandIn, modules: list[nn.Module], constants: Constants) -> None:
+        super().__init__(stand_in)
+        self.modules: list[ModuleCopy] = []
+        self.variables: list[tuple[Variable, Any]] = []
+        self.sources: dict[int, weakref.ref[Any]] = {}
+        self.generators: list[Any] = []
+        self.constants: list[Any] = []
+        self._known = constants
+        self._room = objects.MAX_OBJECTS + objects.OBJECTS_A_MODULE * len(modules)
+        self._relatives = _MAX_RELATIVES
+        self.made |= {id(module): module for module in modules}
+        for module in modules:
+            self._search_module(module)
+
+    def copy(self, value: Any) -> Any:
+        """It stops copying after a few thousand objects."""
+        if id(value) in self.made:
+            return self.made[id(value)]
+        kind = objects.kind_of(type(value))  # type: ignore[arg-type]
+        if kind is Kind.TENSOR:
+            return self._note(value, self._stand_in(value))
+        if kind is Kind.OPAQUE or kind is Kind.ITERATOR or self._depth > objects.MAX_DEPTH:
+            return value
+        if kind is Kind.SCOPE:
+            return self._note(value, value, self._search_variables)
+        if kind is Kind.MODULE:
+            return self._note(value, value, self._search_relative)
+        if kind is Kind.METHOD or kind is Kind.PARTIAL:
+            return self._copy_data(value, kind)
+        if kind is Kind.GENERATOR:
+            self.generators.append(value)
+        elif kind is Kind.WEAK:
+            self.copy(objects.referent_of(value))
+        elif id(value) in self._known:
+            self.constants.append(value)
+        elif self._room > 0 and _is_worth_copying(value, kind):
+            self._room -= 1
+            made = self._copy_data(value, kind)
+            if kind is Kind.OBJECT:
+                self.copy(type(value))
+                if objects.can_swap_attributes(type(value)):  # type: ignore[arg-type]
+                    self.sources[id(made)] = weakref.ref(value)
+            return made
+        return self._note(value, value)
+
+    def copies(self) -> set[int]:
+        """Gives the ids of all that it has made, and of the tensors' stand-ins."""
+        made = (self.made[id(original)] for original in self._originals)
+        pairs = zip(made, self._originals, strict=True)
+        return {id(new) for new, old in pairs if new is not old or isinstance(new, torch.Tensor)}
+
+    def _search_module(self, module: nn.Module) -> None:
+        own = vars(module)
+        tables, others = objects.filled_tables(own), objects.own_attributes(own)
+        attributes = self._copy_attributes(ModuleCopy(module, own, tables, others), _BLANK)
+        self.modules.append(ModuleCopy(module, attributes, tables, others))
+        self.copy(type(module))
+        self._search_variables(module)
+
+    def _search_relative(self, module: nn.Module, _: Any) -> None:
+        self._search_module(module)
+        for child in module._modules.values():
+            if self._relatives > 0 and id(child) not in self.made:
+                self._relatives -= 1
+                self.copy(child)
+
+    def _search_variables(self, value: Any, _: Any = None) -> None:
+        for variable in variables_of(value):
+            self.variables.append((variable, self.copy(variable.get())))
+
+
+class Replay(_Copier):
+    """Copies what a `Capture` has made, for one run that may change it.
+
+    A plain object that is still alive stands for itself, as it may be a key of a dict or a cache.
+
+    Attributes:
+        swaps: Those objects, each with the `__dict__` that it is to have during the run.
+    """
+
+    def __init__(
+        self, stand_in: StandIn, copies: set[int], sources: dict[int, weakref.ref[Any]]
+    ) -> None:
+        super().__init__(stand_in)
+        self.swaps: list[tuple[Any, dict[str, Any]]] = []
+        self._copies, self._sources = copies, sources
+
+    def copy(self, value: Any) -> Any:
+        """Takes what the capture has given."""
+        if id(value) not in self._copies:
+            return value
+        if id(value) in self.made:
+            return self.made[id(value)]
+        if (kind := objects.kind_of(type(value))) is Kind.TENSOR:  # type: ignore[arg-type]
+            return self._note(value, self._stand_in(value))
+        if id(value) in self._sources and (source := self._sources[id(value)]()) is not None:
+            return self._note(value, source, self._swap)
+        return self._copy_data(value, kind)
+
+    def attributes(self, source: ModuleCopy) -> dict[str, Any]:
+        """Gives the `__dict__` that the module is to have during the run."""
+        return self._copy_attributes(source, objects.fresh_tables())
+
+    def _swap(self, copy: Any, source: Any) -> None:
+        self.swaps.append((source, self._copy_entries(vars(copy).copy())))
+
+
+def _is_worth_copying(value: Any, kind: Kind) -> bool:
+    if kind is Kind.OBJECT:
+        return not objects.is_shared(getattr(value, "__dict__", {})) and not _is_marker(value)
+    if kind is Kind.ARRAY:
+        return bool(value.size <= MAX_ARRAY)
+    return kind is Kind.CONTAINER or not is_large(value)
+
+
+def _is_marker(value: Any) -> bool:
+    """Whether it has no attributes, and a copy in its place would be missed by `is`."""
+    cls: Any = type(value)
+    return not (objects.can_swap_attributes(cls) or slots_of(cls) or getattr(value, "__dict__", []))

@@ -5,12 +5,18 @@ from functools import lru_cache
 
 import torch
 
-from shoestring.torch._memory.tensors import is_dense
+from shoestring.torch._memory.tensors import is_dense, layout_of
 
 _WIDTH = 31  # values from each tensor. A prime, so that they fall in other rows and columns.
 _FLOAT32 = 3e-5  # the tolerance, as a share of a tensor's values
 _NOISY_FLOAT32 = 1e-3  # A GPU may multiply in TF32.
 _OUTLIERS = _WIDTH // 8  # in a tensor, where kernels do not repeat. Rounding can flip a choice.
+
+# Kernels save workspaces as bytes, and unused seeds as integer scalars, all unfilled.
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_COMPLEX = {torch.complex32, torch.complex64, torch.complex128}
+_WHOLE = {torch.bool, torch.int32, torch.int64}
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 class Digest:
@@ -23,30 +29,44 @@ class Digest:
     def __init__(self, device: torch.device, is_exact: bool) -> None:
         self._device, self._is_exact = device, is_exact
         self._rows: list[torch.Tensor] = []
-        self._layouts: list[tuple[torch.Size, torch.dtype]] = []
+        self._layouts: list[int] = []
+        self._floats: set[torch.dtype] = set()
+        self._table: torch.Tensor
 
     @property
     def nbytes(self) -> int:
         """What it holds at most. A GPU's allocator rounds each row up."""
-        rows = (max(row.nbytes, 4 * _WIDTH) if row.is_cpu else 512 for row in self._rows)
-        return sum(rows)
+        return int(self._table.nbytes if self._table.is_cpu else 512 * len(self._table))
 
     def add(self, tensor: torch.Tensor, *, is_summed: bool = False) -> None:
         """Takes a sample, or sums that cover the values."""
-        if not _is_comparable(tensor, self._device):
+        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested:
             return
-        self._layouts.append((tensor.shape, tensor.dtype))
+        if (count := tensor.numel()) == 0 or tensor.device != self._device:
+            return
         values = tensor.detach() if torch.is_grad_enabled() else tensor
-        values = values.resolve_conj().real if values.is_complex() else values
-        count = values.numel()
-        is_summed = is_summed and self._is_exact and values.is_floating_point()
+        if (dtype := values.dtype) in _FLOATS:
+            self._floats.add(dtype)
+        elif dtype in _COMPLEX:
+            values = values.resolve_conj().real
+        elif dtype not in _WHOLE or values.ndim == 0:
+            return
+        self._layouts.append(layout_of(tensor))
         if count < 2 * _WIDTH or not is_dense(values):
-            row = values.take(_positions(count, values.device))
-        elif is_summed:
+            row = values.take(_positions(count, self._device))
+        elif is_summed and self._is_exact and dtype not in _WHOLE:
             row = values.as_strided((count // _WIDTH, _WIDTH), (_WIDTH, 1)).sum(0)
         else:
             row = torch.as_strided_copy(values, (_WIDTH,), (_stride(count),))
         self._rows.append(row)
+
+    def close(self) -> None:
+        """Follows the last `add`, and comes before any comparison."""
+        # The first row makes them floats of 32 bits at least.
+        zeros = torch.zeros(_WIDTH, dtype=torch.float32, device=self._device)
+        with torch.autocast(self._device.type, enabled=False):
+            self._table = torch.stack([zeros, *self._rows])
+        self._rows.clear()
 
     def equals(self, first: "Digest") -> bool:
         """Whether all that it has sampled is the same, bit for bit."""
@@ -61,8 +81,7 @@ class Digest:
         now, then = pair
         if now.is_cpu and torch.equal(now, then):
             return False
-        floats = {dtype for _, dtype in self._layouts if dtype.is_floating_point}
-        coarsest = max((torch.finfo(dtype).eps for dtype in floats), default=0)
+        coarsest = max((torch.finfo(dtype).eps for dtype in self._floats), default=0)
         tolerance = max(coarsest, _FLOAT32) if self._is_exact else max(4 * coarsest, _NOISY_FLOAT32)
         sizes = then.nan_to_num(0, 0, 0).abs_()
         bounds = sizes.add_(sizes.mean(1, keepdim=True)).mul_(tolerance)
@@ -70,24 +89,10 @@ class Digest:
         return (agree.logical_not_().sum(1) > (0 if self._is_exact else _OUTLIERS)).any()
 
     def _beside(self, first: "Digest") -> tuple[torch.Tensor, torch.Tensor] | None:
-        count = len(self._rows)
+        count = len(self._layouts)
         if self._layouts != first._layouts[:count]:
             return None
-        # The first row makes them floats of 32 bits at least.
-        zeros = torch.zeros(_WIDTH, dtype=torch.float32, device=self._device)
-        with torch.autocast(self._device.type, enabled=False):
-            return torch.stack([zeros, *self._rows]), torch.stack([zeros, *first._rows[:count]])
-
-
-def _is_comparable(tensor: torch.Tensor, device: torch.device) -> bool:
-    """Kernels save workspaces as bytes, and unused seeds as integer scalars, all unfilled."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.device != device:
-        return False
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.numel() == 0:
-        return False
-    if tensor.is_floating_point() or tensor.is_complex():
-        return tensor.element_size() > 1
-    return tensor.dtype in (torch.bool, torch.int32, torch.int64) and tensor.ndim > 0
+        return self._table, first._table[: 1 + count].to(self._table.dtype)
 
 
 @lru_cache(1024)

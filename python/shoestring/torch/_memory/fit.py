@@ -14,14 +14,21 @@ from torch.nn.parallel import DistributedDataParallel
 from shoestring import BudgetTooSmall, Error, Unsupported
 from shoestring._arguments import size
 from shoestring.torch._memory.arguments import described, kind_of_tensor
+from shoestring.torch._memory.constants import Constants
 from shoestring.torch._memory.measuring import Trial
 from shoestring.torch._memory.plans import Fitting, Plans
 from shoestring.torch._memory.raw_access import listening
 from shoestring.torch._memory.reach import Reach, Snapshot
-from shoestring.torch._memory.setting import autocast_state
+from shoestring.torch._memory.setting import Keeping, autocast_state
 from shoestring.torch._memory.stages import blocks_in, named_stages
 from shoestring.torch._memory.step import Step
-from shoestring.torch._memory.tensors import tensors_within
+from shoestring.torch._memory.tensors import (
+    modules_in,
+    state_in,
+    tensors_within,
+    weights_in,
+    weights_of,
+)
 
 _ATTEMPTS = 4  # at a forward pass whose sizes outgrow its plan
 
@@ -79,6 +86,7 @@ class _FittedForward:
         own = vars(model).get("forward")
         self._own_forward: Any = own._own_forward if isinstance(own, _FittedForward) else own
         self._plans: dict[Hashable, Plans] = {}
+        self._constants: dict[Hashable, Constants] = {}  # for each choice of training modes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or _is_being_traced():
@@ -113,7 +121,7 @@ class _FittedForward:
         return self.__wrapped__.__code__
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_plans": {}}
+        return {**vars(self), "_plans": {}, "_constants": {}}
 
     def completed(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Turns a Hugging Face model's cache off unless it is asked for, as its own switch does."""
@@ -128,21 +136,21 @@ class _FittedForward:
     ) -> tuple[Fitting, torch.device]:
         """Measures and plans, unless it has for such arguments."""
         model = self._model
+        modules = modules_in(model)
         first = next(model.parameters(), None)
         first = next(iter(tensors_within((args, kwargs))), None) if first is None else first
         device = torch.device("cpu") if first is None else first.device
         kinds, values = described((args, kwargs))
-        key = (
-            kinds,
-            tuple(map(kind_of_tensor, model.parameters())),
-            tuple(module.training for module in model.modules()),
-            autocast_state(device),
-        )
+        modes = tuple(module.training for module in modules)
+        key = kinds, tuple(map(kind_of_tensor, weights_of(modules))), modes, autocast_state(device)
         plans = self._plans.setdefault(key, Plans(self._budget, self._blocks, self._others))
         if outgrown or (fitting := plans.known(values)) is None:
             stages = [*self._blocks, *self._others]
             earlier = outgrown[-1].effects if outgrown else None
-            trial = Trial(model, self.__wrapped__, (args, kwargs), device, stages, earlier)
+            constants = self._constants.setdefault(modes, {})
+            trial = Trial(
+                model, self.__wrapped__, (args, kwargs), device, stages, constants, earlier
+            )
             fitting = plans.found(trial, values, outgrown or [])
         model.memory_plan = fitting.plan
         return fitting, device
@@ -151,17 +159,17 @@ class _FittedForward:
         self, forward: "partial[Any]", fitting: Fitting, device: torch.device
     ) -> list[Any]:
         """Gives the result. If sizes outgrow the plan, it undoes the pass and gives nothing."""
-        effects = fitting.effects
+        effects, constants = fitting.effects, fitting.constants
         copied = set(effects.at_risk(self._model))
         sample = tensors_within((forward.args, forward.keywords)) if effects.writes_sample else []
         saved = copied | {id(tensor) for tensor in sample if tensor.is_leaf}
-        snapshot = Snapshot(Reach(forward, self._model), device, saved)
-        step = Step(self._model, fitting.script, device, copied)
+        snapshot = Snapshot(Reach(constants, forward, self._model), device, saved)
+        step = Step(self._model, fitting.script, Keeping(device, copied, constants))
         stages = {visit.module for visit in fitting.script.visits}
         guarded: set[int] = set()
         if effects.accessed is not None:
-            given = map(id, tensors_within((forward.args, forward.keywords)))
-            guarded = snapshot.unsaved().difference(effects.accessed.now(), given)
+            own = {id(held[name]) for held, name in weights_in(self._model) + state_in(self._model)}
+            guarded = own.difference(saved, effects.accessed.now())
 
         def listen(tensor: torch.Tensor, _: bool) -> None:
             if id(tensor) in guarded:  # It may be about to write to it, which was not measured.
@@ -169,10 +177,13 @@ class _FittedForward:
 
         try:
             with listening(listen, effects.accessed is not None):
-                return [step.run(forward, [*stages, *self._blocks])]
+                result = step.run(forward, [*stages, *self._blocks])
         except BaseException as error:
             if not step.is_outgrown or isinstance(error, KeyboardInterrupt):
                 raise
+        else:
+            snapshot.update(constants)
+            return [result]
         is_complete = snapshot.is_complete()
         snapshot.restore()
         if effects.communicates or not is_complete:

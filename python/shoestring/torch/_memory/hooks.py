@@ -30,12 +30,15 @@ class HookWatch:
         return self._has_run and not self._has_acted
 
     @contextmanager
-    def watching(self, stage: nn.Module, saved: list[Any]) -> Iterator[None]:
-        """Takes a list that grows by one for each tensor that is saved."""
+    def watching(self, inner: list[nn.Module], saved: list[Any]) -> Iterator[None]:
+        """Gives the context for that run.
+
+        Args:
+            inner: The stage's descendants. Its own hooks run outside its `forward`, and only once.
+            saved: It grows by one for each tensor that is saved.
+        """
         tables = [getattr(nn.modules.module, f"_global{name}") for name in FORWARD_HOOKS]
-        # The stage's own hooks run outside its `forward`, and are not run again.
-        inner = (vars(module) for module in stage.modules() if module is not stage)
-        tables += [own[name] for own in inner for name in FORWARD_HOOKS if own[name]]
+        tables += [own[name] for own in map(vars, inner) for name in FORWARD_HOOKS if own[name]]
         hooks = [(table, key, hook) for table in tables for key, hook in table.items()]
         for table, key, hook in hooks:
             table[key] = partial(self._call, hook, saved)

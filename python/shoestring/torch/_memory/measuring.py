@@ -13,11 +13,13 @@ from torch import nn
 
 from shoestring import Error
 from shoestring.recompute import Chain
+from shoestring.torch._memory.constants import Constants
 from shoestring.torch._memory.meter import Label, Mark, Reading, metered
 from shoestring.torch._memory.raw_access import Listener, listening, may_access
 from shoestring.torch._memory.reach import Reach, Snapshot
 from shoestring.torch._memory.rehearsal import Rehearsal
 from shoestring.torch._memory.saving import Saved, saving
+from shoestring.torch._memory.setting import Keeping
 from shoestring.torch._memory.stages import intercepting
 from shoestring.torch._memory.survey import Survey
 from shoestring.torch._memory.tensors import (
@@ -52,6 +54,7 @@ class Trial:
 
     Args:
         stages: All that may become stages.
+        constants: Those that are known, which the first run brings up to date.
         earlier: The effects of an earlier call, which are taken to be this one's too.
 
     Attributes:
@@ -66,16 +69,19 @@ class Trial:
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
         device: torch.device,
         stages: Sequence[nn.Module],
+        constants: Constants,
         earlier: Effects | None = None,
     ) -> None:
-        self.model, self.device = model, device
+        self.model, self.device, self.constants = model, device, constants
         self._forward, self._arguments = forward, arguments
         self._watch = watch = Watch()
         self._may_access = may_access(model)
         self._listen: Listener = watch.listen
         with self._sandbox() as (run, pairs):
+            before = Snapshot(Reach(constants, model, forward), device, (), _MAX_ARRAY)
             with intercepting(stages, watch.handle), watch:
                 run()
+            before.update(constants)
             written = [old for old, new in pairs if watch.has_written(new) or _differ(old, new)]
             accessed = [old for old, new in pairs if id(new) in watch.accessed]
         self._listen = lambda *_: None
@@ -96,13 +102,14 @@ class Trial:
         originals, surveys = self.effects.at_risk(self.model), []
 
         def work(mark: Mark) -> None:
-            surveys.append(survey := Survey(self.device, copied, self._watch, mark))
+            surveys.append(survey := Survey(keeping, self._watch, mark))
             with intercepting(stages, survey), saving(survey.pack):
                 result = run()
             survey.outside_bytes += nbytes_of(tensors_within(result))
 
         with self._sandbox() as (run, pairs):
             copied = {id(new) for old, new in pairs if id(old) in originals}
+            keeping = Keeping(self.device, copied, self.constants)
             readings = metered(self.device, work)
         if not (visits := surveys[0].visits):
             raise Error("the model has run none of its stages on the sample")
@@ -132,7 +139,7 @@ class Trial:
         rehearsals = []
 
         def work(mark: Mark) -> None:
-            rehearsals.append(rehearsal := Rehearsal(visits, mark))
+            rehearsals.append(rehearsal := Rehearsal(visits, self.constants, mark))
             try:
                 with intercepting([visit.module for visit in visits], rehearsal):
                     result = run()
@@ -148,7 +155,7 @@ class Trial:
     def _sandbox(self) -> Iterator[tuple[Callable[[], Any], list[tuple[Any, Any]]]]:
         """Gives a way to run the model on stand-ins, and each tensor with its stand-in."""
         arguments: list[Any] = [self._arguments[0], dict(self._arguments[1])]
-        reach, pairs = Reach(arguments, self.model, self._forward), []
+        reach, pairs = Reach(self.constants, arguments, self.model, self._forward), []
         snapshot = Snapshot(reach, self.device, (), _MAX_ARRAY)
         cloned = {id(own[name]) for own, name in state_in(self.model)}
         sample = set(map(id, tensors_within(arguments)))

@@ -3,10 +3,11 @@
 import enum
 import random
 import threading
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
-from itertools import compress, islice
+from itertools import compress, filterfalse, islice
 from types import BuiltinMethodType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from shoestring.torch._memory.variables import is_framework
+from shoestring.torch._memory.variables import is_framework, slots_of
 
 # A model may refer to a trainer or a data set. These bound the time that a search spends there.
 MAX_DEPTH = 12
@@ -27,7 +28,7 @@ ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.
 # The dicts in which a module keeps its parameters, buffers, children and hooks. Most are empty.
 _TABLES = {name: type(held) for name, held in vars(nn.Module()).items() if isinstance(held, dict)}
 
-_UNSAVED = "_non_persistent_buffers_set"
+_USUAL = frozenset(vars(nn.Module()))  # those tables, and flags
 _PLAIN_BASES = {"abc", "argparse", "collections", "collections.abc", "contextlib", "typing"}
 _SHARED = {"_io", "_thread", "asyncio", "multiprocessing", "queue", "socket", "threading"}
 
@@ -45,6 +46,7 @@ class Kind(enum.Enum):
     METHOD = enum.auto()
     PARTIAL = enum.auto()
     SCOPE = enum.auto()  # It stays as it is, and has variables.
+    WEAK = enum.auto()  # a weak reference or proxy
     GENERATOR = enum.auto()  # of random numbers
     ITERATOR = enum.auto()
 
@@ -61,7 +63,8 @@ _KINDS: list[tuple[Any, Kind]] = [
     (random.SystemRandom, Kind.OPAQUE),
     ((torch.Generator, random.Random), Kind.GENERATOR),
     ((np.random.Generator, np.random.RandomState), Kind.GENERATOR),
-    (SimpleNamespace, Kind.OBJECT),
+    ((weakref.ref, *weakref.ProxyTypes), Kind.WEAK),
+    ((SimpleNamespace, torch.distributions.Distribution), Kind.OBJECT),
 ]
 
 
@@ -82,9 +85,9 @@ def tables_of(attributes: dict[str, Any]) -> list[Any]:
     return list(map(attributes.get, _TABLES))
 
 
-def filled_tables(attributes: dict[str, Any]) -> Iterable[str]:
+def filled_tables(attributes: dict[str, Any]) -> tuple[str, ...]:
     """Gives the names of those that are not empty."""
-    return compress(_TABLES, map(attributes.get, _TABLES))
+    return tuple(compress(_TABLES, map(attributes.get, _TABLES)))
 
 
 def fresh_tables() -> dict[str, Any]:
@@ -92,10 +95,27 @@ def fresh_tables() -> dict[str, Any]:
     return {name: kind() for name, kind in _TABLES.items()}
 
 
-def own_attributes(attributes: dict[str, Any]) -> list[str]:
+def own_attributes(attributes: dict[str, Any]) -> tuple[str, ...]:
     """Takes a module's, and gives the names of those that may hold state and are not tables."""
-    names = attributes.keys() - _TABLES.keys()
-    return [name for name in names if type(attributes[name]) not in ATOMS and name != _UNSAVED]
+    names = filterfalse(_USUAL.__contains__, attributes)
+    return tuple([name for name in names if type(attributes[name]) not in ATOMS])
+
+
+def referent_of(weak: Any) -> Any:
+    """Gives what a weak reference or proxy refers to, or None."""
+    if type(weak) not in weakref.ProxyTypes:
+        return weak()
+    try:
+        return getattr(weak.__reduce_ex__, "__self__", None)
+    except ReferenceError:
+        return None
+
+
+@lru_cache(1024)
+def can_swap_attributes(cls: type) -> bool:
+    """Whether its instances keep all their state in a `__dict__` that can be replaced."""
+    is_usual = cls.__dictoffset__ != 0 and cls.__weakrefoffset__ != 0 and not slots_of(cls)
+    return is_usual and not issubclass(cls, SimpleNamespace)
 
 
 def is_shared(attributes: dict[str, Any]) -> bool:
@@ -107,7 +127,8 @@ def is_shared(attributes: dict[str, Any]) -> bool:
 def contents_of(container: Any) -> Any:
     """Gives a shallow copy, as a plain dict or list."""
     if isinstance(container, dict):
-        return dict(_base_of(container).items(container))
+        is_plain = type(container) is dict
+        return container.copy() if is_plain else dict(_base_of(container).items(container))
     return list(container)
 
 
@@ -150,6 +171,12 @@ def empty_like(container: Any) -> Any:
     if attributes := getattr(container, "__dict__", None):
         made.__dict__ = made if attributes is container else dict(attributes)
     return made
+
+
+def blank_like(value: Any) -> Any:
+    """Gives a plain object of the same class, with no attributes."""
+    base: Any = SimpleNamespace if issubclass(type(value), SimpleNamespace) else object
+    return base.__new__(type(value))
 
 
 def tuple_like(original: tuple[Any, ...], values: list[Any]) -> tuple[Any, ...]:

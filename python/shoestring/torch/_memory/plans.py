@@ -10,6 +10,7 @@ from torch import nn
 from shoestring import BudgetTooSmall, recompute
 from shoestring.recompute import Chain
 from shoestring.torch._memory.arguments import Coverage, Values
+from shoestring.torch._memory.constants import Constants
 from shoestring.torch._memory.measuring import Trial
 from shoestring.torch._memory.script import Script
 from shoestring.torch._memory.stages import name_of
@@ -28,6 +29,7 @@ class Fitting:
     footprint: Footprint
     coverage: Coverage
     effects: Effects
+    constants: Constants
 
 
 class Plans:
@@ -82,7 +84,7 @@ class Plans:
         coverage.add(values, is_same=False)
         growth = math.inf if self._budget is None else self._budget / max(plan.peak, 1)
         script = Script.of(plan.schedule, visits, outside, growth)
-        return Fitting(plan, script, footprint, coverage, trial.effects)
+        return Fitting(plan, script, footprint, coverage, trial.effects, trial.constants)
 
     def _plan(self, model: nn.Module, chain: Chain, visits: list[Visit]) -> recompute.Plan:
         try:

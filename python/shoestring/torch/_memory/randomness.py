@@ -16,7 +16,7 @@ class RandomState:
 
     def __init__(self, device: torch.device, generators: Iterable[Any]) -> None:
         self._device, self.generators = device, list(generators)
-        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+        self._python, self._numpy = random.getstate(), _numpy_state()
         self._states = [(g, state_of(g)) for g in (torch.default_generator, *self.generators)]
         if device.type != "cpu":
             self._own = torch.get_device_module(device).get_rng_state(device)
@@ -41,7 +41,13 @@ class RandomState:
         now = RandomState(self._device, ())
         pairs = [(self._states[0][1], now._states[0][1])]
         pairs += [] if self._device.type == "cpu" else [(self._own, now._own)]
-        is_same = self._python == now._python and pickle.dumps(self._numpy) == pickle.dumps(
-            now._numpy
-        )
+        pickles = {pickle.dumps(state._numpy) for state in (self, now)}  # It may hold arrays.
+        is_same = self._python == now._python and len(pickles) == 1
         return is_same and all(torch.equal(*pair) for pair in pairs)
+
+
+def _numpy_state() -> dict[str, Any]:
+    state: dict[str, Any] = np.random.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":  # NumPy reads a tuple twenty times as fast.
+        state["state"]["key"] = tuple(state["state"]["key"].tolist())
+    return state

@@ -7,13 +7,15 @@ from functools import partial
 from itertools import filterfalse
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from shoestring.torch._memory import objects
+from shoestring.torch._memory.constants import MAX_ARRAY, Constants, Lengths, is_large
 from shoestring.torch._memory.objects import Kind
 from shoestring.torch._memory.randomness import RandomState
-from shoestring.torch._memory.tensors import SMALL, version_of
+from shoestring.torch._memory.tensors import version_of
 from shoestring.torch._memory.variables import Variable, variables_of
 
 _AT_ONCE = "_modules", "_parameters", "_buffers"
@@ -32,9 +34,10 @@ class Reach:
         containers: Each with a shallow copy. An object's attributes are one of them.
         empty_tables: The modules' dicts of hooks and the like that hold nothing.
         variables: Each with its value.
+        constants: Those of the known ones that it has met. It has not looked into them.
     """
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, known: Constants, *roots: Any) -> None:
         self.containers: list[tuple[Any, Any]] = []
         self.variables: list[tuple[Variable, Any]] = []
         self.empty_tables: list[Any] = []
@@ -42,6 +45,8 @@ class Reach:
         self.arrays: list[Any] = []
         self.generators: list[Any] = []
         self.iterators: list[Any] = []
+        self.constants: list[Any] = []
+        self._known = known
         self._seen: dict[int, Any] = {}
         self._room = objects.MAX_OBJECTS
         level = [*roots, *ambient(), *copy_context().values()]
@@ -63,7 +68,7 @@ class Reach:
             variable.set(replaced(value))
 
     def _replaced(self, made: dict[int, torch.Tensor], value: Any) -> Any:
-        if isinstance(value, tuple) and id(value) in self._seen:
+        if isinstance(value, tuple) and id(value) in self._seen and not is_large(value):
             return objects.tuple_like(value, [self._replaced(made, part) for part in value])
         return made.get(id(value), value)
 
@@ -83,6 +88,10 @@ class Reach:
             return [getattr(value, name, None) for name in ("__self__", "__func__", "fget")]
         elif kind is Kind.PARTIAL:
             return value.func, value.args, value.keywords
+        elif kind is Kind.WEAK:
+            return [objects.referent_of(value)]
+        elif id(value) in self._known:
+            self.constants.append(value)
         elif kind is Kind.ARRAY:
             self.arrays.append(value)
         elif kind is Kind.GENERATOR:
@@ -92,7 +101,7 @@ class Reach:
         elif self._room > 0:
             self._room -= 1
             if kind is Kind.TUPLE:
-                return [part for _, part in objects.entries_of(value)]
+                return [] if is_large(value) else [part for _, part in objects.entries_of(value)]
             if kind is Kind.CONTAINER:
                 return self._visit_container(value, objects.MAX_ENTRIES)
             if not objects.is_shared(attributes := getattr(value, "__dict__", {})):
@@ -135,9 +144,9 @@ class Snapshot:
     """
 
     def __init__(
-        self, reach: Reach, device: torch.device, copied: Container[int], max_array: int = SMALL
+        self, reach: Reach, device: torch.device, copied: Container[int], max_array: int = MAX_ARRAY
     ) -> None:
-        self._reach = reach
+        self._reach, self._lengths = reach, Lengths(reach.constants)
         self._random = RandomState(device, reach.generators)
         self._arrays = [
             (a, a.copy()) for a in reach.arrays if a.size <= max_array and a.flags.writeable
@@ -145,16 +154,21 @@ class Snapshot:
         self._copies = [(t, t.data, t.data.clone()) for t in reach.tensors if id(t) in copied]
         self._others = [(t, version_of(t)) for t in reach.tensors if id(t) not in copied]
 
-    def unsaved(self) -> set[int]:
-        """Gives the ids of the tensors whose values are not saved."""
-        return {id(tensor) for tensor, _ in self._others}
-
     def is_complete(self) -> bool:
         """Whether no tensor has been written to but those whose values are saved."""
         return all(version_of(tensor) == version for tensor, version in self._others)
 
+    def update(self, constants: Constants) -> None:
+        """Leaves in them just the large containers and arrays that have not changed since."""
+        found = self._lengths.unchanged()
+        found += (now for now, then in self._reach.containers if is_large(then) and _has(now, then))
+        found += (now for now, then in self._arrays if is_large(then) and _has_bytes(now, then))
+        constants.clear()
+        constants.update((id(value), value) for value in found)
+
     def restore(self) -> None:
         """Touches only what has changed, where that is cheap to tell."""
+        self._lengths.restore()
         for container, contents in self._reach.containers:
             if not _has(container, contents):
                 objects.fill(container, contents)
@@ -168,6 +182,10 @@ class Snapshot:
             is_same = memory.layout == torch.strided and 0 not in memory.stride()
             tensor.data = memory.copy_(values) if is_same and not memory.is_inference() else values
         self._random.restore()
+
+
+def _has_bytes(array: np.ndarray[Any, Any], values: np.ndarray[Any, Any]) -> bool:
+    return array.tobytes() == values.tobytes()
 
 
 def _has(container: Any, contents: Any) -> bool:

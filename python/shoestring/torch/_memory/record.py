@@ -1,8 +1,7 @@
 """Running a call without keeping what it saves, and running it again."""
 
 import weakref
-from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -12,17 +11,21 @@ from torch.utils import _pytree as pytree
 from shoestring.torch._memory.digest import Digest
 from shoestring.torch._memory.hooks import HookWatch
 from shoestring.torch._memory.saving import Saved, Unpack, saving
-from shoestring.torch._memory.setting import Setting
+from shoestring.torch._memory.setting import Keeping, Setting
 from shoestring.torch._memory.stages import Call
-from shoestring.torch._memory.tensors import copy_of, detached, tensors_in, version_of
+from shoestring.torch._memory.tensors import copy_of, detached, layout_of, tensors_in, version_of
 from shoestring.torch._memory.visit import Visit
+
+Rerun = tuple[list[torch.Tensor], Digest]  # a call's outputs, and the digest of the run
 
 
 class Gap:
     """Stands in the graph for a saved tensor. The graph owns it, and so frees it as usual."""
 
+    __slots__ = "__weakref__", "_fill", "layout", "saved"
+
     def __init__(self, like: torch.Tensor, fill: Callable[["Gap"], Saved]) -> None:
-        self.layout, self._fill = _layout_of(like), fill
+        self.layout, self._fill = layout_of(like), fill
         self.saved: Saved | None = None
 
     def __call__(self) -> torch.Tensor:
@@ -43,7 +46,9 @@ class Record:
 
     Args:
         links: For each leaf that is an output of the call before, which one.
-        copied: As for `Setting`.
+
+    Attributes:
+        last_gap: The place of the last gap among the saved tensors, or -1.
     """
 
     def __init__(
@@ -51,13 +56,13 @@ class Record:
         call: Call,
         visit: Visit,
         links: dict[int, int],
-        device: torch.device,
-        copied: Container[int],
+        keeping: Keeping,
     ) -> None:
-        self.visit, self.links = visit, links
+        device = keeping.device
+        self.visit, self.links, self.last_gap = visit, links, -1
         tensors = call.tensors
         others = [None if place in tensors else leaf for place, leaf in enumerate(call.leaves)]
-        self.setting = Setting(device, call.module, (call.forward, others), copied)
+        self.setting = Setting(call.module, (call.forward, others), keeping)
         self.digest = Digest(device, visit.is_exact)
         self._hooks = HookWatch(device)
         self._device, self._structure = device, call.structure
@@ -65,11 +70,6 @@ class Record:
         self._needs_grad = {place: tensor.requires_grad for place, tensor in tensors.items()}
         self._held: dict[int, tuple[torch.Tensor, int]] = {}  # with their versions
         self.hold({place: tensors[place] for place in tensors.keys() - links}, is_in_use=True)
-
-    @property
-    def last_gap(self) -> int:
-        """The place of the last gap among the saved tensors, or -1."""
-        return max((place for place, gap in enumerate(self._gaps) if gap), default=-1)
 
     def hold(self, tensors: dict[int, torch.Tensor], *, is_in_use: bool) -> None:
         """Keeps inputs, or copies of those that the model is about to overwrite."""
@@ -93,21 +93,17 @@ class Record:
         self._gaps.append(weakref.ref(gap := Gap(tensor, fill)))
         return gap
 
-    def watching(self, call: Call) -> AbstractContextManager[None]:
+    def watching(self) -> AbstractContextManager[None]:
         """Gives the context for the first run."""
-        return self._hooks.watching(call.module, self._gaps)
+        return self._hooks.watching(self.setting.inner[1:], self._gaps)
 
     def finish(self, result: Any) -> None:
         """Takes the first run's result."""
         self.setting.note_writes()
         for tensor in tensors_in(result):
             self.digest.add(tensor, is_summed=True)
-
-    @property
-    def skips_hooks(self) -> bool:
-        """A hook's write through `.data` shows only in that weights are copied."""
-        is_safe = not self.visit.needs_hooks and not self.setting.copies_weights
-        return self._hooks.only_look and is_safe
+        self.digest.close()
+        self.last_gap = max((place for place, gap in enumerate(self._gaps) if gap), default=-1)
 
     def check(self) -> None:
         """Raises `Unrepeatable` if torch has counted a write to what the call has read."""
@@ -122,38 +118,62 @@ class Record:
                 "make that change out of place"
             )
 
-    def run(self, kind: str, *, needs_outputs: bool) -> tuple[list[torch.Tensor], Digest]:
+    def run(self, kind: str, *, needs_outputs: bool) -> Rerun:
         """Runs it as this operation of a schedule, and gives its outputs and their digest."""
         self.check()
-        digest, places = Digest(self._device, self.visit.is_exact), deque(enumerate(self._gaps))
+        found = self._run_without_hooks(kind, needs_outputs) if self._skips_hooks() else None
+        found = found or self._run(kind, needs_outputs, has_hooks=True)
+        if kind != "CF":
+            self._held = {p: held for p, held in self._held.items() if p not in self.links}
+        return found
+
+    def _skips_hooks(self) -> bool:
+        """A hook's write through `.data` shows only in that weights are copied."""
+        is_safe = not self.visit.needs_hooks and not self.setting.copies_weights
+        return self._hooks.only_look and is_safe
+
+    def _run_without_hooks(self, kind: str, needs_outputs: bool) -> Rerun | None:
+        """Gives nothing if the stage turns out to read what its hooks store."""
+        try:
+            found = self._run(kind, needs_outputs, has_hooks=False)
+            if not found[1].differs(self.digest):
+                return found
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:
+            pass  # If the hooks are not the cause, the run with them raises it again.
+        self.visit.needs_hooks = True
+        return None
+
+    def _run(self, kind: str, needs_outputs: bool, *, has_hooks: bool) -> Rerun:
+        digest, places = Digest(self._device, self.visit.is_exact), enumerate(self._gaps)
         last, outputs = self.last_gap, []
         may_stop = self.visit.stops_early and not (needs_outputs or self.visit.rewrites)
 
         def save(tensor: torch.Tensor) -> None:
-            if not places:
+            if (entry := next(places, None)) is None:
                 raise Unrepeatable(_OTHER_TENSORS)
-            place, reference = places.popleft()
+            place, reference = entry
             if reference is None:
                 return
             self._add_saved(digest, tensor, place)
             if kind == "Fe" and (gap := reference()) is not None:
-                if gap.layout != _layout_of(tensor):
+                if gap.layout != layout_of(tensor):
                     raise Unrepeatable(_OTHER_TENSORS)
                 gap.saved = Saved(tensor)
             if place == last and may_stop:
                 raise _HasAll
 
-        setting = self.setting.again(has_hooks=not self.skips_hooks)
+        setting = self.setting.again(has_hooks=has_hooks)
         with torch.enable_grad(), setting as (forward, leaves), suppress(_HasAll):
             args, kwargs = pytree.tree_unflatten(self._with_inputs(leaves), self._structure)
-            if kind != "CF":
-                self._held = {p: held for p, held in self._held.items() if p not in self.links}
             with saving(save):
                 outputs = tensors_in(forward(*args, **kwargs))
-            if places:
+            if next(places, None) is not None:
                 raise Unrepeatable(_OTHER_TENSORS)
         for tensor in outputs:
             digest.add(tensor, is_summed=True)
+        digest.close()
         return outputs, digest
 
     def _add_saved(self, digest: Digest, tensor: torch.Tensor, place: int) -> None:
@@ -178,7 +198,3 @@ _OTHER_TENSORS = (
     "saved other tensors when it was recomputed, so it depends on state that has changed since its "
     "forward pass and that fit_memory cannot put back"
 )
-
-
-def _layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.numel() if tensor.is_nested else tensor.shape, tensor.dtype

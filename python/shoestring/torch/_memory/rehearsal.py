@@ -11,6 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from shoestring import Unsupported
+from shoestring.torch._memory.constants import Constants
 from shoestring.torch._memory.meter import Mark
 from shoestring.torch._memory.reach import Reach
 from shoestring.torch._memory.stages import Call
@@ -34,12 +35,12 @@ class Rehearsal:
         gradients: Those that have come to each stub.
     """
 
-    def __init__(self, visits: Sequence[Visit], mark: Mark) -> None:
+    def __init__(self, visits: Sequence[Visit], constants: Constants, mark: Mark) -> None:
         self.outputs: list[int] = []
         self.copies: list[int] = []
         self.gradients: dict[int, int] = {}
         self._visits, self._mark, self._calls = visits, mark, 0
-        self._last = Outputs()
+        self._constants, self._last = constants, Outputs()
         self._inner: list[torch.Tensor] = []  # the true outputs of a call within a stage
         self._passed: list[torch.Tensor] = []  # what a stage's calls have left elsewhere
         self._side_inputs: list[torch.Tensor] = []  # held, as they would be for recomputing
@@ -78,7 +79,7 @@ class Rehearsal:
         anchor = torch.empty(0, requires_grad=True)
         stubs = _Stub.apply(values, is_live, arrive, anchor, *inputs)
         if numbers:
-            reach = Reach(call.module, call.args, call.kwargs)
+            reach = Reach(self._constants, call.module, call.args, call.kwargs)
             reach.replace(lambda t: stubs[numbers[id(t)]] if id(t) in numbers else t)
         for place, stub in zip(places, stubs, strict=False):
             leaves[place] = stub
@@ -119,11 +120,11 @@ class Rehearsal:
             return id(tensor) in cuts and tensor.grad_fn is cuts[id(tensor)][1]
 
         arguments: list[Any] = [call.args, dict(call.kwargs)]
-        Reach(arguments, call.module).replace(cut)
+        Reach(self._constants, arguments, call.module).replace(cut)
         self._inner = []
         leaves, structure = pytree.tree_flatten(call.forward(*arguments[0], **arguments[1]))
 
-        reach = Reach(call.module, call.args, call.kwargs)
+        reach = Reach(self._constants, call.module, call.args, call.kwargs)
         originals = {id(original) for _, _, original in cuts.values()}
         fresh = (t for t in reach.tensors if id(t) not in originals and not is_cut(t))
         passed = [tensor for tensor in fresh if tensor.grad_fn is not None]

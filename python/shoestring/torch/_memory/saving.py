@@ -52,7 +52,8 @@ def saving(pack: Callable[[torch.Tensor], Unpack | None]) -> Any:
 
 def activation_bytes(tensor: torch.Tensor) -> int:
     """A weight, or a view of one, counts as nothing."""
-    is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+    base = tensor if tensor._base is None else tensor._base
+    is_weight = type(base) is not torch.Tensor and isinstance(base, nn.Parameter)
     return 0 if is_weight else int(tensor.numel() * tensor.element_size())
 
 

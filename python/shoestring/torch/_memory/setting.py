@@ -9,10 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from shoestring.torch._memory.copying import Copier
+from shoestring.torch._memory.constants import Constants, Lengths
+from shoestring.torch._memory.copying import Capture, Replay
 from shoestring.torch._memory.hooks import FORWARD_HOOKS
 from shoestring.torch._memory.randomness import RandomState
-from shoestring.torch._memory.tensors import detached, like, memory_of, nbytes_of, version_of
+from shoestring.torch._memory.tensors import (
+    detached,
+    like,
+    memory_of,
+    modules_in,
+    nbytes_of,
+    version_of,
+)
 from shoestring.torch._memory.variables import Variable
 
 _TINY = 64  # values. A tensor of this size inside an argument may be a running total.
@@ -23,6 +31,14 @@ _GLOBAL_HOOKS = [
 ]
 
 
+class Keeping(NamedTuple):
+    """Where a forward pass runs, and what of its state need be copied for it to be run again."""
+
+    device: torch.device
+    copied: Container[int]  # the ids of the tensors that it may write to. Others are not copied.
+    constants: Constants
+
+
 class _Held(NamedTuple):
     """A tensor as it was."""
 
@@ -30,6 +46,7 @@ class _Held(NamedTuple):
     values: torch.Tensor  # which stay, if `.data` is assigned to
     requires_grad: bool
     version: int
+    memory: int
 
 
 class Setting:
@@ -37,14 +54,15 @@ class Setting:
 
     Args:
         arguments: The stage's own, which `again` gives as they were.
-        copied: The ids of the tensors that a forward pass may write to. Others are not copied.
+
+    Attributes:
+        inner: The stage and its descendants.
     """
 
-    def __init__(
-        self, device: torch.device, module: nn.Module, arguments: Any, copied: Container[int]
-    ) -> None:
+    def __init__(self, module: nn.Module, arguments: Any, keeping: Keeping) -> None:
+        device, copied, constants = keeping
         self._lasting: set[int] = set()  # the ids and memory of the tensors within reach
-        self._device, self._inner = device, list(module.modules())
+        self._device, self.inner = device, modules_in(module)
         self._held: dict[int, _Held] = {}  # by the id of what stands for it in the copy
         self._copies: set[int] = set()
         tiny = 0
@@ -52,14 +70,16 @@ class Setting:
         def hold(tensor: torch.Tensor) -> torch.Tensor:
             return self._hold(tensor, id(tensor) in copied or tensor.numel() <= tiny)
 
-        copier = Copier(hold)
-        copier.include(self._inner)
+        copier = Capture(hold, self.inner, constants)
         self._context = [(key, copier.copy(value)) for key, value in copy_context().items()]
         hooks = [(variable, copier.copy(variable.get())) for variable in _GLOBAL_HOOKS]
+        copier.finish()
         tiny = _TINY
         self._arguments = copier.copy(arguments)
+        copier.finish()
         self._modules, self._variables = copier.modules, copier.variables + hooks
-        self._made = {id(made) for made in copier.made.values()}
+        self._made, self._sources = copier.copies(), copier.sources
+        self._constants = copier.constants
         self._random = RandomState(device, copier.generators)
         self._autocast, self._kernels = autocast_state(device), _attention_kernels()
 
@@ -86,8 +106,7 @@ class Setting:
         """Gives a weight, buffer or attribute of the stage that has been written to since."""
         if not (changed := {key for key, held in self._held.items() if _is_changed(held)}):
             return None
-        inside = set(self._inner)
-        for own in (own for module, own in self._modules if module in inside):
+        for own in (source.attributes for source in self._modules[: len(self.inner)]):
             for name, held in (*own["_parameters"].items(), *own["_buffers"].items(), *own.items()):
                 # An activation that was left in an attribute is seldom read. The digest tells.
                 if id(held) in changed and held.grad_fn is None:
@@ -97,47 +116,54 @@ class Setting:
     @contextmanager
     def again(self, *, has_hooks: bool) -> Iterator[Any]:
         """Goes back to it for a while, and gives the arguments. Nothing done meanwhile stays."""
-        copier = Copier(self._fresh, self._made)
+        copier = Replay(self._fresh, self._made, self._sources)
+        context = [(key, copier.copy(value)) for key, value in self._context]
+        variables = [(variable, copier.copy(value)) for variable, value in self._variables]
+        modules = [(source.module, copier.attributes(source)) for source in self._modules]
+        arguments = copier.copy(self._arguments)
+        copier.finish()
+        owners = [*modules, *copier.swaps]
         with ExitStack() as stack:
+            stack.callback(Lengths(self._constants).restore)
             stack.callback(RandomState(self._device, self._random.generators).restore)
             self._random.restore()
             stack.callback(_set_attention_kernels, _attention_kernels())
             _set_attention_kernels(self._kernels)
             for kind, is_enabled, dtype in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, is_enabled, cache_enabled=False))
-            for key, value in self._context:
-                stack.callback(key.reset, key.set(copier.copy(value)))
-            modules = [(module, vars(module)) for module, _ in self._modules]
-            variables = [(variable, variable.get()) for variable, _ in self._variables]
-            stack.callback(_assign, modules, variables)
-            _assign(
-                [(module, copier.attributes(own)) for module, own in self._modules],
-                [(variable, copier.copy(value)) for variable, value in self._variables],
+            for key, value in context:
+                stack.callback(key.reset, key.set(value))
+            stack.callback(
+                _assign,
+                [(owner, vars(owner)) for owner, _ in owners],
+                [(variable, variable.get()) for variable, _ in variables],
             )
+            _assign(owners, variables)
             if not has_hooks:
                 for variable in _GLOBAL_HOOKS:
                     variable.set(OrderedDict())
-                for module in self._inner:
+                for module in self.inner:
                     vars(module).update({name: OrderedDict() for name in FORWARD_HOOKS})
-            yield copier.copy(self._arguments)
+            yield arguments
 
     def _hold(self, tensor: torch.Tensor, is_copied: bool) -> torch.Tensor:
-        self._lasting |= {id(tensor), memory_of(tensor)}
+        memory = memory_of(tensor)
+        self._lasting.update((id(tensor), memory))
         values = tensor.detach().clone() if is_copied else tensor.detach()
         if tensor.grad_fn is not None:
             own = detached(values, True)
         else:
             own = like(tensor, values, tensor.requires_grad) if is_copied else tensor
-        self._held[id(own)] = _Held(own, values, tensor.requires_grad, version_of(values))
+        self._held[id(own)] = _Held(own, values, tensor.requires_grad, version_of(values), memory)
         if is_copied:
             self._copies.add(id(own))
         return own
 
     def _fresh(self, own: torch.Tensor) -> torch.Tensor:
-        _, values, requires_grad, _ = self._held[id(own)]
+        _, values, requires_grad, _, memory = self._held[id(own)]
         if id(own) in self._copies:
             values = values.clone()
-        elif own.requires_grad == requires_grad and memory_of(own) == memory_of(values):
+        elif own.requires_grad == requires_grad and memory_of(own) == memory:
             return own
         return like(own, values.detach(), requires_grad) if own.is_leaf else detached(values, True)
 
@@ -148,9 +174,9 @@ def autocast_state(device: torch.device) -> tuple[tuple[str, bool, torch.dtype],
     return tuple((k, torch.is_autocast_enabled(k), torch.get_autocast_dtype(k)) for k in kinds)
 
 
-def _assign(modules: list[tuple[nn.Module, Any]], variables: list[tuple[Variable, Any]]) -> None:
-    for module, attributes in modules:
-        object.__setattr__(module, "__dict__", attributes)
+def _assign(owners: list[tuple[Any, Any]], variables: list[tuple[Variable, Any]]) -> None:
+    for owner, attributes in owners:
+        object.__setattr__(owner, "__dict__", attributes)
     for variable, value in variables:
         variable.set(value)
 

@@ -7,7 +7,7 @@ once. Only the tensors that the graph saves are missing, until a backward pass a
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any, NoReturn
@@ -19,8 +19,15 @@ from shoestring import Error
 from shoestring.torch._memory.record import Gap, Record, Unrepeatable
 from shoestring.torch._memory.saving import Saved, Unpack, activation_bytes, keeper, saving
 from shoestring.torch._memory.script import Pass, Script
+from shoestring.torch._memory.setting import Keeping
 from shoestring.torch._memory.stages import Call, intercepting, name_of
-from shoestring.torch._memory.tensors import Outputs, nbytes_of, tensors_within
+from shoestring.torch._memory.tensors import (
+    Outputs,
+    modules_in,
+    nbytes_of,
+    tensors_within,
+    weights_of,
+)
 
 _OTHER_VALUES = (
     "gave other values when it was recomputed. Something that it reads has changed since its "
@@ -35,18 +42,13 @@ class Outgrown(BaseException):
 class Step:
     """Runs the forward pass. The graph then keeps it alive.
 
-    Args:
-        copied: As for `Setting`.
-
     Attributes:
         is_outgrown: The forward pass was stopped, by whatever exception came out of it.
     """
 
-    def __init__(
-        self, model: nn.Module, script: Script, device: torch.device, copied: Container[int]
-    ) -> None:
+    def __init__(self, model: nn.Module, script: Script, keeping: Keeping) -> None:
         self.is_outgrown = False
-        self._model, self._script, self._device, self._copied = model, script, device, copied
+        self._model, self._script, self._keeping = model, script, keeping
         self._records: dict[int, Record] = {}
         self._calls: list[int] = []  # those that have run
         self._later: deque[Pass] | None = None  # from the first recomputation
@@ -67,7 +69,6 @@ class Step:
             raise Outgrown
         tensors = tensors_within(result)
         self._spend(nbytes_of(tensors))
-        self._copied = ()
         if self._records:
             self._check_records()
             begin = partial(_begin_backward, weakref.ref(self))
@@ -79,7 +80,8 @@ class Step:
     def begin_backward(self) -> None:
         """Finds what can be found before any gradient has been written."""
         if self._without_gradient is None:
-            trained = [weight for weight in self._model.parameters() if weight.requires_grad]
+            weights = weights_of(modules_in(self._model))
+            trained = [weight for weight in weights if weight.requires_grad]
             self._without_gradient = [weight for weight in trained if weight.grad is None]
             self._had_gradients = len(self._without_gradient) < len(trained)
             try:
@@ -104,13 +106,13 @@ class Step:
             result = call.run()
         else:
             links = self._last.links(call.leaves)
-            record = Record(call, visit, links, self._device, self._copied)
+            record = Record(call, visit, links, self._keeping)
             # It keeps its input in place of the calls that were skipped, too.
             if any(kind != "Fn" for kind, _ in self._script.first[start : index + 1]):
                 record.hold({place: call.leaves[place] for place in links}, is_in_use=True)
             # The graph holds its hooks, and must not hold a record that has been used.
             self._records[index] = record
-            with saving(partial(self._leave_gap, index)), record.watching(call):
+            with saving(partial(self._leave_gap, index, self._fill)), record.watching():
                 result = call.run()
             record.finish(result)
         self._room = outside
@@ -121,9 +123,9 @@ class Step:
         self._spend(activation_bytes(tensor))
         return self._keep(tensor)
 
-    def _leave_gap(self, index: int, tensor: torch.Tensor) -> Unpack:
+    def _leave_gap(self, index: int, fill: Callable[[Gap], Saved], tensor: torch.Tensor) -> Unpack:
         self._spend(activation_bytes(tensor))
-        return self._records[index].pack(tensor, self._fill)
+        return self._records[index].pack(tensor, fill)
 
     def _spend(self, nbytes: int) -> None:
         self._room -= nbytes
@@ -178,7 +180,7 @@ class Step:
 
     def _judge(self, stage: nn.Module, differs: torch.Tensor | bool) -> None:
         """Waits for a device only once, when the backward pass ends."""
-        if isinstance(differs, bool) or not _can_defer(self._device):
+        if isinstance(differs, bool) or not _can_defer(self._keeping.device):
             if differs:
                 raise Unrepeatable(_OTHER_VALUES)
             return

@@ -1,6 +1,5 @@
 """A forward pass that keeps nothing, to learn how the stages hang together and which repeat."""
 
-from collections.abc import Container
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from shoestring.torch._memory.meter import Mark
 from shoestring.torch._memory.reach import Reach
 from shoestring.torch._memory.record import Record
 from shoestring.torch._memory.saving import Saved, Unpack, activation_bytes, refuse_dropped, saving
+from shoestring.torch._memory.setting import Keeping
 from shoestring.torch._memory.stages import Call
 from shoestring.torch._memory.tensors import (
     Outputs,
@@ -29,24 +29,16 @@ class Survey:
     """A `Handler`, which fills `visits`.
 
     Args:
-        copied: As for `Setting`.
         watch: What has seen an earlier pass.
 
     Attributes:
         outside_bytes: What the model saves outside its stages.
     """
 
-    def __init__(
-        self,
-        device: torch.device,
-        copied: Container[int],
-        watch: Watch,
-        mark: Mark,
-    ) -> None:
+    def __init__(self, keeping: Keeping, watch: Watch, mark: Mark) -> None:
         self.visits: list[Visit] = []
         self.outside_bytes = 0
-        self._device, self._copied, self._mark = device, copied, mark
-        self._watch = watch
+        self._keeping, self._watch, self._mark = keeping, watch, mark
         self._last = Outputs()
         self._stage_saves: Storages = {}  # what the latest stage has made and saved
         self._takers: dict[Any, list[tuple[Visit, int]]] = {}  # of each storage, by leaf
@@ -60,7 +52,7 @@ class Survey:
         """Runs the call, and then again as a step would."""
         links, inputs = self._last.links(call.leaves), call.tensors
         is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in call.module.modules())
-        is_exact = self._device.type == "cpu"
+        is_exact = self._keeping.device.type == "cpu"
         visit = Visit(
             call.module, bool(links), nbytes_of(inputs.values()), is_exact, not is_scripted
         )
@@ -68,7 +60,7 @@ class Survey:
         versions = {place: version_of(tensor) for place, tensor in inputs.items()}
         # Which inputs it overwrites is not known yet, so the record copies them all.
         visit.overwritten = dict.fromkeys(inputs, 0)
-        records = [Record(call, visit, {}, self._device, self._copied)]
+        records = [Record(call, visit, {}, self._keeping)]
         visit.overwritten = {}
 
         saved: Storages = {}
@@ -79,7 +71,7 @@ class Survey:
             return records[0].pack(tensor, refuse_dropped)
 
         self._mark(("start", len(self.visits)))
-        with saving(pack), records[0].watching(call):
+        with saving(pack), records[0].watching():
             result = call.run()
         self._mark(("end", len(self.visits)))
         _check_result(call, result)
@@ -112,16 +104,15 @@ class Survey:
             visit.is_repeatable = False
             return
         digest = _agreeing_digest(record)
-        if digest is None and record.skips_hooks:
-            visit.needs_hooks = True
-            digest = _agreeing_digest(record)
         visit.is_repeatable = digest is not None
         if digest is not None and not digest.equals(record.digest):
             visit.is_exact = False
         visit.last_gap = record.last_gap
         visit.setting_bytes = record.setting.nbytes + record.digest.nbytes
         visit.digest_bytes = record.digest.nbytes
-        if not visit.is_repeatable and (iterators := Reach(call.module, call.leaves).iterators):
+        if visit.is_repeatable:
+            return
+        if iterators := Reach(self._keeping.constants, call.module, call.leaves).iterators:
             raise Unsupported(
                 f"the stage {type(call.module).__name__} gives other values each time, and holds "
                 f"an iterator ({type(iterators[0]).__name__}) that measuring cannot wind back; "

@@ -39,6 +39,8 @@ class Outputs:
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     """Looks through tuples, lists and dicts."""
+    if isinstance(tree, torch.Tensor):
+        return [tree]
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
@@ -67,13 +69,18 @@ def nbytes_of(tensors: Iterable[torch.Tensor]) -> int:
 
 def memory_of(tensor: torch.Tensor) -> int:
     """Gives a number that all views of its memory share, for as long as that is alive."""
-    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
 
 
 def storages_of(tensors: Iterable[torch.Tensor]) -> Storages:
     """Gives the memory behind the tensors, each block once, with its bytes."""
     storages = (t.untyped_storage() for t in tensors if t.layout == torch.strided)
     return {StorageWeakRef(storage): storage.nbytes() for storage in storages}
+
+
+def layout_of(tensor: torch.Tensor) -> int:
+    """Gives a hash of its shape and type. Thousands of tuples would wake Python's collector."""
+    return hash((tensor.numel() if tensor.is_nested else tensor.shape, tensor.dtype))
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -123,16 +130,32 @@ def like(tensor: torch.Tensor, values: torch.Tensor, requires_grad: bool) -> tor
     return made
 
 
-def places_in(module: torch.nn.Module, kind: str) -> list[Place]:
-    """Gives those of its "_parameters" or "_buffers", and of its descendants'."""
-    owners = (getattr(inner, kind) for inner in module.modules())
+def modules_in(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """Gives it and its descendants, several times as fast as `modules`, which builds names."""
+    found, seen = [module], {id(module), id(None)}
+    for outer in found:  # The list grows.
+        for inner in outer._modules.values():
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                found.append(inner)
+    return found
+
+
+def weights_of(modules: list[torch.nn.Module]) -> list[torch.nn.Parameter]:
+    """Gives their own parameters. One that they share comes more than once."""
+    return [held for own in modules for held in own._parameters.values() if held is not None]
+
+
+def weights_in(module: torch.nn.Module) -> list[Place]:
+    """Gives the places of its parameters, and of its descendants'."""
+    owners = (inner._parameters for inner in modules_in(module))
     return [(owner, name) for owner in owners for name, held in owner.items() if held is not None]
 
 
 def state_in(module: torch.nn.Module) -> list[Place]:
-    """Gives those of its buffers, and of the tensors with no gradient among its attributes."""
+    """Gives the places of its buffers, and of the tensors with no gradient among its attributes."""
     places: list[Place] = []
-    for inner in module.modules():
+    for inner in modules_in(module):
         own = vars(inner)
         buffers = own["_buffers"]
         places += [(buffers, name) for name, held in buffers.items() if held is not None]

@@ -57,6 +57,8 @@ def is_framework(value: type | FunctionType) -> bool:
 
 def variables_of(value: Any) -> list[Variable]:
     """Gives those of a function or a class, and those attributes that are not in `vars(value)`."""
+    if _has_only_a_dict(type(value)):
+        return []
     if isinstance(value, FunctionType):
         return _of_function(value)
     if isinstance(value, type):
@@ -76,12 +78,19 @@ def slots_of(kind: type) -> list[str]:
     return [n for own in bases for n, v in own.items() if isinstance(v, MemberDescriptorType)]
 
 
+@lru_cache(1024)
+def _has_only_a_dict(kind: Any) -> bool:
+    special = FunctionType, type, threading.local, torch.jit.ScriptModule
+    return not issubclass(kind, special) and not slots_of(kind)
+
+
 def _of_function(function: FunctionType) -> list[Variable]:
     cells = [Variable(cell, "cell_contents") for cell in function.__closure__ or ()]
     if is_framework(function):
         # torch wraps the user's functions, as `no_grad` does.
         return [cell for cell in cells if cell.get() is vars(function).get("__wrapped__", cells)]
-    found = [*cells, Variable(function, "__defaults__"), Variable(function, "__dict__")]
+    names = "__defaults__", "__kwdefaults__", "__dict__"
+    found = cells + [Variable(function, name) for name in names]
     if not _is_installed(function.__code__.co_filename):
         own, attributes = names_in(function.__code__)
         found += [Variable(function.__globals__, name) for name in own]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from shoestring.torch._memory.tensors import SMALL, Place, places_in, state_in
+from shoestring.torch._memory.tensors import SMALL, Place, state_in, weights_in
 
 
 @dataclass
@@ -35,7 +35,7 @@ class TensorSet:
 
     def __init__(self, model: nn.Module, tensors: list[torch.Tensor]) -> None:
         self._tensors, ids = [weakref.ref(tensor) for tensor in tensors], set(map(id, tensors))
-        places = places_in(model, "_parameters") + state_in(model)
+        places = weights_in(model) + state_in(model)
         self._places: list[Place] = [(own, name) for own, name in places if id(own[name]) in ids]
 
     def now(self) -> dict[int, torch.Tensor]:

@@ -1,0 +1,40 @@
+"""Telling a model's data from its state, so that a data set or a vocabulary is not copied."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from shoestring.torch._memory.tensors import SMALL
+
+_LONG = 1024  # entries
+MAX_ARRAY = 1 << 20  # values. A step never copies a larger NumPy array.
+
+# The large containers and arrays that the last forward pass has left as they were, by id.
+Constants = dict[int, Any]
+
+
+def is_large(value: Any) -> bool:
+    """Takes a container, a tuple or a NumPy array."""
+    return bool(value.size > SMALL if isinstance(value, np.ndarray) else len(value) > _LONG)
+
+
+class Lengths:
+    """Those of some constants, now. A history that is seldom added to can pass for a constant."""
+
+    def __init__(self, constants: Iterable[Any]) -> None:
+        self._lengths = [(value, len(value)) for value in constants]
+
+    def unchanged(self) -> list[Any]:
+        """Gives the constants that still have the same length."""
+        return [value for value, length in self._lengths if len(value) == length]
+
+    def restore(self) -> None:
+        """Removes what has been appended since."""
+        for value, length in self._lengths:
+            for _ in range(len(value) - length):
+                if isinstance(value, dict):
+                    del value[next(reversed(value))]
+                elif isinstance(value, list | deque):
+                    value.pop()
