@@ -176,3 +176,43 @@ def test_reading_collected_tensors_through_numpy_is_no_cause_to_measure(monkeypa
     fit_memory(fitted, batch(), fitted.memory_plan.peak + 50_000)
     monkeypatch.delattr(measuring.Trial, "__init__")
     assert_same(train(fitted), train(plain))
+
+
+@pytest.mark.parametrize(
+    "hook_for",
+    [lambda own: lambda *io: own.append(io[2]), lambda own: lambda *io, own=own: own.append(io[2])],
+)
+def test_features_that_a_passing_hook_collects_are_freed(hook_for):
+    _, fitted = twins(lambda: Stack(Scaled))
+
+    def explain():
+        features = []
+        handles = [stage.first.register_forward_hook(hook_for(features)) for stage in fitted.layers]
+        score = fitted(batch()).sum()
+        for handle in handles:
+            handle.remove()
+        torch.autograd.grad(score, features[-2])
+        return weakref.ref(features[-1])
+
+    feature = explain()
+    gc.collect()
+    assert feature() is None
+
+
+def test_closures_that_are_gone_by_the_backward_pass_still_share_their_variables():
+    def around(model, hidden):
+        calls = 0
+
+        def advance():
+            nonlocal calls
+            calls += 1
+
+        model.advance = advance
+        for stage in model.layers:
+            stage.factor = lambda *_: advance() or 1 / calls
+            hidden = stage(hidden)
+            stage.factor = None
+        return hidden
+
+    plain, fitted = recomputing_twins(lambda: Stack(Scaled, around))
+    assert_same(train(fitted), train(plain))

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from types import BuiltinMethodType, MethodType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,16 @@ from torch import nn
 from shoestring.torch._memory import objects
 from shoestring.torch._memory.constants import MAX_ARRAY, Constants, is_large
 from shoestring.torch._memory.objects import Kind
-from shoestring.torch._memory.variables import UNSET, Variable, slots_of, variables_of
+from shoestring.torch._memory.variables import (
+    FUNCTION_PARTS,
+    UNSET,
+    Variable,
+    globals_of,
+    is_framework,
+    parts_of,
+    slots_of,
+    variables_of,
+)
 
 _BLANK = objects.fresh_tables()
 _MAX_RELATIVES = 64  # modules that are searched inside those that a stage merely refers to
@@ -34,6 +43,18 @@ class ModuleCopy(NamedTuple):
     attributes: dict[str, Any]
     tables: tuple[str, ...]  # the names of its tables that are not empty
     others: tuple[str, ...]  # those of the other attributes that may hold state
+
+
+class Copies(NamedTuple):
+    """What a `Capture` leaves. It refers to the original objects and functions only weakly."""
+
+    modules: list[ModuleCopy]  # the stage's first
+    variables: list[tuple[Variable, Any]]  # each with a copy of its value
+    functions: list[tuple[FunctionType, weakref.ref[FunctionType]]]  # each with its original
+    sources: dict[int, weakref.ref[Any]]  # plain objects, by their copies' ids
+    generators: list[Any]
+    constants: list[Any]
+    ids: set[int]  # of all that it has made, and of the tensors' stand-ins
 
 
 class _Copier(ABC):
@@ -74,6 +95,24 @@ class _Copier(ABC):
         if kind is Kind.TUPLE:
             return self._note(value, objects.tuple_like(value, self._copy_entries(list(value))))
         return self._note(value, value.copy("K") if kind is Kind.ARRAY else self._bound_anew(value))
+
+    def _copy_function(self, function: FunctionType) -> Any:
+        """A closure may be all that holds a list of activations, as that of a hook often is."""
+        cells = tuple(
+            self.made[id(cell)]
+            if id(cell) in self.made
+            else self._note(cell, CellType(), self._fill_cell)
+            for cell in function.__closure__ or ()
+        )
+        made = FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
+        return self._note(function, made, self._fill_function)
+
+    def _fill_cell(self, original: CellType, made: CellType) -> None:
+        Variable(made, "cell_contents").set(self.copy(Variable(original, "cell_contents").get()))
+
+    def _fill_function(self, original: FunctionType, made: FunctionType) -> None:
+        for name in FUNCTION_PARTS:
+            setattr(made, name, self.copy(getattr(original, name)))
 
     def _bound_anew(self, value: Any) -> Any:
         if isinstance(value, partial):
@@ -121,25 +160,16 @@ class _Copier(ABC):
 
 
 class Capture(_Copier):
-    """Copies the state that is in use. Modules, code, generators and constants stay themselves.
+    """Copies the state that is in use. Modules, classes, generators and constants stay themselves.
 
     Args:
         stand_in: Gives what takes a tensor's place.
         modules: A stage and all its descendants.
-
-    Attributes:
-        modules: Those, and any others that it has met.
-        variables: Those that it has met, each with a copy of its value.
-        sources: The plain objects that have been copied, by their copies' ids.
     """
 
     def __init__(self, stand_in: StandIn, modules: list[nn.Module], constants: Constants) -> None:
         super().__init__(stand_in)
-        self.modules: list[ModuleCopy] = []
-        self.variables: list[tuple[Variable, Any]] = []
-        self.sources: dict[int, weakref.ref[Any]] = {}
-        self.generators: list[Any] = []
-        self.constants: list[Any] = []
+        self._found = Copies([], [], [], {}, [], [], set())
         self._known = constants
         self._room = objects.MAX_OBJECTS + objects.OBJECTS_A_MODULE * len(modules)
         self._relatives = _MAX_RELATIVES
@@ -156,6 +186,10 @@ class Capture(_Copier):
             return self._note(value, self._stand_in(value))
         if kind is Kind.OPAQUE or kind is Kind.ITERATOR or self._depth > objects.MAX_DEPTH:
             return value
+        if kind is Kind.SCOPE and _has_parts(value):
+            self._found.functions.append((made := self._copy_function(value), weakref.ref(value)))
+            self._note_variables(globals_of(value))
+            return made
         if kind is Kind.SCOPE:
             return self._note(value, value, self._search_variables)
         if kind is Kind.MODULE:
@@ -163,32 +197,34 @@ class Capture(_Copier):
         if kind is Kind.METHOD or kind is Kind.PARTIAL:
             return self._copy_data(value, kind)
         if kind is Kind.GENERATOR:
-            self.generators.append(value)
+            self._found.generators.append(value)
         elif kind is Kind.WEAK:
             self.copy(objects.referent_of(value))
         elif id(value) in self._known:
-            self.constants.append(value)
+            self._found.constants.append(value)
         elif self._room > 0 and _is_worth_copying(value, kind):
             self._room -= 1
             made = self._copy_data(value, kind)
             if kind is Kind.OBJECT:
                 self.copy(type(value))
                 if objects.can_swap_attributes(type(value)):  # type: ignore[arg-type]
-                    self.sources[id(made)] = weakref.ref(value)
+                    self._found.sources[id(made)] = weakref.ref(value)
             return made
         return self._note(value, value)
 
-    def copies(self) -> set[int]:
-        """Gives the ids of all that it has made, and of the tensors' stand-ins."""
-        made = (self.made[id(original)] for original in self._originals)
-        pairs = zip(made, self._originals, strict=True)
-        return {id(new) for new, old in pairs if new is not old or isinstance(new, torch.Tensor)}
+    def copies(self) -> Copies:
+        """Comes last, after `finish`."""
+        for original in self._originals:
+            made = self.made[id(original)]
+            if made is not original or issubclass(type(made), torch.Tensor):
+                self._found.ids.add(id(made))
+        return self._found
 
     def _search_module(self, module: nn.Module) -> None:
         own = vars(module)
         tables, others = objects.filled_tables(own), objects.own_attributes(own)
         attributes = self._copy_attributes(ModuleCopy(module, own, tables, others), _BLANK)
-        self.modules.append(ModuleCopy(module, attributes, tables, others))
+        self._found.modules.append(ModuleCopy(module, attributes, tables, others))
         self.copy(type(module))
         self._search_variables(module)
 
@@ -200,44 +236,62 @@ class Capture(_Copier):
                 self.copy(child)
 
     def _search_variables(self, value: Any, _: Any = None) -> None:
-        for variable in variables_of(value):
-            self.variables.append((variable, self.copy(variable.get())))
+        self._note_variables(variables_of(value))
+
+    def _note_variables(self, variables: list[Variable]) -> None:
+        for variable in variables:
+            self._found.variables.append((variable, self.copy(variable.get())))
 
 
 class Replay(_Copier):
     """Copies what a `Capture` has made, for one run that may change it.
 
-    A plain object that is still alive stands for itself, as it may be a key of a dict or a cache.
+    A plain object or a function that is still alive stands for itself, and gets its old state for
+    the run. It may be a key of a dict or a cache, or be reached by a way that was not searched.
 
     Attributes:
-        swaps: Those objects, each with the `__dict__` that it is to have during the run.
+        owners: The modules and those objects, each with the `__dict__` that it is to have.
+        variables: Each with the value that it is to have.
     """
 
-    def __init__(
-        self, stand_in: StandIn, copies: set[int], sources: dict[int, weakref.ref[Any]]
-    ) -> None:
+    def __init__(self, stand_in: StandIn, copies: Copies) -> None:
         super().__init__(stand_in)
-        self.swaps: list[tuple[Any, dict[str, Any]]] = []
-        self._copies, self._sources = copies, sources
+        self._copies = copies
+        self.owners: list[tuple[Any, dict[str, Any]]] = []
+        variables = list(copies.variables)
+        for copy, reference in copies.functions:
+            if (source := reference()) is not None:
+                self.made[id(copy)] = source
+                cells = map(id, copy.__closure__ or ())
+                self.made.update(zip(cells, source.__closure__ or (), strict=True))
+                variables += zip(parts_of(source), map(Variable.get, parts_of(copy)), strict=True)
+        self.variables = [(variable, self.copy(value)) for variable, value in variables]
+        for own in copies.modules:
+            self.owners.append((own.module, self._copy_attributes(own, objects.fresh_tables())))
 
     def copy(self, value: Any) -> Any:
         """Takes what the capture has given."""
-        if id(value) not in self._copies:
+        if id(value) not in self._copies.ids:
             return value
         if id(value) in self.made:
             return self.made[id(value)]
         if (kind := objects.kind_of(type(value))) is Kind.TENSOR:  # type: ignore[arg-type]
             return self._note(value, self._stand_in(value))
-        if id(value) in self._sources and (source := self._sources[id(value)]()) is not None:
+        if kind is Kind.SCOPE:
+            return self._copy_function(value)
+        reference = self._copies.sources.get(id(value))
+        if reference is not None and (source := reference()) is not None:
             return self._note(value, source, self._swap)
         return self._copy_data(value, kind)
 
-    def attributes(self, source: ModuleCopy) -> dict[str, Any]:
-        """Gives the `__dict__` that the module is to have during the run."""
-        return self._copy_attributes(source, objects.fresh_tables())
-
     def _swap(self, copy: Any, source: Any) -> None:
-        self.swaps.append((source, self._copy_entries(vars(copy).copy())))
+        self.owners.append((source, self._copy_entries(vars(copy).copy())))
+
+
+def _has_parts(value: Any) -> bool:
+    if not isinstance(value, FunctionType) or is_framework(value):
+        return False
+    return bool(value.__closure__ or value.__defaults__ or value.__kwdefaults__ or vars(value))
 
 
 def _is_worth_copying(value: Any, kind: Kind) -> bool:

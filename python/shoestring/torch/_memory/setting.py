@@ -77,10 +77,9 @@ class Setting:
         tiny = _TINY
         self._arguments = copier.copy(arguments)
         copier.finish()
-        self._modules, self._variables = copier.modules, copier.variables + hooks
-        self._made, self._sources = copier.copies(), copier.sources
-        self._constants = copier.constants
-        self._random = RandomState(device, copier.generators)
+        self._state = copier.copies()
+        self._state.variables.extend(hooks)
+        self._random = RandomState(device, self._state.generators)
         self._autocast, self._kernels = autocast_state(device), _attention_kernels()
 
     @property
@@ -106,7 +105,7 @@ class Setting:
         """Gives a weight, buffer or attribute of the stage that has been written to since."""
         if not (changed := {key for key, held in self._held.items() if _is_changed(held)}):
             return None
-        for own in (source.attributes for source in self._modules[: len(self.inner)]):
+        for own in (source.attributes for source in self._state.modules[: len(self.inner)]):
             for name, held in (*own["_parameters"].items(), *own["_buffers"].items(), *own.items()):
                 # An activation that was left in an attribute is seldom read. The digest tells.
                 if id(held) in changed and held.grad_fn is None:
@@ -116,15 +115,13 @@ class Setting:
     @contextmanager
     def again(self, *, has_hooks: bool) -> Iterator[Any]:
         """Goes back to it for a while, and gives the arguments. Nothing done meanwhile stays."""
-        copier = Replay(self._fresh, self._made, self._sources)
+        copier = Replay(self._fresh, self._state)
         context = [(key, copier.copy(value)) for key, value in self._context]
-        variables = [(variable, copier.copy(value)) for variable, value in self._variables]
-        modules = [(source.module, copier.attributes(source)) for source in self._modules]
         arguments = copier.copy(self._arguments)
         copier.finish()
-        owners = [*modules, *copier.swaps]
+        owners, variables = copier.owners, copier.variables
         with ExitStack() as stack:
-            stack.callback(Lengths(self._constants).restore)
+            stack.callback(Lengths(self._state.constants).restore)
             stack.callback(RandomState(self._device, self._random.generators).restore)
             self._random.restore()
             stack.callback(_set_attention_kernels, _attention_kernels())

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 UNSET = object()
+FUNCTION_PARTS = "__defaults__", "__kwdefaults__", "__dict__"
 
 _FRAMEWORKS = sys.stdlib_module_names | {"torch", "numpy", "shoestring"}
 
@@ -57,7 +58,7 @@ def is_framework(value: type | FunctionType) -> bool:
 
 def variables_of(value: Any) -> list[Variable]:
     """Gives those of a function or a class, and those attributes that are not in `vars(value)`."""
-    if _has_only_a_dict(type(value)):
+    if _has_only_a_dict(type(value)):  # type: ignore[arg-type]
         return []
     if isinstance(value, FunctionType):
         return _of_function(value)
@@ -79,24 +80,34 @@ def slots_of(kind: type) -> list[str]:
 
 
 @lru_cache(1024)
-def _has_only_a_dict(kind: Any) -> bool:
-    special = FunctionType, type, threading.local, torch.jit.ScriptModule
+def _has_only_a_dict(kind: type) -> bool:
+    special: Any = FunctionType, type, threading.local, torch.jit.ScriptModule
     return not issubclass(kind, special) and not slots_of(kind)
 
 
 def _of_function(function: FunctionType) -> list[Variable]:
-    cells = [Variable(cell, "cell_contents") for cell in function.__closure__ or ()]
     if is_framework(function):
         # torch wraps the user's functions, as `no_grad` does.
-        return [cell for cell in cells if cell.get() is vars(function).get("__wrapped__", cells)]
-    names = "__defaults__", "__kwdefaults__", "__dict__"
-    found = cells + [Variable(function, name) for name in names]
-    if not _is_installed(function.__code__.co_filename):
-        own, attributes = names_in(function.__code__)
-        found += [Variable(function.__globals__, name) for name in own]
-        for value in [variable.get() for variable in found]:
-            if isinstance(value, ModuleType) and _is_own_module(value):
-                found += [Variable(vars(value), name) for name in attributes & vars(value).keys()]
+        wrapped = vars(function).get("__wrapped__")
+        return [own for own in parts_of(function) if wrapped is not None and own.get() is wrapped]
+    return parts_of(function) + globals_of(function)
+
+
+def parts_of(function: FunctionType) -> list[Variable]:
+    """Gives the variables that go when the function goes: its closure, defaults and attributes."""
+    cells = [Variable(cell, "cell_contents") for cell in function.__closure__ or ()]
+    return cells + [Variable(function, name) for name in FUNCTION_PARTS]
+
+
+def globals_of(function: FunctionType) -> list[Variable]:
+    """Gives those that it names, also in another module. An installed library has none."""
+    if _is_installed(function.__code__.co_filename):
+        return []
+    own, attributes = names_in(function.__code__)
+    found = [Variable(function.__globals__, name) for name in own]
+    for value in [variable.get() for variable in found + parts_of(function)]:
+        if isinstance(value, ModuleType) and _is_own_module(value):
+            found += [Variable(vars(value), name) for name in attributes & vars(value).keys()]
     return found
 
 
