@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import queue
 import weakref
 
 import numpy as np
@@ -216,3 +217,26 @@ def test_closures_that_are_gone_by_the_backward_pass_still_share_their_variables
 
     plain, fitted = recomputing_twins(lambda: Stack(Scaled, around))
     assert_same(train(fitted), train(plain))
+
+
+def test_the_owner_of_a_hook_that_is_left_out_keeps_what_a_signal_handler_sets():
+    class Trainer:
+        signals = 0
+
+        def look(self, *_):
+            pass
+
+    def signal(pending, _):
+        if not pending.empty():
+            pending.get().signals += 1
+        return 1
+
+    trainer = Trainer()
+    handlers = queue.Queue()  # which is out of reach, as a signal's handler is
+    _, fitted = twins(lambda: Stack(lambda: Scaled(handlers, signal)))
+    for stage in fitted.layers:
+        stage.first.register_forward_hook(trainer.look)
+    loss = fitted(batch()).sum()
+    handlers.put(trainer)
+    loss.backward()
+    assert trainer.signals == 1

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shoestring.torch._memory.constants import Constants, Lengths
-from shoestring.torch._memory.copying import Capture, Replay
+from shoestring.torch._memory.copying import Capture, Copies, Replay
 from shoestring.torch._memory.hooks import FORWARD_HOOKS
 from shoestring.torch._memory.randomness import RandomState
 from shoestring.torch._memory.tensors import (
@@ -115,7 +115,7 @@ class Setting:
     @contextmanager
     def again(self, *, has_hooks: bool) -> Iterator[Any]:
         """Goes back to it for a while, and gives the arguments. Nothing done meanwhile stays."""
-        copier = Replay(self._fresh, self._state)
+        copier = Replay(self._fresh, self._state if has_hooks else self._without_hooks())
         context = [(key, copier.copy(value)) for key, value in self._context]
         arguments = copier.copy(self._arguments)
         copier.finish()
@@ -136,12 +136,17 @@ class Setting:
                 [(variable, variable.get()) for variable, _ in variables],
             )
             _assign(owners, variables)
-            if not has_hooks:
-                for variable in _GLOBAL_HOOKS:
-                    variable.set(OrderedDict())
-                for module in self.inner:
-                    vars(module).update({name: OrderedDict() for name in FORWARD_HOOKS})
+            for variable in () if has_hooks else _GLOBAL_HOOKS:
+                variable.set(OrderedDict())
             yield arguments
+
+    def _without_hooks(self) -> Copies:
+        """An object that only a hook leads to, such as a trainer, is then left as it is."""
+        modules = list(self._state.modules)
+        for place, own in enumerate(modules[: len(self.inner)]):
+            tables = tuple(name for name in own.tables if name not in FORWARD_HOOKS)
+            modules[place] = own._replace(tables=tables)
+        return self._state._replace(modules=modules)
 
     def _hold(self, tensor: torch.Tensor, is_copied: bool) -> torch.Tensor:
         memory = memory_of(tensor)

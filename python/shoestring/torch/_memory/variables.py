@@ -25,11 +25,13 @@ class Variable(NamedTuple):
 
     def get(self) -> Any:
         """Gives its value, or `UNSET`."""
-        if isinstance(self.owner, dict | type):
-            names = vars(self.owner) if isinstance(self.owner, type) else self.owner
-            return names.get(self.name, UNSET)
+        owner, name = self
+        if isinstance(owner, dict):
+            return owner.get(name, UNSET)
+        if isinstance(owner, type):
+            return vars(owner).get(name, UNSET)
         try:
-            return getattr(self.owner, self.name)
+            return getattr(owner, name)
         except (AttributeError, ValueError):  # The second is an empty cell's.
             return UNSET
 
