@@ -187,11 +187,16 @@ void fit_cap(Drafts drafts, uint64_t limit, Effort effort, int threads) {
                        [&](const Draft* draft) { return !is_relative.contains(draft); });
   fit_roles(rest, limit - cost_of(relative), effort, threads);
   if (relative.empty() || !is_sated(cost_of(drafts), limit)) return;
-  // With nothing else left to spend on, those take what remains. Scales are small enough to be
-  // exact in that, or else stay as they are.
+  // With nothing else left to spend on, those take what remains.
   if (try_exact(relative, limit - cost_of(rest), threads)) return;
-  if (!statistics.empty() && is_relative.contains(statistics[0]))
-    fit_roles(statistics, limit - cost_of(drafts) + cost_of(statistics), effort, threads);
+  const auto is_kept = [&](const Group& group) {
+    return !group.empty() && is_relative.contains(group[0]);
+  };
+  const auto room_for = [&](const Group& group) {
+    return limit - cost_of(drafts) + cost_of(group);
+  };
+  if (is_kept(scales)) refine_relative(scales, room_for(scales), threads);
+  if (is_kept(statistics)) fit_roles(statistics, room_for(statistics), effort, threads);
 }
 
 }  // namespace shoestring

@@ -89,6 +89,14 @@ bool try_relative(Drafts drafts, uint64_t limit, int threads) {
   });
 }
 
+void refine_relative(Drafts scales, uint64_t limit, int threads) {
+  constexpr int kCoarsestBits = 4;
+  if (try_exact(scales, limit, threads)) return;
+  for (int bits = DBL_MANT_DIG; bits > kCoarsestBits; --bits) {
+    if (try_codec(scales, CodecId::kRelative, std::ldexp(1.0, -bits), limit, threads)) return;
+  }
+}
+
 void limit_steps(Drafts drafts, uint64_t limit) {
   // Steps as a share of the root mean square, which leave about 30%, 2% and 0.03% of error.
   constexpr std::array<Offer, 3> kOffers = {

@@ -17,6 +17,9 @@ std::vector<Draft*> choose_scales(Drafts drafts, uint64_t limit);
 // is fine enough to show the usual change from the base. Returns false if none is.
 bool try_relative(Drafts drafts, uint64_t limit, int threads);
 
+// For scales that `try_relative` has coded: the finest relative precision that fits all of `limit`.
+void refine_relative(Drafts scales, uint64_t limit, int threads);
+
 // Sets the `coarsest_step` of small drafts by their own differences, the smallest first, for as
 // long as that takes a small part of `limit`.
 void limit_steps(Drafts drafts, uint64_t limit);

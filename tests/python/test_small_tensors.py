@@ -55,6 +55,13 @@ def test_a_quantizers_scales_never_become_zero(name, dtype):
     assert worst_factor(shoestring.unpack(data)[name], model[name]) < 1.5
 
 
+def test_small_positive_tensors_take_what_the_others_leave():
+    model = {"w": np.ones((40, 40), np.float32), "gain": np.exp(normal(0, 400, dtype=np.float64))}
+    data = shoestring.pack(model, max_bytes=2600)
+    assert 0.95 * 2600 < len(data) <= 2600
+    assert worst_factor(shoestring.unpack(data)["gain"], model["gain"]) < 1 + 1e-9
+
+
 def test_a_cap_that_cannot_hold_the_scales_says_which_would():
     model = {"w": normal(0, 200, 200), "w_scale": np.exp(normal(1, 200, 50, scale=4))}
     with pytest.raises(shoestring.BudgetTooSmall, match="scales such as 'w_scale'") as caught:
