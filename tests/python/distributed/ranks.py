@@ -24,7 +24,7 @@ def run(count, work, *arguments, backend="gloo"):
     """Gives what `work(rank, *arguments)` returns on each rank, or None where the process died."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        settings = folder, count, backend, work, arguments
+        settings = folder, _CONTEXT.Barrier(count), backend, work, arguments
         processes = [_CONTEXT.Process(target=_main, args=(n, *settings)) for n in range(count)]
         for process in processes:
             process.start()
@@ -37,13 +37,14 @@ def run(count, work, *arguments, backend="gloo"):
         return [torch.load(path) if path.exists() else None for path in paths]
 
 
-def _main(rank, folder, count, backend, work, arguments):
+def _main(rank, folder, connected, backend, work, arguments):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     shoestring.torch._reducer._BUCKET_VALUES = 100_000  # so that small models have several
     try:
         store = f"file://{folder}/store"
-        dist.init_process_group(backend, store, timedelta(seconds=60), count, rank)
+        dist.init_process_group(backend, store, timedelta(seconds=60), connected.parties, rank)
+        connected.wait(60)  # A rank with nothing to do must not leave while another connects.
         torch.save(work(rank, *arguments), folder / f"{rank}.pt")
     except BaseException:
         (folder / f"{rank}.failure").write_text(f"rank {rank}: {traceback.format_exc()}")
