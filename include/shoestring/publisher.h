@@ -40,6 +40,7 @@ class Publisher {
   // `model` leaves out stays, or follows one that it was tied to in `initial`. Throws as `pack`
   // does, and with error feedback as `Sender::pack` does.
   Bytes publish(const Tensors& model, const Extras& extras = {});
+  // The same, written to memory from `allocate`, as by `pack_into`.
   void publish_into(const PacketAllocator& allocate, const Tensors& model,
                     const Extras& extras = {});
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 
 namespace shoestring {
 
@@ -11,6 +12,14 @@ std::vector<std::string_view> split_name(std::string_view name) {
     parts.push_back(name.substr(first, name.find_first_of("./@", first) - first));
   }
   return parts;
+}
+
+bool mentions(std::string_view name, std::initializer_list<std::string_view> marks) {
+  std::string words = "_";
+  for (const char letter : name)
+    words += std::isalpha(static_cast<uint8_t>(letter)) != 0 ? static_cast<char>(letter | 32) : '_';
+  words += '_';
+  return std::ranges::any_of(marks, [&](auto mark) { return words.find(mark) != words.npos; });
 }
 
 std::string strip_wrappers(std::string_view name) {

@@ -1,7 +1,6 @@
 #include "exchange/magnitudes.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cmath>
 #include <deque>
 #include <string>
@@ -17,29 +16,16 @@
 namespace shoestring {
 namespace {
 
-// In lower case, with an underscore for anything but a letter, and one at each end.
-std::string words_of(std::string_view name) {
-  std::string words = "_";
-  for (const char letter : name)
-    words += std::isalpha(static_cast<uint8_t>(letter)) != 0 ? static_cast<char>(letter | 32) : '_';
-  return words += '_';
-}
-
-bool has_any(std::string_view name, std::initializer_list<std::string_view> marks) {
-  const std::string words = words_of(name);
-  return std::ranges::any_of(marks, [&](auto mark) { return words.find(mark) != words.npos; });
-}
-
 // A wrong guess only costs bytes, so these go further than `classify_state`.
 bool is_named_as_second_moment(std::string_view name) {
-  return has_any(name, {"avg_sq", "square_avg", "second_moment", "_nu_"}) ||
-         (name != "v" && has_any(name, {"_v_"}));
+  return mentions(name, {"avg_sq", "square_avg", "second_moment", "_nu_"}) ||
+         (name != "v" && mentions(name, {"_v_"}));
 }
 
 bool is_named_as_scale(std::string_view name) {
   const std::vector<std::string_view> parts = split_name(name.substr(0, name.rfind('@')));
-  return !parts.empty() && has_any(parts.back(), {"scale", "scaling", "absmax"}) &&
-         !has_any(parts.back(), {"grayscale", "greyscale", "scaled"});
+  return !parts.empty() && mentions(parts.back(), {"scale", "scaling", "absmax"}) &&
+         !mentions(parts.back(), {"grayscale", "greyscale", "scaled"});
 }
 
 std::vector<Draft*> all_of(Magnitude magnitude, Drafts drafts) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <span>
 
 #include "base/names.h"
@@ -59,14 +58,7 @@ bool is_number(std::string_view part) {
 
 // "optim", "G_optimizer" and "optim_states" do, but not "optimized" or "optimum".
 bool names_an_optimizer(std::string_view part) {
-  std::string words = "_";
-  for (const char letter : part) {
-    words += std::isalpha(static_cast<uint8_t>(letter)) != 0 ? static_cast<char>(letter | 32) : '_';
-  }
-  words += '_';
-  constexpr std::array<std::string_view, 5> kMarks = {"optim_", "optimizer", "optimiser",
-                                                      "_optims_", "_opt_state"};
-  return std::ranges::any_of(kMarks, [&](auto mark) { return words.find(mark) != words.npos; });
+  return mentions(part, {"optim_", "optimizer", "optimiser", "_optims_", "_opt_state"});
 }
 
 // Where the parts begin that an optimizer chose, or the end. A name may start with a file's path.

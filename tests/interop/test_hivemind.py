@@ -32,6 +32,7 @@ def _unchanged_hivemind(monkeypatch):
     types = dict(serialization._BASE_COMPRESSION_TYPES)
     monkeypatch.setattr(serialization, "_BASE_COMPRESSION_TYPES", types)
     monkeypatch.setattr(averager, "AllReduceRunner", allreduce.AllReduceRunner)
+    monkeypatch.setattr(averager.DecentralizedAverager, "state_compression", None, raising=False)
     for module in (allreduce, averager):
         monkeypatch.setattr(module, "deserialize_torch_tensor", theirs.deserialize_torch_tensor)
     torch.set_num_threads(1)  # OpenMP's pool hangs a forked averager.
@@ -155,6 +156,17 @@ def test_weights_are_averaged_exactly(role):
             refill(averagers, trained)
             average(averagers)
             assert max(error(weight, means_of(trained)[0]) for (weight,) in models) < 1e-6
+
+
+def test_a_new_peer_downloads_exact_weights():
+    models, codec = (
+        [[gaussian(300, 300, seed=seed)] for seed in (0, 1)],
+        ours.BudgetedCompression(50),
+    )
+    with swarm(models, [codec] * 2, state_compression=codec, declare_state_period=1) as averagers:
+        average(averagers)
+        _, (weights,) = averagers[1].load_state_from_peers(timeout=30)
+    assert error(weights, models[0][0]) < 1e-6
 
 
 def test_a_peer_without_shoestring_refuses_a_packet():

@@ -31,6 +31,11 @@ def install() -> None:
     averager.AllReduceRunner = _Runner
     allreduce.deserialize_torch_tensor = _read_marking_packets
     averager.deserialize_torch_tensor = read_message
+    # The state that a new peer downloads is its weights, whatever roles hivemind gives them.
+    averager.DecentralizedAverager.state_compression = property(
+        lambda self: _ExactFor(vars(self)["state_compression"], None),
+        lambda self, compression: vars(self).update(state_compression=compression),
+    )
 
 
 def _read_marking_packets(message: runtime_pb2.Tensor) -> torch.Tensor:
@@ -141,16 +146,16 @@ class _ExactFor(CompressionBase):
 
     They are those that hold much the same as the last round left, as weights do. A packet's error
     goes by the size of the values, and would swamp the little that has changed. Nothing is known in
-    the first round, so that is exact too.
+    the first round, so that is exact too. With `infos` of None, it keeps all tensors.
     """
 
-    def __init__(self, compression: CompressionBase, infos: list[CompressionInfo]) -> None:
+    def __init__(self, compression: CompressionBase, infos: list[CompressionInfo] | None) -> None:
         self._compression = compression
-        self._descriptors = {id(info.descriptor) for info in infos}
+        self._descriptors = None if infos is None else {id(info.descriptor) for info in infos}
 
     def keeps(self, info: CompressionInfo) -> bool:
         """Takes the info of a tensor or of a part."""
-        return id(info.descriptor) in self._descriptors
+        return self._descriptors is None or id(info.descriptor) in self._descriptors
 
     def compress(
         self, tensor: torch.Tensor, info: CompressionInfo, allow_inplace: bool = False
