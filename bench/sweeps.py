@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 import rivals
 from corpus.update import Update, size_of
 from rivals.coded import Coded, Rival
-from shoestring._compare.distortion import combined, distortion_of
-from shoestring._compare.plot import draw_curves
-from shoestring._demo.network import Weights
+from shoestring._cli.compare.distortion import combined, distortion_of
+from shoestring._cli.compare.plot import draw_curves
+from shoestring._cli.demo.network import Weights
 from tables import print_table
 from timing import speeds
 

@@ -1,103 +1,30 @@
-"""Sizes and other numbers as people type them, and as they like to read them."""
+"""Numbers with units as people type them, such as "1.5 MiB"."""
 
 import re
-from dataclasses import dataclass
 from decimal import Decimal
 
 _QUANTITY = re.compile(
     r"\s*(?P<number>[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?|\d[\d_]*\.?\d*|\.\d+)"
     r"(?:e[-+]?\d{1,2})?)\s*(?P<unit>[^\d\s,.]*|:1)\s*"
 )
-_TIMES = ("x", "×", ":1")
-_BYTES = dict.fromkeys(("", "b", "byte", "bytes"), 1) | {
+BYTE_UNITS = dict.fromkeys(("", "b", "byte", "bytes"), 1) | {
     prefix + ending: size**power
     for power, prefix in enumerate("kmgt", start=1)
     for ending, size in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 
 
-@dataclass(frozen=True)
-class Ratio:
-    """A size given relative to the input's."""
-
-    times: float
-
-
 def parse_size(text: str) -> int:
     """Reads "50kB" or "1.5 MiB". kB and MB are powers of 1000, KiB and MiB of 1024."""
-    number, unit = _split(text)
-    if number is None or number < 0 or unit not in _BYTES:
+    number, unit = split_quantity(text)
+    if number is None or number < 0 or unit not in BYTE_UNITS:
         raise ValueError(f"{text!r} is not a size; write it like 8000, 50kB or 1.5MiB")
-    return int(number * _BYTES[unit])
+    return int(number * BYTE_UNITS[unit])
 
 
-def parse_cap(text: str) -> int | Ratio:
-    """Reads a size, or a ratio that ends in "x"."""
-    return Ratio(parse_ratio(text)) if _split(text)[1] in _TIMES else parse_size(text)
-
-
-def parse_ratio(text: str) -> float:
-    """Reads "100" or "100x"."""
-    ratio = parse_number(text, _TIMES, "a ratio; write it like 100 or 100x")
-    if ratio <= 0:
-        raise ValueError(f"a ratio must be above 0, not {text!r}")
-    return ratio
-
-
-def parse_bits(text: str) -> float:
-    """Reads "0.5" or "2 bits"."""
-    return parse_number(text, ("bit", "bits"), "a number of bits; write it like 2 or 0.25")
-
-
-def parse_decibels(text: str) -> float:
-    """Reads "20" or "20dB"."""
-    return parse_number(text, ("db",), "a level; write it like 20 or 20dB")
-
-
-def join_units(arguments: list[str]) -> list[str]:
-    """Puts together what the shell has split, as in `--max-bytes 1.5 MiB`."""
-    joined: list[str] = []
-    for argument in arguments:
-        is_unit = argument.lower() in (*_BYTES, *_TIMES, "db", "bit", "bits")
-        option, _, value = " ".join(joined[-2:]).replace("=", " ").rpartition(" ")
-        takes_unit = option.endswith(("-bytes", "--budget", "--ratio", "--bits", "--snr"))
-        if is_unit and takes_unit and _split(value)[0] is not None:
-            joined[-1] += argument
-        else:
-            joined.append(argument)
-    return joined
-
-
-def format_size(nbytes: float) -> str:
-    """Gives three digits and a decimal unit."""
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 999.5:
-            return f"{nbytes:.3g} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:,.1f} TB"
-
-
-def format_ratio(whole: float, part: float) -> str:
-    """Says how many times smaller the part is."""
-    ratio = whole / part
-    return f"{ratio:,.0f}x" if ratio >= 99.5 else f"{ratio:.3g}x"
-
-
-def format_shape(shape: tuple[int, ...]) -> str:
-    """Gives "200x300", or "scalar"."""
-    return "x".join(map(str, shape)) or "scalar"
-
-
-def _split(text: str) -> tuple[Decimal | None, str]:
+def split_quantity(text: str) -> tuple[Decimal | None, str]:
+    """Gives the number and its unit in lower case. The number is None if the text has none."""
     match = _QUANTITY.fullmatch(text.lower())
     if match is None:
         return None, ""
     return Decimal(re.sub("[,_]", "", match["number"])), match["unit"]
-
-
-def parse_number(text: str, units: tuple[str, ...], expected: str) -> float:
-    """Reads a number with one of these units or none. An error says that it is not `expected`."""
-    number, unit = _split(text)
-    if number is None or unit not in ("", *units):
-        raise ValueError(f"{text!r} is not {expected}")
-    return float(number)

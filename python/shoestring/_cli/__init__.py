@@ -1,1 +1,1 @@
-"""The `shoestring` command."""
+"""The `shoestring` command. It is the only part of the package that prints."""

@@ -8,8 +8,8 @@ from typing import NoReturn
 import click
 
 import shoestring
+from shoestring._cli.quantities import join_units
 from shoestring._cli.terminal import printable
-from shoestring._quantities import join_units
 
 _NAMES = ("aggregate", "compare", "demo", "inspect", "pack", "place", "plan", "unpack")
 
@@ -23,7 +23,8 @@ class _Commands(click.Group):
     def get_command(self, _context: click.Context, name: str) -> click.Command | None:
         if name not in _NAMES:
             return None
-        command: click.Command = getattr(importlib.import_module(f"{__package__}.{name}"), name)
+        module = importlib.import_module(f"shoestring._cli.commands.{name}")
+        command: click.Command = getattr(module, name)
         return command
 
 

@@ -37,12 +37,17 @@ def check_plot_output(path: Path, *, keep: Iterable[Path | None] = ()) -> None:
         raise Error(f"{path}: a plot's file name must end in .png, .svg or .pdf")
 
 
-def save_plot(path: Path, subject: str, draw: Callable[[], "Figure"]) -> None:
-    """Calls `draw` only if matplotlib is there."""
+def can_plot() -> bool:
+    """Whether matplotlib is installed. If it is not, this tells the user."""
     if importlib.util.find_spec("matplotlib") is None:
         say("Install matplotlib to get a plot as well.", stderr=True)
-        return
+        return False
+    return True
+
+
+def save_plot(path: Path, subject: str, figure: "Figure") -> None:
+    """Writes the figure in the format that the path's extension names, and says so."""
     with replacing(path) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        draw().savefig(file, format=path.suffix[1:].lower(), dpi=150)
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
     say(f"Saved a plot of {subject} to {path}", stderr=True)

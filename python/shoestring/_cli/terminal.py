@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import click
 
-from shoestring._quantities import format_size
+from shoestring._cli.quantities import format_size
 
 
 def printable(text: str) -> str:

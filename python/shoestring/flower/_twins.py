@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shoestring._compare.distortion import distance
+from shoestring._cli.compare.distortion import distance
 from shoestring._views import is_extension
 from shoestring.flower._records import Tensors, Values
 

@@ -2,27 +2,21 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 import shoestring
-from shoestring import _quantities as quantities
 from shoestring._checkpoint.inputs import Inputs
 from shoestring._checkpoint.models import read_model
-from shoestring._cli.comparison import Comparison
+from shoestring._cli import quantities
+from shoestring._cli.compare import trials
+from shoestring._cli.compare.comparison import Comparison
 from shoestring._cli.display import steps
 from shoestring._cli.options import PATH, base_option, threads_option
-from shoestring._cli.plots import check_plot_output, plot_option, save_plot
+from shoestring._cli.plots import can_plot, check_plot_output, plot_option, save_plot
 from shoestring._cli.policies import read_policy
+from shoestring._cli.quantities import Ratio
 from shoestring._cli.terminal import printable
-from shoestring._compare import trials
-from shoestring._quantities import Ratio, format_size
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_USUAL_RATIOS = (10, 30, 100, 300, 1000)
 
 
 @click.command()
@@ -90,19 +84,7 @@ def compare(
     if comparison.nbytes == 0:
         raise shoestring.Error(f"{model}: there are no values to compare")
 
-    ratios += tuple(cap.times for cap in caps if isinstance(cap, Ratio))
-    if not (caps or ratios or bits or floors):
-        ratios = _USUAL_RATIOS
-    sizes = {cap for cap in caps if isinstance(cap, int)}
-    settings = trials.settings_for(
-        [
-            *((f"{ratio:g}x", {"ratio": ratio}) for ratio in sorted(set(ratios))),
-            *((format_size(size), {"max_bytes": size}) for size in sorted(sizes, reverse=True)),
-            *((f"{each:g} bits", {"bits": each}) for each in sorted(set(bits), reverse=True)),
-            *((f"{floor:g} dB", {"snr": floor}) for floor in sorted(set(floors), reverse=True)),
-        ],
-        own,
-    )
+    settings = trials.settings_for(trials.label_budgets(caps, ratios, bits, floors), own)
     with inputs, steps(len(settings)) as progress:
         for setting in settings:
             progress.start(f"{setting.codec} {setting.budget}")
@@ -119,14 +101,7 @@ def compare(
         click.echo(json.dumps(comparison.as_json(), indent=2))
     else:
         comparison.print(title)
-    save_plot(output, "error against bytes", lambda: _draw(printable(title), comparison))
+    if can_plot():
+        from shoestring._cli.compare.plot import draw
 
-
-def _draw(title: str, comparison: Comparison) -> "Figure":
-    from shoestring._compare.plot import draw
-
-    curves: dict[str, list[tuple[int, float]]] = {}
-    for trial in comparison.trials:
-        point = (trial.packet.nbytes, trial.distortion.snr)
-        curves.setdefault(trial.setting.codec, []).append(point)
-    return draw(title, curves)
+        save_plot(output, "error against bytes", draw(printable(title), comparison.curves()))

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import shoestring
 from shoestring import _core
-from shoestring._compare.distortion import Array, Distortion, combined, distortion_of
+from shoestring._cli.compare.distortion import Array, Distortion, combined, distortion_of
+from shoestring._cli.quantities import Ratio, format_size
 
 T = TypeVar("T")
 
 _SELECTIONS = ("topk(0.1)+signsplit8", "topk(0.01)+signsplit8")
+_USUAL_RATIOS = (10, 30, 100, 300, 1000)
 _RUNS = 3
 _LONG_ENOUGH = 0.5  # seconds
 
@@ -26,7 +28,7 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    """What a setting came to."""
+    """The size, error and times that one setting gave."""
 
     setting: Setting
     packet: shoestring.PacketInfo
@@ -42,6 +44,25 @@ class Trial:
     def pays_below(self, nbytes: int) -> float:
         """The bits a second at which sending `nbytes` as they are takes just as long."""
         return 8 * max(nbytes - self.packet.nbytes, 0) / (self.pack_seconds + self.unpack_seconds)
+
+
+def label_budgets(
+    caps: Sequence[int | Ratio],
+    ratios: Sequence[float],
+    bits: Sequence[float],
+    floors: Sequence[float],
+) -> list[tuple[str, dict[str, float]]]:
+    """Gives a label and `pack`'s arguments for each budget, or for the usual ratios if none."""
+    ratios = [*ratios, *(cap.times for cap in caps if isinstance(cap, Ratio))]
+    if not (caps or ratios or bits or floors):
+        ratios = _USUAL_RATIOS
+    sizes = {cap for cap in caps if isinstance(cap, int)}
+    return [
+        *((f"{ratio:g}x", {"ratio": ratio}) for ratio in sorted(set(ratios))),
+        *((format_size(size), {"max_bytes": size}) for size in sorted(sizes, reverse=True)),
+        *((f"{each:g} bits", {"bits": each}) for each in sorted(set(bits), reverse=True)),
+        *((f"{floor:g} dB", {"snr": floor}) for floor in sorted(set(floors), reverse=True)),
+    ]
 
 
 def settings_for(
@@ -63,7 +84,7 @@ def settings_for(
 def run(
     setting: Setting, new: dict[str, Array], old: dict[str, Array] | None, threads: int | None
 ) -> Trial:
-    """Raises as `pack` does."""
+    """Packs and unpacks `new` against `old`, and measures both. Raises whatever `pack` raises."""
     data, pack_seconds = _timed(
         lambda: shoestring.pack(new, old, threads=threads, **setting.options)
     )

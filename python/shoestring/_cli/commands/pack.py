@@ -8,13 +8,13 @@ from typing import Any
 import click
 
 import shoestring
-from shoestring import _quantities as quantities
 from shoestring._arguments import Effort, Roles
+from shoestring._cli import quantities
 from shoestring._cli.options import PATH, base_option, threads_option
 from shoestring._cli.policies import read_policy
+from shoestring._cli.quantities import Ratio, format_ratio, format_size
 from shoestring._cli.terminal import progress_bar, say, say_files, say_notes
 from shoestring._output import check_output
-from shoestring._quantities import Ratio, format_ratio, format_size
 
 
 def _finite_float(text: str) -> float:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from shoestring import Error
-from shoestring._quantities import parse_number, parse_size
+from shoestring._cli.quantities import parse_number
+from shoestring._quantities import parse_size
 from shoestring.recompute import Chain
 
 _FIELDS = [field.name for field in dataclasses.fields(Chain)]

@@ -1,20 +1,18 @@
 """`shoestring plan`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from shoestring import recompute
 from shoestring._checkpoint.inputs import about
 from shoestring._cli.options import PATH
-from shoestring._cli.plots import check_plot_output, plot_option, save_plot
-from shoestring._cli.profiles import read_profile
+from shoestring._cli.plan.profiles import read_profile
+from shoestring._cli.plots import can_plot, check_plot_output, plot_option, save_plot
+from shoestring._cli.quantities import format_size
 from shoestring._cli.terminal import say
-from shoestring._quantities import format_size, parse_size
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from shoestring._quantities import parse_size
 
 
 @click.command()
@@ -48,25 +46,7 @@ def plan(profile: Path, budget: int, mode: Any, slots: int, output: Path) -> Non
     say(f"time: {found.time:.4g}, with {found.overhead:.1%} overhead")
     say(f"planner: {found.mode}, on {len(chain.ftime):,} stages")
     say(f"budgets: {least:,} bytes at least, and {format_size(roomy)} with no recomputation")
-    save_plot(output, "memory and time", lambda: _draw(found, budget, curve))
+    if can_plot():
+        from shoestring._cli.plan.plot import draw
 
-
-def _draw(found: recompute.Plan, budget: int, curve: list[tuple[int, float]]) -> "Figure":
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
-
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    over_time, by_budget = figure.subplots(1, 2)
-    for label, shown in [("no recomputation", recompute.plan(found.chain, 2**63)), ("plan", found)]:
-        replay = recompute.simulate(found.chain, shown.schedule)
-        over_time.step([0, *replay.ends], [replay.nbytes[0], *replay.nbytes], label=label)
-    over_time.axhline(budget, linestyle=":", color="black", label="budget")
-    over_time.set(xlabel="time", ylabel="memory", ylim=0)
-    over_time.yaxis.set_major_formatter(EngFormatter(unit="B"))
-    over_time.legend()
-
-    by_budget.step(*zip(*curve, strict=True), where="post", marker="." if len(curve) < 50 else "")
-    by_budget.plot(found.peak, found.time, "o", color="C1")
-    by_budget.set(xlabel="budget", ylabel="time of a step")
-    by_budget.xaxis.set_major_formatter(EngFormatter(unit="B"))
-    return figure
+        save_plot(output, "memory and time", draw(found, budget, curve))

@@ -6,10 +6,10 @@ from typing import Any
 
 from rich.table import Table
 
+from shoestring._cli.compare.trials import Trial
 from shoestring._cli.display import console, plain_table
+from shoestring._cli.quantities import format_ratio, format_shape, format_size
 from shoestring._cli.terminal import printable, say
-from shoestring._compare.trials import Trial
-from shoestring._quantities import format_ratio, format_shape, format_size
 
 _WORST_TENSORS = 5
 
@@ -41,8 +41,16 @@ class Comparison:
             say(f"The tensors with the most error at {middle.setting.budget}, best effort:")
             console().print(_worst_table(middle))
 
+    def curves(self) -> dict[str, list[tuple[int, float]]]:
+        """Gives each codec's points of bytes and SNR."""
+        curves: dict[str, list[tuple[int, float]]] = {}
+        for trial in self.trials:
+            point = (trial.packet.nbytes, trial.distortion.snr)
+            curves.setdefault(trial.setting.codec, []).append(point)
+        return curves
+
     def as_json(self) -> dict[str, Any]:
-        """An SNR that is not finite becomes null."""
+        """Gives what `--json` prints. An SNR that is not finite becomes null."""
         return {
             "nbytes": self.nbytes,
             "trials": [self._trial_json(trial) for trial in self.trials],

@@ -12,8 +12,8 @@ from shoestring._cli.options import (
     model_output_option,
     threads_option,
 )
+from shoestring._cli.quantities import format_size
 from shoestring._cli.terminal import progress_bar, say, say_notes
-from shoestring._quantities import format_size
 
 
 @click.command()

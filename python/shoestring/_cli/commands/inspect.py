@@ -15,8 +15,8 @@ from shoestring._checkpoint.inputs import Inputs
 from shoestring._checkpoint.packets import PacketFile
 from shoestring._cli.display import console, plain_table
 from shoestring._cli.options import PATH, base_option, threads_option
+from shoestring._cli.quantities import format_ratio, format_shape, format_size
 from shoestring._cli.terminal import printable, say, say_files
-from shoestring._quantities import format_ratio, format_shape, format_size
 from shoestring._views import storage_dtype
 
 

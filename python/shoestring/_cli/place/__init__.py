@@ -1,0 +1,1 @@
+"""What `shoestring place` tabulates and draws."""

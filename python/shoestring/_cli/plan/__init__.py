@@ -1,0 +1,1 @@
+"""What `shoestring plan` reads and draws."""
