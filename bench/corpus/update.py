@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shoestring._checkpoint.models import read_model
+from shoestring._checkpoint.model.reading import read_model
 from shoestring._cli.demo.network import Weights
 
 

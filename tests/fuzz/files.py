@@ -21,9 +21,8 @@ with atheris.instrument_imports(include=["shoestring", "zipfile", "pickletools"]
     from shoestring import _core, _extra_state
     from shoestring._arguments import pack_options
     from shoestring._arrays import to_core
-    from shoestring._checkpoint.container import open_container
-    from shoestring._checkpoint.containers import distributed, torch_files, zips
-    from shoestring._checkpoint.containers import guarded as guarded_scan
+    from shoestring._checkpoint.containers import distributed, scan_guarded, torch_files, zips
+    from shoestring._checkpoint.containers.container import open_container
 
 WORK = Path(tempfile.mkdtemp())
 STORAGE_BYTES = 64
@@ -39,7 +38,7 @@ def containers(data):
         zips.Member("a/data.pkl", 0, len(data), 0, (0, 0)),
         *(zips.Member(f"a/data/{key}", len(data), len(padded), 0, (0, 0)) for key in "012"),
     ]
-    guarded_scan(lambda each: torch_files.scan_archive(each, members), padded)
+    scan_guarded(lambda each: torch_files.scan_archive(each, members), padded)
     with suppress(shoestring.Error):
         _extra_state.decode(octets)
 

@@ -17,7 +17,7 @@ import torch
 
 import shoestring
 from samples import assert_same_bits, model_pair, nbytes, normal
-from shoestring._checkpoint.models import read_model
+from shoestring._checkpoint.model.reading import read_model
 
 SAVERS = {
     ".safetensors": safetensors.numpy.save_file,

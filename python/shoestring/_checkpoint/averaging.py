@@ -8,14 +8,15 @@ from typing import Literal
 
 from shoestring import _core
 from shoestring._arguments import unpack_options
-from shoestring._checkpoint import bases, templates
-from shoestring._checkpoint.contents import Contents
-from shoestring._checkpoint.first_manifest import FirstManifest
-from shoestring._checkpoint.inputs import Inputs, about
-from shoestring._checkpoint.manifest import Manifest
-from shoestring._checkpoint.packets import PacketFile
-from shoestring._checkpoint.sources import ArraySource
+from shoestring._checkpoint.base.pairing import model_base, view_for_core
+from shoestring._checkpoint.files.inputs import Inputs, errors_naming
+from shoestring._checkpoint.model.contents import Contents
+from shoestring._checkpoint.packet.first_manifest import FirstManifest
+from shoestring._checkpoint.packet.manifest import Manifest
+from shoestring._checkpoint.packet.packet_file import PacketFile
 from shoestring._checkpoint.unpacking import unpack_to
+from shoestring._checkpoint.writing import templates
+from shoestring._checkpoint.writing.sources import ArraySource
 
 
 def aggregate_paths(
@@ -40,8 +41,8 @@ def aggregate_paths(
         if old:
             old.require_model()
             is_list = first.model.is_list  # which also finds the files that are its base
-            arrays = bases.model_base(first.pairing, old, is_list=is_list)
-            tensors = bases.for_core(arrays, is_list=is_list)
+            arrays = model_base(first.pairing, old, is_list=is_list)
+            tensors = view_for_core(arrays, is_list=is_list)
         elif first.manifest:
             scratch = tempfile.TemporaryDirectory(prefix="shoestring-")
             template = _unpacked(first, Path(stack.enter_context(scratch)))
@@ -50,19 +51,19 @@ def aggregate_paths(
         total = _core.Aggregator(tensors, divisor, options)
         for path, weight in packets:
             starting(path)
-            with about(path):
+            with errors_naming(path):
                 total.add(inputs.map(path).tobytes(), weight)
             inputs.unmap(path)
         starting(output)
         mean = ArraySource(total.finish())
-        lender = "the base" if old else str(first.path)
-        return templates.write_like(output, mean, template, lender, inputs.verify)
+        template_name = "the base" if old else str(first.path)
+        return templates.write_like(output, mean, template, template_name, inputs.verify)
 
 
 def _unpacked(packet: PacketFile, folder: Path) -> Contents:
     match packet.manifest:
-        case Manifest(files=[lone], folder=None):
-            name = lone.path
+        case Manifest(files=[single], folder=None):
+            name = single.path
         case FirstManifest(shards=[shard]) if not shard.file:
             name = "model.safetensors" if shard.tree is None else "model.pt"
         case _:

@@ -7,12 +7,12 @@ from typing import Any
 
 from shoestring import _core
 from shoestring._arguments import Effort, Roles, pack_options, to_extras, to_path
-from shoestring._checkpoint import formats
-from shoestring._checkpoint.contents import Contents
-from shoestring._checkpoint.inputs import Inputs
-from shoestring._checkpoint.listing import Exclusions, verify_listing
-from shoestring._checkpoint.packer import Packer
-from shoestring._checkpoint.report import PathReport, Progress, check_progress, listed
+from shoestring._checkpoint.files.inputs import Inputs
+from shoestring._checkpoint.files.listing import Exclusions, verify_listing
+from shoestring._checkpoint.model.contents import Contents
+from shoestring._checkpoint.packet.packer import Packer
+from shoestring._checkpoint.report import PathReport, Progress, check_progress, list_in_note
+from shoestring._checkpoint.writing import formats
 from shoestring._errors import Error
 from shoestring._output import check_output, is_temporary, replacing
 from shoestring._policy import Policy, policy_to_core
@@ -125,13 +125,19 @@ def _notes_on_files(new: Contents, exclusions: Exclusions) -> list[str]:
         return [repr(name) for name in names]
 
     return [
-        *listed("left out", quoted(exclusions.left_out), most=20),
-        *listed("nothing matches the exclusion", quoted(exclusions.unused)),
-        *listed("not packed, as they are pipes, sockets or devices", quoted(listing.specials)),
-        *listed(
-            "links to files elsewhere, packed as those files", quoted(listing.followed), most=20
+        *list_in_note("left out", quoted(exclusions.left_out), most=20),
+        *list_in_note("nothing matches the exclusion", quoted(exclusions.unused)),
+        *list_in_note(
+            "not packed, as they are pipes, sockets or devices", quoted(listing.special_files)
         ),
-        *listed("links that lead into the folder only where it lies now", quoted(listing.anchored)),
-        *listed("links packed without what they lead to", quoted(listing.strays)),
+        *list_in_note(
+            "links to files elsewhere, packed as those files",
+            quoted(listing.followed_links),
+            most=20,
+        ),
+        *list_in_note(
+            "links that lead into the folder only where it lies now", quoted(listing.absolute_links)
+        ),
+        *list_in_note("links packed without what they lead to", quoted(listing.dangling_links)),
         *(f"{name!r} travels as plain bytes: {why}" for name, why in new.problems.items()),
     ]

@@ -50,7 +50,7 @@ def byte_counter(progress: Progress | None, total: int) -> Callable[[int], objec
     return count if progress else None
 
 
-def listed(what: str, items: Sequence[str], *, most: int | None = None) -> list[str]:
+def list_in_note(what: str, items: Sequence[str], *, most: int | None = None) -> list[str]:
     """Gives a note that lists the items, if there are any."""
     shown = items[:most]
     more = f" and {len(items) - len(shown):,} more" if len(shown) < len(items) else ""

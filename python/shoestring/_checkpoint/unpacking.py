@@ -5,16 +5,22 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shoestring._arguments import to_path
-from shoestring._checkpoint import formats, templates
-from shoestring._checkpoint.contents import Contents
-from shoestring._checkpoint.converting import write_one_file
-from shoestring._checkpoint.first_manifest import FirstManifest
-from shoestring._checkpoint.inputs import Inputs
-from shoestring._checkpoint.listing import list_folder
-from shoestring._checkpoint.manifest import Manifest
-from shoestring._checkpoint.packets import PacketFile
-from shoestring._checkpoint.report import PathReport, Progress, byte_counter, check_progress, listed
-from shoestring._checkpoint.restoring import packed_files
+from shoestring._checkpoint.files.inputs import Inputs
+from shoestring._checkpoint.files.listing import list_folder
+from shoestring._checkpoint.model.contents import Contents
+from shoestring._checkpoint.packet.converting import write_one_file
+from shoestring._checkpoint.packet.first_manifest import FirstManifest
+from shoestring._checkpoint.packet.manifest import Manifest
+from shoestring._checkpoint.packet.packet_file import PacketFile
+from shoestring._checkpoint.packet.restoring import packed_files
+from shoestring._checkpoint.report import (
+    PathReport,
+    Progress,
+    byte_counter,
+    check_progress,
+    list_in_note,
+)
+from shoestring._checkpoint.writing import formats, templates
 from shoestring._output import check_folder_output, check_output, creating_folder, replacing
 
 
@@ -76,7 +82,7 @@ def unpack_to(
     manifest = packet.manifest
     if manifest is None:
         templates.check_target(output, packet.base, [packet.path])
-        return _write_bare(packet, output, verify, progress)
+        return _write_without_manifest(packet, output, verify, progress)
 
     is_named = formats.kind_named_by(output) is not None
     if isinstance(manifest, Manifest):
@@ -92,7 +98,7 @@ def unpack_to(
         templates.check_outside(output, packet.base)
 
     if isinstance(manifest, FirstManifest):
-        lost = _write_first_kind(packet, manifest, output, verify, is_folder=is_folder)
+        lost = _write_from_first_manifest(packet, manifest, output, verify, is_folder=is_folder)
     elif is_folder:
         lost = _write_folder(packet, manifest, output, verify, progress)
     else:
@@ -100,10 +106,10 @@ def unpack_to(
         name = Path(manifest.files[0].path)
         if not is_named and output.suffix not in ("", name.suffix):
             return [f"{output} is a copy of {name}, and is not converted to its own extension"]
-    return listed(f"{output} cannot hold", lost, most=20)
+    return list_in_note(f"{output} cannot hold", lost, most=20)
 
 
-def _write_bare(
+def _write_without_manifest(
     packet: PacketFile, output: Path, verify: Callable[[], None], progress: Progress | None
 ) -> list[str]:
     """A packet from Python says nothing of files, and is stored as its base is."""
@@ -115,7 +121,7 @@ def _write_bare(
     return notes
 
 
-def _write_first_kind(
+def _write_from_first_manifest(
     packet: PacketFile,
     manifest: FirstManifest,
     output: Path,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shoestring import ByName, ByRole, BySize, Error, Policy
-from shoestring._checkpoint.inputs import about
+from shoestring._checkpoint.files.inputs import errors_naming
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -30,7 +30,7 @@ def read_policy(text: str) -> Policy:
         return Policy(text)
     path = Path(text)
     content = path.read_bytes()
-    with about(path):
+    with errors_naming(path):
         encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
         try:
             return _policy(tomllib.loads(content.decode(encoding)), "")

@@ -11,7 +11,7 @@ import torch
 import shoestring
 from folders import contents
 from samples import model_pair, nbytes
-from shoestring._checkpoint.models import read_model
+from shoestring._checkpoint.model.reading import read_model
 
 
 def test_a_folders_packet_is_an_ordinary_one_within_its_cap(folders):

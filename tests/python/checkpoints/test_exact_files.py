@@ -21,7 +21,7 @@ import torch.distributed.checkpoint as dcp
 import shoestring
 from folders import INDEX, contents, relative_error, save_folder, size, trip
 from samples import assert_same_bits, model_pair, normal
-from shoestring._checkpoint.models import read_model
+from shoestring._checkpoint.model.reading import read_model
 
 pytestmark = pytest.mark.usefixtures("run")
 SAVERS = {}

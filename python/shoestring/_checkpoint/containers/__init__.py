@@ -8,27 +8,27 @@ import zipfile
 from collections.abc import Callable
 
 from shoestring._checkpoint.containers import numpy_files, safetensors_files, torch_files, zips
-from shoestring._checkpoint.containers.found import Found, Malformed
-from shoestring._checkpoint.inputs import Octets
+from shoestring._checkpoint.containers.scan_result import Malformed, ScanResult
+from shoestring._checkpoint.files.inputs import ByteArray
 
 # What the standard library's parsers raise for bytes that make no sense, beside our own.
 _DAMAGE = (Malformed, zipfile.BadZipFile, NotImplementedError, ValueError, RecursionError)
 
 
-def scan(data: Octets) -> Found:
-    """Goes by the content, and not by the name. A zip's compressed members are passed over."""
-    return guarded(_scan, data)
+def scan(data: ByteArray) -> ScanResult:
+    """Finds a file's tensors, telling its format by content. It skips compressed zip members."""
+    return scan_guarded(_scan, data)
 
 
-def guarded(parse: Callable[[Octets], Found], data: Octets) -> Found:
-    """Takes a damaged file for one of an unknown kind."""
+def scan_guarded(parse: Callable[[ByteArray], ScanResult], data: ByteArray) -> ScanResult:
+    """Runs the parser, and reports a damaged file as one of an unknown kind."""
     try:
         return parse(data)
     except _DAMAGE as error:
-        return Found(problem=str(error).partition("\n")[0][:200] or "it is nested too deeply")
+        return ScanResult(problem=str(error).partition("\n")[0][:200] or "it is nested too deeply")
 
 
-def _scan(data: Octets) -> Found:
+def _scan(data: ByteArray) -> ScanResult:
     start = data[:32].tobytes()
     if start.startswith(zips.MAGIC):
         members = zips.read_members(data)
@@ -40,4 +40,4 @@ def _scan(data: Octets) -> Found:
         return numpy_files.scan_array(data)
     if torch_files.is_legacy(start):
         return torch_files.scan_legacy(data)
-    return safetensors_files.scan(data) if start[8:9] == b"{" else Found()
+    return safetensors_files.scan(data) if start[8:9] == b"{" else ScanResult()

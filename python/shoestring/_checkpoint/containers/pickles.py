@@ -6,8 +6,8 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from shoestring._checkpoint.containers.found import Malformed, Stream
-from shoestring._checkpoint.inputs import Octets
+from shoestring._checkpoint.containers.scan_result import Malformed, MappedReader
+from shoestring._checkpoint.files.inputs import ByteArray
 
 _MOST_STEPS = 1 << 22  # enough for over 100,000 tensors
 _LONGEST_VALUE = 1 << 16  # Longer ones are skipped, as they are no names or sizes.
@@ -49,7 +49,7 @@ class Persistent:
     key: Any
 
 
-def load(data: Octets, outside: list[Persistent] | None = None) -> tuple[Any, int]:
+def load(data: ByteArray, outside: list[Persistent] | None = None) -> tuple[Any, int]:
     """Gives the value at the start of these bytes, and its size. Dicts and lists are Objects.
 
     Each Persistent in it is also added to `outside`.
@@ -57,7 +57,9 @@ def load(data: Octets, outside: list[Persistent] | None = None) -> tuple[Any, in
     try:
         with warnings.catch_warnings():  # about escapes in the oldest protocol's strings
             warnings.simplefilter("ignore")
-            return _Machine(io.BufferedReader(Stream(data))).run([] if outside is None else outside)
+            return _Machine(io.BufferedReader(MappedReader(data))).run(
+                [] if outside is None else outside
+            )
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         raise Malformed("its pickle is cut short or damaged") from None
 

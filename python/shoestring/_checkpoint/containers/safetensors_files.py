@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from shoestring._arguments import text_of
-from shoestring._checkpoint.containers.found import Found, Malformed, counts
-from shoestring._checkpoint.inputs import Octets
-from shoestring._checkpoint.regions import Layout, Region
+from shoestring._checkpoint.containers.scan_result import Malformed, ScanResult, checked_sizes
+from shoestring._checkpoint.files.inputs import ByteArray
+from shoestring._checkpoint.files.regions import Layout, Region
 from shoestring._errors import Error
 from shoestring._views import FLOAT4_PAIR, dtype_name, storage_dtype
 
@@ -33,11 +33,11 @@ _DTYPES = {
 _CODES = {name: code for code, name in _DTYPES.items()}
 
 
-def scan(data: Octets) -> Found:
+def scan(data: ByteArray) -> ScanResult:
     """Gives the tensors in the order in which they lie."""
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     if start > _LONGEST_HEADER:
-        return Found()
+        return ScanResult()
     if start > len(data):
         raise Malformed("it is cut short")
     header = json.loads(data[8:start].tobytes())
@@ -47,8 +47,10 @@ def scan(data: Octets) -> Found:
     if not all(isinstance(item, dict) for item in (metadata, *header.values())):
         raise Malformed("its header does not describe tensors")
 
-    found = Found("safetensors", metadata={text_of(k): text_of(v) for k, v in metadata.items()})
-    places = {name: counts(item.get("data_offsets")) for name, item in header.items()}
+    found = ScanResult(
+        "safetensors", metadata={text_of(k): text_of(v) for k, v in metadata.items()}
+    )
+    places = {name: checked_sizes(item.get("data_offsets")) for name, item in header.items()}
     for name in sorted(places, key=places.__getitem__):
         first, end = places[name]
         if start + end > len(data):
@@ -81,13 +83,13 @@ def lay_out(
     return len(text).to_bytes(8, "little") + text, offsets
 
 
-def primer(layouts: Mapping[str, Layout]) -> Octets:
+def likely_header(layouts: Mapping[str, Layout]) -> ByteArray:
     """Gives the header that a file of these tensors most likely has."""
     return np.frombuffer(lay_out(layouts, {})[0], np.uint8)
 
 
 def _region(offset: int, item: dict[str, Any]) -> Region | None:
-    shape, code = counts(item.get("shape")), str(item.get("dtype"))
+    shape, code = checked_sizes(item.get("shape")), str(item.get("dtype"))
     if code == "F4":
         if not shape or shape[-1] % 2:
             return None

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from shoestring._checkpoint.containers import pickles, torch_trees
-from shoestring._checkpoint.containers.found import Found, Malformed, counts
 from shoestring._checkpoint.containers.pickles import Name, Object, Persistent
+from shoestring._checkpoint.containers.scan_result import Malformed, ScanResult, checked_sizes
 from shoestring._checkpoint.containers.zips import Member
-from shoestring._checkpoint.inputs import Octets
-from shoestring._checkpoint.regions import Range, Region
+from shoestring._checkpoint.files.inputs import ByteArray
+from shoestring._checkpoint.files.regions import Range, Region
 from shoestring._views import FLOAT4_PAIR, is_extension, storage_dtype
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -51,17 +51,17 @@ def is_legacy(start: bytes) -> bool:
     return start.startswith(b"\x80") and _LEGACY_MAGIC in start
 
 
-def scan_archive(data: Octets, members: list[Member]) -> Found:
+def scan_archive(data: ByteArray, members: list[Member]) -> ScanResult:
     """Takes a zip of which `is_archive` holds."""
     ranges = {m.name.partition("/")[2]: (m.start, m.end) for m in members if m.is_stored}
     if "data.pkl" not in ranges:
-        return Found("torch")
+        return ScanResult("torch")
     root, _ = pickles.load(data[slice(*ranges["data.pkl"])])
     is_big = data[slice(*ranges.get("byteorder", (0, 0)))][:4].tobytes() == b"big"
     return _gather(data, root, lambda key: ranges.get(f"data/{key}"), is_big=is_big)
 
 
-def scan_legacy(data: Octets) -> Found:
+def scan_legacy(data: ByteArray) -> ScanResult:
     """Takes a file of which `is_legacy` holds."""
     values, start = [], 0
     storages: list[Persistent] = []
@@ -85,8 +85,10 @@ def scan_legacy(data: Octets) -> Found:
     return _gather(data, root, ranges.get, is_big=False)
 
 
-def _gather(data: Octets, root: Any, find: Callable[[str], Range | None], *, is_big: bool) -> Found:
-    found = Found("torch")
+def _gather(
+    data: ByteArray, root: Any, find: Callable[[str], Range | None], *, is_big: bool
+) -> ScanResult:
+    found = ScanResult("torch")
     others: dict[str, str] = {}
     for leaf in torch_trees.leaves_of(root):
         region = leaf.call and _region(leaf.call, find, is_big=is_big)
@@ -126,7 +128,7 @@ def _region(call: Object, find: Callable[[str], Range | None], *, is_big: bool) 
             return None
         dtype = dtype.newbyteorder()
 
-    (first,), shape, strides = counts([first]), counts(shape), counts(strides)
+    (first,), shape, strides = checked_sizes([first]), checked_sizes(shape), checked_sizes(strides)
     if len(shape) != len(strides):
         raise Malformed("a tensor has not one stride for each axis")
     size = dtype.itemsize

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeGuard
 
-from shoestring._checkpoint.containers.found import LONE_NAME, Malformed
 from shoestring._checkpoint.containers.pickles import DICT, LIST, SET, Name, Object
+from shoestring._checkpoint.containers.scan_result import SINGLE_TENSOR_NAME, Malformed
 
 # Tensors under the first of these keep their own names, so that they meet a plain state dict's.
 _WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model", "module", "net", "network")
@@ -26,7 +26,7 @@ class Leaf(NamedTuple):
     @property
     def name(self) -> str:
         """As a packet has it."""
-        return "/".join(self.path) if self.path else LONE_NAME
+        return "/".join(self.path) if self.path else SINGLE_TENSOR_NAME
 
 
 def leaves_of(root: Any) -> Iterator[Leaf]:

@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Sequence
 from typing import BinaryIO, NamedTuple
 
-from shoestring._checkpoint.containers.found import Malformed, Stream
-from shoestring._checkpoint.inputs import Octets
+from shoestring._checkpoint.containers.scan_result import Malformed, MappedReader
+from shoestring._checkpoint.files.inputs import ByteArray
 
 MAGIC = b"PK\x03\x04"
 
@@ -33,10 +33,10 @@ class Member(NamedTuple):
         return self.method == zipfile.ZIP_STORED
 
 
-def read_members(data: Octets) -> list[Member]:
+def read_members(data: ByteArray) -> list[Member]:
     """Gives them in the directory's order. None overlap."""
     try:
-        with zipfile.ZipFile(Stream(data)) as archive:
+        with zipfile.ZipFile(MappedReader(data)) as archive:
             infos, central = archive.infolist(), archive.start_dir
         members = []
         for info in infos:
@@ -54,7 +54,7 @@ def read_members(data: Octets) -> list[Member]:
     return members
 
 
-def refresh_checksums(data: Octets) -> list[tuple[int, bytes]]:
+def refresh_checksums(data: ByteArray) -> list[tuple[int, bytes]]:
     """Gives the offsets and bytes that make each stored member's CRC-32 fit its content."""
     return [
         (place, zlib.crc32(data[member.start : member.end].data).to_bytes(4, "little"))
@@ -64,10 +64,10 @@ def refresh_checksums(data: Octets) -> list[tuple[int, bytes]]:
     ]
 
 
-def recompress(data: Octets, methods: Sequence[int], out: BinaryIO) -> None:
+def recompress(data: ByteArray, methods: Sequence[int], out: BinaryIO) -> None:
     """Writes the archive again, with each member compressed by its own of these methods."""
     try:
-        with zipfile.ZipFile(Stream(data)) as source, zipfile.ZipFile(out, "w") as target:
+        with zipfile.ZipFile(MappedReader(data)) as source, zipfile.ZipFile(out, "w") as target:
             target.comment = source.comment
             for info, method in zip(source.infolist(), methods, strict=True):
                 copy = zipfile.ZipInfo(info.filename, info.date_time)
@@ -83,7 +83,7 @@ def recompress(data: Octets, methods: Sequence[int], out: BinaryIO) -> None:
         raise Malformed(f"a member of its zip cannot be read ({error})") from None
 
 
-def _locate(data: Octets, info: zipfile.ZipInfo, central: int) -> Member:
+def _locate(data: ByteArray, info: zipfile.ZipInfo, central: int) -> Member:
     if info.header_offset < 0:
         raise struct.error
     magic, flags, *sizes = _LOCAL_HEADER.unpack_from(data.data, info.header_offset)

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 import shoestring
-from shoestring._checkpoint.inputs import Inputs
-from shoestring._checkpoint.models import read_model
+from shoestring._checkpoint.files.inputs import Inputs
+from shoestring._checkpoint.model.reading import read_model
 from shoestring._cli import quantities
 from shoestring._cli.compare import trials
 from shoestring._cli.compare.comparison import Comparison

@@ -10,9 +10,9 @@ import click
 from rich.table import Table
 
 import shoestring
-from shoestring._checkpoint.contents import Contents
-from shoestring._checkpoint.inputs import Inputs
-from shoestring._checkpoint.packets import PacketFile
+from shoestring._checkpoint.files.inputs import Inputs
+from shoestring._checkpoint.model.contents import Contents
+from shoestring._checkpoint.packet.packet_file import PacketFile
 from shoestring._cli.display import console, plain_table
 from shoestring._cli.options import PATH, base_option, threads_option
 from shoestring._cli.quantities import format_ratio, format_shape, format_size

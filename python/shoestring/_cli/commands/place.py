@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from shoestring import Error, _core, placement
-from shoestring._checkpoint.inputs import about
-from shoestring._checkpoint.models import read_model
-from shoestring._checkpoint.report import listed
+from shoestring._checkpoint.files.inputs import errors_naming
+from shoestring._checkpoint.model.reading import read_model
+from shoestring._checkpoint.report import list_in_note
 from shoestring._cli.display import console
 from shoestring._cli.options import PATH
 from shoestring._cli.place.table import load_table
@@ -48,7 +48,7 @@ def place(
     floats = {name: a.shape for name, a in found.items() if "float" in a.dtype.name}
     state = set(filter(_core.is_optimizer_state, floats))
     shapes = [shape for name, shape in floats.items() if name not in state]
-    with about(model):
+    with errors_naming(model):
         if not shapes:
             raise Error("it has no tensor of floats that could be a parameter")
     ours = placement.place(
@@ -57,7 +57,7 @@ def place(
     greedy = placement.place(
         shapes, ranks, method="greedy", limit=ours.limit, min_axes=2, even=True, copies=copies
     )
-    say_notes(listed("left out as an optimizer's state", sorted(state), most=3))
+    say_notes(list_in_note("left out as an optimizer's state", sorted(state), most=3))
     say(f"{len(shapes):,} tensors in {len(ours.blocks):,} blocks, at a limit of {ours.limit:,}")
     console().print(load_table(ours, greedy))
     if can_plot():

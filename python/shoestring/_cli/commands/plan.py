@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from shoestring import recompute
-from shoestring._checkpoint.inputs import about
+from shoestring._checkpoint.files.inputs import errors_naming
 from shoestring._cli.options import PATH
 from shoestring._cli.plan.profiles import read_profile
 from shoestring._cli.plots import can_plot, check_plot_output, plot_option, save_plot
@@ -35,7 +35,7 @@ def plan(profile: Path, budget: int, mode: Any, slots: int, output: Path) -> Non
     columns, a row for each stage, and a last row for the loss.
     """
     check_plot_output(output, keep=[profile])
-    with about(profile):
+    with errors_naming(profile):
         chain = read_profile(profile)
     found = recompute.plan(chain, budget, mode=mode, slots=slots)
     curve = recompute.tradeoff(chain, mode=mode, slots=slots)

@@ -51,7 +51,7 @@ def label_budgets(
     ratios: Sequence[float],
     bits: Sequence[float],
     floors: Sequence[float],
-) -> list[tuple[str, dict[str, float]]]:
+) -> list[tuple[str, dict[str, Any]]]:
     """Gives a label and `pack`'s arguments for each budget, or for the usual ratios if none."""
     ratios = [*ratios, *(cap.times for cap in caps if isinstance(cap, Ratio))]
     if not (caps or ratios or bits or floors):

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from shoestring import _core
 from shoestring._arguments import text_of
-from shoestring._checkpoint.container import Container
+from shoestring._checkpoint.containers.container import Container
 
 INDEX_SUFFIX = ".index.json"
 # The first of these that a folder has is its model, in the order that transformers tries.
@@ -20,10 +20,10 @@ USUAL_NAMES = (
     "*.safetensors",
     "*_model.bin",
 )
-_DWARFING = 8
+_MOST_TIMES_SMALLER = 8
 
 
-def without_clashes(containers: Iterable[Container | None]) -> list[Container]:
+def without_name_clashes(containers: Iterable[Container | None]) -> list[Container]:
     """Takes each file that has tensors, unless an earlier one has one of their names."""
     model, taken = [], set[str]()
     for container in containers:
@@ -33,10 +33,10 @@ def without_clashes(containers: Iterable[Container | None]) -> list[Container]:
     return model
 
 
-def is_dwarfed(model: list[Container], containers: Iterable[Container]) -> bool:
+def is_too_small(model: list[Container], containers: Iterable[Container]) -> bool:
     """Says whether other weights are so much larger that these must be a stray head or the like."""
     largest = max((each.nbytes for each in containers if _may_be_weights(each)), default=0)
-    return sum(each.nbytes for each in model) * _DWARFING < largest
+    return sum(each.nbytes for each in model) * _MOST_TIMES_SMALLER < largest
 
 
 def likeliest_weights(containers: list[Container]) -> list[Container]:
@@ -58,13 +58,15 @@ def likeliest_weights(containers: list[Container]) -> list[Container]:
 
     def order(key: tuple[tuple[bool, bool], str]) -> tuple[object, ...]:
         files = sets[key]
-        is_top = "/" not in files[0].path and not is_dwarfed(files, [largest] if largest else [])
+        is_top = "/" not in files[0].path and not is_too_small(files, [largest] if largest else [])
         return key[0], is_top, max(each.nbytes for each in files), natural_order(key[1])
 
     best = max(sets, key=order)
     files = sorted(sets[best], key=lambda each: natural_order(each.path))
     # A sharded checkpoint's files never clash, and keep the order of their ranks.
-    return without_clashes(sorted(files, key=lambda x: 0 if x.found.kind == "shard" else -x.nbytes))
+    return without_name_clashes(
+        sorted(files, key=lambda x: 0 if x.found.kind == "shard" else -x.nbytes)
+    )
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:

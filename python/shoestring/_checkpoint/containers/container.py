@@ -2,19 +2,20 @@
 
 from dataclasses import dataclass, field
 
-from shoestring._checkpoint import compressed, containers
-from shoestring._checkpoint.containers.found import Found, Malformed
-from shoestring._checkpoint.inputs import Octets
-from shoestring._checkpoint.regions import Array, Region
+from shoestring._checkpoint import containers
+from shoestring._checkpoint.containers import compressed
+from shoestring._checkpoint.containers.scan_result import Malformed, ScanResult
+from shoestring._checkpoint.files.inputs import ByteArray
+from shoestring._checkpoint.files.regions import Array, Region
 
 
 @dataclass(frozen=True)
 class Container:
-    """Its bytes, and what was found in them."""
+    """A file's bytes, and the tensors that were found in them."""
 
     path: str  # within its folder
-    data: Octets  # the file's bytes, or those of its image if it has `methods`
-    found: Found
+    data: ByteArray  # the file's bytes, or those of its image if it has `methods`
+    found: ScanResult
     methods: list[int] = field(default_factory=list)  # see `compressed`
 
     @property
@@ -24,7 +25,7 @@ class Container:
 
     @property
     def nbytes(self) -> int:
-        """That of its tensors."""
+        """The size of its tensors."""
         return sum(region.nbytes for region in self.found.tensors.values())
 
 
@@ -37,12 +38,12 @@ class Located:
 
     @property
     def array(self) -> Array:
-        """A view of it."""
+        """A view of the tensor in the file's bytes."""
         return self.region.view(self.container.data)
 
 
-def open_container(name: str, data: Octets) -> Container:
-    """Takes any file. One that is compressed is inflated into a temporary file."""
+def open_container(name: str, data: ByteArray) -> Container:
+    """Scans any file. One that is compressed is inflated into a temporary file."""
     found = containers.scan(data)
     methods = (
         compressed.methods_of(data) if found.kind in ("npz", "torch") and found.archives else []
@@ -52,5 +53,5 @@ def open_container(name: str, data: Octets) -> Container:
     try:
         image = compressed.image_of(data, methods)
     except Malformed as error:
-        return Container(name, data, Found(problem=str(error)))
+        return Container(name, data, ScanResult(problem=str(error)))
     return Container(name, image, containers.scan(image), methods)

@@ -6,7 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from shoestring import _core
-from shoestring._checkpoint.regions import Array, Layout, Region
+from shoestring._checkpoint.files.regions import Array, Layout, Region
+from shoestring._checkpoint.model.shards import find_sharded
 from shoestring._views import storage_dtype
 
 
@@ -18,14 +19,14 @@ class Source(Protocol):
     written: Callable[[int], object] | None  # may be told the size of each piece that is made
 
     def read(self, name: str) -> Array:
-        """Gives one whole."""
+        """Gives one whole tensor."""
 
     def write(self, descriptor: int, offsets: Mapping[str, int]) -> None:
         """Puts these tensors' row-major bytes in a file."""
 
 
 class PacketSource:
-    """One part of a packet."""
+    """The model or the companions of a packet."""
 
     def __init__(self, reader: _core.CheckpointReader) -> None:
         self._reader = reader
@@ -38,14 +39,14 @@ class PacketSource:
         self.nbytes = sum(Region(0, *layout).nbytes for layout in self.layouts.values())
 
     def read(self, name: str) -> Array:
-        """Gives one whole."""
+        """Gives one whole tensor."""
         ((*_, data, _),) = self._reader.read(self._indices[name]).export()
         if self.written:
             self.written(len(data))
         return data.view(self.layouts[name].dtype).reshape(self.layouts[name].shape)
 
     def write(self, descriptor: int, offsets: Mapping[str, int]) -> None:
-        """Holds a few tiles at a time."""
+        """Decodes these tensors straight into the file, a few tiles at a time."""
         indices = [self._indices[name] for name in offsets]
         self._reader.write(descriptor, indices, list(offsets.values()), self.written)
 
@@ -63,10 +64,43 @@ class ArraySource:
         self.written: Callable[[int], object] | None = None
 
     def read(self, name: str) -> Array:
-        """Gives one whole."""
+        """Gives one whole tensor."""
         return self._arrays[name]
 
     def write(self, descriptor: int, offsets: Mapping[str, int]) -> None:
-        """Takes them as they lie."""
+        """Copies these tensors into the file."""
         for name, offset in offsets.items():
             _core.write_at(descriptor, self._arrays[name].reshape(-1).view(np.uint8), offset)
+
+
+class JoinedSource:
+    """Another source's tensors, each whole. A sharded one is held whole while it is written."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._sharded = source, find_sharded(source.layouts)
+        parts = {own for each in self._sharded.values() for own in each.boxes}
+        self.layouts = {
+            name: self._sharded[name].layout if name in self._sharded else layout
+            for name, layout in source.layouts.items()
+            if name in self._sharded or name not in parts
+        }
+        self.is_list = source.is_list
+        self.written: Callable[[int], object] | None = None
+
+    def read(self, name: str) -> Array:
+        """Gives one whole tensor."""
+        if name not in self._sharded:
+            return self._source.read(name)
+        (dtype, shape), boxes = self._sharded[name]
+        whole = np.zeros(shape, dtype)
+        for own, box in boxes.items():
+            whole[box.slices] = self._source.read(own)
+        return whole
+
+    def write(self, descriptor: int, offsets: Mapping[str, int]) -> None:
+        """Puts these tensors' row-major bytes in a file."""
+        self._source.write(
+            descriptor, {n: at for n, at in offsets.items() if n not in self._sharded}
+        )
+        for name in offsets.keys() & self._sharded.keys():
+            _core.write_at(descriptor, self.read(name).reshape(-1).view(np.uint8), offsets[name])

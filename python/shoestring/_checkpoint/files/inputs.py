@@ -14,10 +14,10 @@ import numpy.typing as npt
 from shoestring import _core
 from shoestring._errors import Error
 
-Octets: TypeAlias = npt.NDArray[np.uint8]
+ByteArray: TypeAlias = npt.NDArray[np.uint8]
 Stamp: TypeAlias = tuple[int, int, int, int]
 
-NOTHING: Octets = np.frombuffer(b"", np.uint8)
+NO_BYTES: ByteArray = np.frombuffer(b"", np.uint8)
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
@@ -25,7 +25,7 @@ def stamp_of(status: os.stat_result) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def changed(path: Path) -> Error:
+def changed_error(path: Path) -> Error:
     """Gives the error for an input that did not hold still."""
     return Error(f"{path} changed while it was being read; try again once nothing writes to it")
 
@@ -41,7 +41,7 @@ class Inputs:
         self._maps: dict[Path, tuple[_core.MappedFile, Stamp]] = {}
         self._finished: dict[Path, Stamp] = {}
 
-    def map(self, path: Path) -> Octets:
+    def map(self, path: Path) -> ByteArray:
         """Views a file's bytes, which keeps no descriptor open. A pipe's are read."""
         if path not in self._maps:
             with path.open("rb", buffering=0) as file:
@@ -71,7 +71,7 @@ class Inputs:
             except OSError:
                 is_same = False
             if not is_same:
-                raise changed(path) from None
+                raise changed_error(path) from None
         for path, (file, _) in self._maps.items():
             if file.has_failed():
                 raise Error(f"{path}: could not be read (input/output error)") from None
@@ -85,7 +85,7 @@ class Inputs:
 
 
 @contextmanager
-def about(path: Path) -> Iterator[None]:
+def errors_naming(path: Path) -> Iterator[None]:
     """Puts the file's name in front of any error, which keeps its class."""
     try:
         yield
@@ -94,10 +94,10 @@ def about(path: Path) -> Iterator[None]:
         raise
 
 
-def spool(write: Callable[[BinaryIO], object], folder: Path | None = None) -> Octets:
+def spool(write: Callable[[BinaryIO], object], folder: Path | None = None) -> ByteArray:
     """Views what `write` puts in a file with no name, so that it takes no memory."""
     with tempfile.TemporaryFile(dir=folder) as file:
         write(file)
         file.flush()
         size = os.fstat(file.fileno()).st_size
-        return _core.MappedFile(file.fileno(), size).bytes() if size else NOTHING
+        return _core.MappedFile(file.fileno(), size).bytes() if size else NO_BYTES

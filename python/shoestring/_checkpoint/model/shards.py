@@ -8,15 +8,11 @@ those who want the whole model.
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import BinaryIO, NamedTuple
 
-import numpy as np
-
-from shoestring import _core
-from shoestring._checkpoint.inputs import spool
-from shoestring._checkpoint.regions import Array, Layout, Region, fill
-from shoestring._checkpoint.sources import Source
+from shoestring._checkpoint.files.inputs import spool
+from shoestring._checkpoint.files.regions import Array, Layout, Region, fill
 
 _SHARD = re.compile(r"(.*)@([0-9]{1,18}(?:,[0-9]{1,18})*)", re.DOTALL)
 
@@ -29,7 +25,7 @@ class Box(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        """As an index."""
+        """The index that selects the shard from the whole tensor."""
         return tuple(slice(at, at + length) for at, length in zip(*self, strict=True))
 
 
@@ -87,39 +83,6 @@ def joined(arrays: Mapping[str, Array]) -> dict[str, Array]:
         for name, array in arrays.items()
         if name in sharded or name not in parts
     }
-
-
-class JoinedSource:
-    """Another source's tensors, each whole. A sharded one is held whole while it is written."""
-
-    def __init__(self, source: Source) -> None:
-        self._source, self._sharded = source, find_sharded(source.layouts)
-        parts = {own for each in self._sharded.values() for own in each.boxes}
-        self.layouts = {
-            name: self._sharded[name].layout if name in self._sharded else layout
-            for name, layout in source.layouts.items()
-            if name in self._sharded or name not in parts
-        }
-        self.is_list = source.is_list
-        self.written: Callable[[int], object] | None = None
-
-    def read(self, name: str) -> Array:
-        """Gives one whole."""
-        if name not in self._sharded:
-            return self._source.read(name)
-        (dtype, shape), boxes = self._sharded[name]
-        whole = np.zeros(shape, dtype)
-        for own, box in boxes.items():
-            whole[box.slices] = self._source.read(own)
-        return whole
-
-    def write(self, descriptor: int, offsets: Mapping[str, int]) -> None:
-        """Puts their row-major bytes in a file."""
-        self._source.write(
-            descriptor, {n: at for n, at in offsets.items() if n not in self._sharded}
-        )
-        for name in offsets.keys() & self._sharded.keys():
-            _core.write_at(descriptor, self.read(name).reshape(-1).view(np.uint8), offsets[name])
 
 
 def _within(whole: Region, box: Box) -> Region:

@@ -1,16 +1,16 @@
-"""Finding a file's twin in a base whose paths have other numbers or lie deeper."""
+"""Finding a file's counterpart in a base whose paths have other numbers or lie deeper."""
 
 import re
 from collections.abc import Iterable, Iterator
 
-from shoestring._checkpoint.weights import natural_order
+from shoestring._checkpoint.model.weights import natural_order
 
 _NUMBER = re.compile(r"[0-9]+")
 _MOST_NUMBERS = 8  # that are tried as the step's
 
 
-class PathTwins:
-    """Takes the base's paths. Among those that fit equally, the latest step wins."""
+class PathMatcher:
+    """Searches the base's paths. Among those that fit equally, the latest step wins."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         ordered = sorted(paths, key=natural_order)
@@ -18,7 +18,7 @@ class PathTwins:
         self._by_ending = {ending: path for path in ordered for ending in _endings(path)}
 
     def find(self, path: str) -> str | None:
-        """Gives the likeliest twin, which is a guess unless it is the same path."""
+        """Gives the likeliest match, which is a guess unless it is the same path."""
         found = [
             *map(self._by_pattern.get, _patterns(path)),
             *map(self._by_ending.get, _endings(path)),
@@ -39,6 +39,6 @@ def _patterns(path: str) -> Iterator[str]:
 
 
 def _endings(path: str) -> list[str]:
-    """The longest first."""
+    """Gives the path without ever more of its leading folders."""
     parts = path.split("/")
     return ["/".join(parts[first:]) for first in range(len(parts))]

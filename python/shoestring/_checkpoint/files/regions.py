@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from shoestring._checkpoint.inputs import Octets, spool
+from shoestring._checkpoint.files.inputs import ByteArray, spool
 
 Array: TypeAlias = npt.NDArray[Any]
 Range: TypeAlias = tuple[int, int]
@@ -47,12 +47,12 @@ class Region(NamedTuple):
 
     @property
     def layout(self) -> Layout:
-        """In the machine's byte order."""
+        """Its dtype, in the machine's byte order, and its shape."""
         return Layout(self.dtype if self.dtype.isnative else self.dtype.newbyteorder(), self.shape)
 
     @property
     def nbytes(self) -> int:
-        """That of its elements."""
+        """The size of its elements, without any gaps between them."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
@@ -73,11 +73,11 @@ class Region(NamedTuple):
         )
 
     def view(self, data: Any) -> Array:
-        """Raises ValueError or TypeError unless it lies within the buffer."""
+        """Views the tensor in `data`. Raises ValueError or TypeError if it does not fit there."""
         return np.ndarray(self.shape, self.dtype, data, self.offset, self.strides)
 
 
-def distinct(regions: Mapping[_Key, Region]) -> dict[_Key, Region]:
+def distinct_regions(regions: Mapping[_Key, Region]) -> dict[_Key, Region]:
     """Leaves out empty regions, and second names for one."""
     firsts: dict[Region, _Key] = {}
     for key, region in regions.items():
@@ -96,8 +96,8 @@ def plain_ranges(size: int, regions: Iterable[Region]) -> list[Range]:
     return ranges + [(reached, size)] * (size > reached)
 
 
-def plain_pieces(data: Octets, regions: list[Region]) -> list[Octets]:
-    """Gives the bytes of those stretches, with zeros for the elements of other regions."""
+def plain_pieces(data: ByteArray, regions: list[Region]) -> list[ByteArray]:
+    """Gives the bytes of `plain_ranges`, with zeros for the elements of regions that have gaps."""
     gapped = [region for region in regions if not region.is_dense]
 
     def write_masked(file: BinaryIO) -> None:
@@ -122,7 +122,7 @@ def fill(file: BinaryIO, values: Iterable[tuple[Region, Array]]) -> None:
 
 
 def _fills(dtype: np.dtype[Any], axes: Iterable[tuple[int, int]]) -> bool:
-    """Takes strides and lengths, from the innermost axis."""
+    """Whether these strides and lengths, from the innermost axis out, leave no gaps."""
     expected = dtype.itemsize
     for stride, length in axes:
         if length != 1 and stride != expected:

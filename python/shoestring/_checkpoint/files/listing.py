@@ -7,24 +7,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shoestring._checkpoint.inputs import Stamp, changed, stamp_of
+from shoestring._checkpoint.files.inputs import Stamp, changed_error, stamp_of
 
 
 @dataclass
 class Listing:
-    """By paths within the folder, in order. A mode is the permission bits."""
+    """A folder's entries by their paths within it, in order. A mode is the permission bits."""
 
     files: dict[str, int] = field(default_factory=dict)  # their modes
     folders: dict[str, int] = field(default_factory=dict)
     links: dict[str, str] = field(default_factory=dict)  # their targets
     stamps: dict[str, Stamp] = field(default_factory=dict)  # of the files
-    followed: list[str] = field(default_factory=list)  # files that are links out of the folder
-    strays: list[str] = field(default_factory=list)  # links that lead to nothing in it
-    anchored: list[str] = field(default_factory=list)  # links that lead into it from outside
-    specials: list[str] = field(default_factory=list)  # pipes, sockets and devices
+    followed_links: list[str] = field(
+        default_factory=list
+    )  # files that are links out of the folder
+    dangling_links: list[str] = field(default_factory=list)  # links that lead to nothing in it
+    absolute_links: list[str] = field(default_factory=list)  # links that lead into it from outside
+    special_files: list[str] = field(default_factory=list)  # pipes, sockets and devices
 
     def size_of(self, name: str) -> int:
-        """That of a file."""
+        """Gives the size of one of the files."""
         return self.stamps[name][1]
 
 
@@ -84,7 +86,7 @@ def verify_listing(root: Path, before: Listing, skips: Callable[[str], bool]) ->
         before.links.items() ^ now.links.items()
     )
     if differing:
-        raise changed(root / min(name for name, _ in differing))
+        raise changed_error(root / min(name for name, _ in differing))
 
 
 def _add(listing: Listing, name: str, entry: os.DirEntry[str], real_root: Path | None) -> None:
@@ -96,11 +98,11 @@ def _add(listing: Listing, name: str, entry: os.DirEntry[str], real_root: Path |
         if is_inside or not path.is_file():
             listing.links[name] = target
             if not is_inside:
-                listing.strays.append(name)
+                listing.dangling_links.append(name)
             elif os.path.normpath(Path(name).parent / target).startswith(("/", "../")):
-                listing.anchored.append(name)
+                listing.absolute_links.append(name)
             return
-        listing.followed.append(name)
+        listing.followed_links.append(name)
     status = entry.stat()
     if stat.S_ISREG(status.st_mode):
         listing.files[name] = status.st_mode & 0o777
@@ -108,7 +110,7 @@ def _add(listing: Listing, name: str, entry: os.DirEntry[str], real_root: Path |
     elif stat.S_ISDIR(status.st_mode):
         listing.folders[name] = status.st_mode & 0o777
     else:
-        listing.specials.append(name)
+        listing.special_files.append(name)
 
 
 def _matches(path: str, pattern: str) -> bool:

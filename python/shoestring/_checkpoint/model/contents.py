@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from shoestring._arguments import text_of
-from shoestring._checkpoint.container import Container, Located, open_container
 from shoestring._checkpoint.containers import distributed
-from shoestring._checkpoint.inputs import Inputs, Octets
-from shoestring._checkpoint.listing import Listing, list_folder
-from shoestring._checkpoint.regions import Region
-from shoestring._checkpoint.weights import (
+from shoestring._checkpoint.containers.container import Container, Located, open_container
+from shoestring._checkpoint.files.inputs import ByteArray, Inputs
+from shoestring._checkpoint.files.listing import Listing, list_folder
+from shoestring._checkpoint.files.regions import Region
+from shoestring._checkpoint.model.weights import (
     INDEX_SUFFIX,
     USUAL_NAMES,
-    is_dwarfed,
+    is_too_small,
     likeliest_weights,
-    without_clashes,
+    without_name_clashes,
 )
 from shoestring._errors import Error
 
@@ -55,23 +55,23 @@ class Contents:
         self._is_base = is_base
         self._scanned: set[str] = set()
         self._tensors = 0
-        self._lone: Octets | None = None
+        self._single_file: ByteArray | None = None
         if self.is_folder:
             self.listing = list_folder(self.root, skips, is_strict=not is_base)
         else:
-            self._lone = inputs.map(path)
+            self._single_file = inputs.map(path)
             mode = stat.S_IMODE(path.stat().st_mode) & 0o777
             self.listing = Listing(
-                {path.name: mode}, stamps={path.name: (0, len(self._lone), 0, 0)}
+                {path.name: mode}, stamps={path.name: (0, len(self._single_file), 0, 0)}
             )
         self._shards: set[str] = set()
         names = reversed(self.listing.files) if self.is_folder else ()
         self._unread_metadata = [n for n in names if f"/{n}".endswith(f"/{distributed.METADATA}")]
         self.model = next(self.candidates(), [])
 
-    def map(self, name: str) -> Octets:
+    def map(self, name: str) -> ByteArray:
         """Views one of the files."""
-        return self.inputs.map(self.root / name) if self._lone is None else self._lone
+        return self.inputs.map(self.root / name) if self._single_file is None else self._single_file
 
     def release(self, name: str, *, was_used: bool = True) -> None:
         """Says that a file's bytes are no longer needed, unless for its tensors."""
@@ -80,30 +80,30 @@ class Contents:
 
     def candidates(self) -> Iterator[list[Container]]:
         """Gives the sets of files that could be the model, the likeliest first."""
-        dwarfed = []
+        too_small = []
         for pattern in [self._index] if self._index else USUAL_NAMES if self.is_folder else ():
             model = self._matching(pattern)
             if (
                 model
                 and "*" in pattern
-                and is_dwarfed(model, self._larger_than(_SMALLEST_COMPANION))
+                and is_too_small(model, self._larger_than(_SMALLEST_COMPANION))
             ):
-                dwarfed.append(model)
+                too_small.append(model)
             elif model:
                 yield model
         for smallest in (_SMALLEST_COMPANION, 0):
             if model := likeliest_weights(self._larger_than(smallest)):
                 yield model
                 break
-        yield from dwarfed
+        yield from too_small
 
     def containers_at(self, names: list[str]) -> list[Container]:
-        """Gives those of these files that have tensors, and no name of an earlier one's."""
+        """Gives those of these files that have tensors, unless their names clash."""
         self._scan_shards()
-        return without_clashes(map(self._scan, filter(None, map(self._resolve, names))))
+        return without_name_clashes(map(self._scan, filter(None, map(self._resolve, names))))
 
     def model_tensors(self, model: list[Container] | None = None) -> dict[str, Located]:
-        """Gives them by their own names, in order."""
+        """Gives the tensors of the model, or of these files, by their own names and in order."""
         return {
             name: Located(container, region)
             for container in (self.model if model is None else model)
@@ -122,12 +122,12 @@ class Contents:
         return self._grouped([*((x, x.found.inner) for x in self.model), *map(_all_of, others)])
 
     def companions(self) -> dict[str, Located]:
-        """Gives them by the names that they have in a packet."""
+        """Gives the companions by the names that they have in a packet."""
         groups = self.groups().items()
         return {companion_name(key, name): x for key, group in groups for name, x in group.items()}
 
     def all_groups(self) -> dict[str, dict[str, Located]]:
-        """As `groups`, for a base, any of whose files may be the twin of a companion."""
+        """Groups the tensors of all files, since any file of a base may match a companion."""
         return self._grouped(map(_all_of, self._larger_than(_SMALLEST_COMPANION * self.is_folder)))
 
     def require_model(self) -> None:

@@ -12,11 +12,11 @@ import numpy as np
 
 from shoestring import _extra_state
 from shoestring._checkpoint.containers import safetensors_files
-from shoestring._checkpoint.containers.found import Kind
-from shoestring._checkpoint.inputs import about
-from shoestring._checkpoint.regions import Array, Region
-from shoestring._checkpoint.sources import Source
-from shoestring._checkpoint.weights import INDEX_SUFFIX
+from shoestring._checkpoint.containers.scan_result import Kind
+from shoestring._checkpoint.files.inputs import errors_naming
+from shoestring._checkpoint.files.regions import Array, Region
+from shoestring._checkpoint.model.weights import INDEX_SUFFIX
+from shoestring._checkpoint.writing.sources import Source
 from shoestring._errors import Error
 from shoestring._views import OPAQUE, dtype_name, is_extension, to_torch
 
@@ -32,12 +32,12 @@ _ALIGNMENT = 64
 
 
 def kind_named_by(path: Path) -> Kind | None:
-    """Goes by the extension alone."""
+    """Gives the format that the path's extension names, if any."""
     return _KINDS.get(path.suffix.lower())
 
 
 def require_kind(path: Path) -> Kind:
-    """As `kind_named_by`, for an output that must be in one of them."""
+    """Gives the format that an output's extension names, and raises if it names none."""
     kind = kind_named_by(path)
     if kind is None:
         raise Error(f"{path}: a model's file name must end in one of {', '.join(_KINDS)}")
@@ -45,7 +45,7 @@ def require_kind(path: Path) -> Kind:
 
 
 def is_packet(path: Path) -> bool:
-    """Goes by the first bytes."""
+    """Whether the file starts as a packet does."""
     with path.open("rb") as file:
         return file.read(4) == b"SHOE"
 
@@ -67,7 +67,7 @@ def write_tensors(
     kind = require_kind(path)
     objects = [name for name in names if dtype_name(source.layouts[name].dtype) == OPAQUE]
     arrays = [name for name in names if name not in objects]
-    with about(path):
+    with errors_naming(path):
         if kind == "safetensors":
             _write_safetensors(file, source, arrays, metadata)
         elif kind == "npz":

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from shoestring._checkpoint import formats
-from shoestring._checkpoint.containers.found import Found
-from shoestring._checkpoint.manifest import Manifest
-from shoestring._checkpoint.packets import PacketFile
+from shoestring._checkpoint.containers.scan_result import ScanResult
+from shoestring._checkpoint.model.weights import INDEX_SUFFIX
+from shoestring._checkpoint.packet.manifest import Manifest
+from shoestring._checkpoint.packet.packet_file import PacketFile
+from shoestring._checkpoint.packet.restoring import packed_files
 from shoestring._checkpoint.report import Progress, byte_counter
-from shoestring._checkpoint.restoring import packed_files
-from shoestring._checkpoint.shards import JoinedSource
-from shoestring._checkpoint.weights import INDEX_SUFFIX
+from shoestring._checkpoint.writing import formats
+from shoestring._checkpoint.writing.sources import JoinedSource
 from shoestring._errors import Error
 from shoestring._output import replacing
 
@@ -23,14 +23,14 @@ def write_one_file(
     verify: Callable[[], None],
     progress: Progress | None,
 ) -> list[str]:
-    """Converts only if the output names another format. Returns what it could not hold."""
+    """Writes the output, converted if it names another format. Returns what it could not hold."""
     kind, scratch = formats.kind_named_by(output), output.resolve().parent
-    is_lone = manifest.folder is None
-    own = {file.path: file for file in manifest.files if is_lone or file.places[0]}
+    is_single_file = manifest.folder is None
+    own = {file.path: file for file in manifest.files if is_single_file or file.places[0]}
     others = [file.path for file in manifest.files if file.path not in own] + [*manifest.links]
     lost = [f"the file {name!r}" for name in others if not name.endswith(INDEX_SUFFIX)]
     suffixes = {Path(path).suffix.lower() for path in (*own, output.name)}
-    is_same = is_lone and (kind is None or len(suffixes) == 1)
+    is_same = is_single_file and (kind is None or len(suffixes) == 1)
     if not is_same and not packet.model.layouts:
         raise Error(
             f"cannot write {output}: the packet holds no model to convert; give another name"
@@ -43,7 +43,7 @@ def write_one_file(
         each.kind == kind and set(each.tensors) == set(packet.model.layouts)
         for each in found.values()
     )
-    with replacing(output, files[0].record.mode if is_lone else 0o666) as out:
+    with replacing(output, files[0].record.mode if is_single_file else 0o666) as out:
         if is_same or holds_it:
             files[0].write(out, scratch, byte_counter(progress, files[0].record.size))
         else:
@@ -54,7 +54,7 @@ def write_one_file(
 
 
 def _convert(
-    model: JoinedSource, found: dict[str, Found], out: BinaryIO, output: Path
+    model: JoinedSource, found: dict[str, ScanResult], out: BinaryIO, output: Path
 ) -> list[str]:
     """Where the files' metadata disagree, the first counts."""
     metadata = dict(item for each in reversed(found.values()) for item in each.metadata.items())

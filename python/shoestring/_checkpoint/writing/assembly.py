@@ -9,17 +9,17 @@ import numpy as np
 
 from shoestring import _core
 from shoestring._checkpoint.containers import zips
-from shoestring._checkpoint.containers.found import Malformed
-from shoestring._checkpoint.inputs import Octets
-from shoestring._checkpoint.manifest import malformed
-from shoestring._checkpoint.regions import Range, Region, fill, plain_ranges
-from shoestring._checkpoint.sources import Source
+from shoestring._checkpoint.containers.scan_result import Malformed
+from shoestring._checkpoint.files.inputs import ByteArray
+from shoestring._checkpoint.files.regions import Range, Region, fill, plain_ranges
+from shoestring._checkpoint.packet.manifest import malformed_error
+from shoestring._checkpoint.writing.sources import Source
 
 # Hands the bytes that no dense region covers, in order, to the function that it is given.
-PlainBytes: TypeAlias = Callable[[Callable[[bytes | Octets], None]], None]
+PlainBytes: TypeAlias = Callable[[Callable[[bytes | ByteArray], None]], None]
 
 
-class Placed(NamedTuple):
+class PlacedTensor(NamedTuple):
     """A tensor, and where it goes."""
 
     source: Source
@@ -28,16 +28,16 @@ class Placed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class FileParts:
     """All that a file is made of."""
 
     size: int
     plain: PlainBytes
-    tensors: Sequence[Placed] = ()
+    tensors: Sequence[PlacedTensor] = ()
     archives: Sequence[Range] = ()  # zips in it whose checksums may no longer fit
 
     def write(self, file: BinaryIO) -> None:
-        """Takes a new file that can be read too."""
+        """Writes the whole file. `file` must be new, and open for reading too."""
         self.write_plain(file)
         direct, others = _split(self.tensors)
         for source in {id(each.source): each.source for each in direct}.values():
@@ -48,11 +48,11 @@ class Blueprint:
             self._refresh_checksums(file)
 
     def write_plain(self, file: BinaryIO) -> None:
-        """Leaves holes for the tensors."""
+        """Writes the plain bytes, and leaves holes for the tensors."""
         os.ftruncate(file.fileno(), self.size)
         ranges = plain_ranges(self.size, (each.region for each in self.tensors))[::-1]
 
-        def take(piece: bytes | Octets) -> None:
+        def take(piece: bytes | ByteArray) -> None:
             rest = np.frombuffer(piece, np.uint8)
             while len(rest):
                 start, end = ranges.pop()
@@ -69,12 +69,12 @@ class Blueprint:
             try:
                 patches = zips.refresh_checksums(data[start:end])
             except (Malformed, ValueError, NotImplementedError):
-                raise malformed() from None
+                raise malformed_error() from None
             for offset, checksum in patches:
                 os.pwrite(file.fileno(), checksum, start + offset)
 
 
-def _split(tensors: Sequence[Placed]) -> tuple[list[Placed], list[Placed]]:
+def _split(tensors: Sequence[PlacedTensor]) -> tuple[list[PlacedTensor], list[PlacedTensor]]:
     """Gives those that can be written piece by piece, and those that must come after, in turn.
 
     Views that overlap differ under a budget. Then the later wins, and integers are the last.

@@ -6,8 +6,8 @@ import numpy as np
 
 from shoestring import _core
 from shoestring._arrays import to_core
-from shoestring._checkpoint.contents import Contents
-from shoestring._checkpoint.inputs import NOTHING, Octets
+from shoestring._checkpoint.files.inputs import NO_BYTES, ByteArray
+from shoestring._checkpoint.model.contents import Contents
 from shoestring._errors import WrongBase
 
 # Files this small travel even if the base has them, since they differ between copies of one base.
@@ -25,23 +25,23 @@ class Reference(NamedTuple):
 
 
 def reference_for(
-    data: Octets, base: Contents, twin: str | None
-) -> tuple[Reference | None, Octets]:
+    data: ByteArray, base: Contents, match: str | None
+) -> tuple[Reference | None, ByteArray]:
     """Gives what a file with no tensors is to be coded against, if anything."""
-    if twin is None or len(data) <= _SMALL_FILE or base.listing.size_of(twin) <= _SMALL_FILE:
-        return None, NOTHING
+    if match is None or len(data) <= _SMALL_FILE or base.listing.size_of(match) <= _SMALL_FILE:
+        return None, NO_BYTES
     try:
-        known = base.map(twin)
+        known = base.map(match)
     except PermissionError:
-        return None, NOTHING
+        return None, NO_BYTES
     if len(data) >= _SMALLEST_PATCHED or np.array_equal(known, data):
-        return Reference(twin, len(known), _fingerprint(known)), known
-    base.release(twin, was_used=False)
-    return None, NOTHING
+        return Reference(match, len(known), _fingerprint(known)), known
+    base.release(match, was_used=False)
+    return None, NO_BYTES
 
 
-def read_reference(reference: Reference, base: Contents | None) -> Octets:
-    """Raises WrongBase unless the base has those bytes."""
+def read_reference(reference: Reference, base: Contents | None) -> ByteArray:
+    """Gives the bytes that the reference names. Raises WrongBase if the base lacks them."""
     name = reference.path if base is None or base.is_folder else base.path.name
     if base and name in base.listing.files:
         known = base.map(name)[: reference.size]
@@ -52,5 +52,5 @@ def read_reference(reference: Reference, base: Contents | None) -> Octets:
     raise WrongBase(f"{cause} the file {reference.path!r} as it was when the packet was made")
 
 
-def _fingerprint(data: Octets) -> str:
+def _fingerprint(data: ByteArray) -> str:
     return f"{_core.fingerprint(to_core([data]), 1):016x}"

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from shoestring._checkpoint import shards
-from shoestring._checkpoint.contents import Contents
-from shoestring._checkpoint.inputs import Inputs
-from shoestring._checkpoint.regions import Array
+from shoestring._checkpoint.files.inputs import Inputs
+from shoestring._checkpoint.files.regions import Array
+from shoestring._checkpoint.model import shards
+from shoestring._checkpoint.model.contents import Contents
 from shoestring._views import to_numpy
 
 

@@ -4,23 +4,25 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from shoestring._checkpoint import compressed, containers
-from shoestring._checkpoint.assembly import Blueprint, Placed
-from shoestring._checkpoint.containers import safetensors_files
-from shoestring._checkpoint.containers.found import Found
-from shoestring._checkpoint.inputs import NOTHING, Octets, about, spool
-from shoestring._checkpoint.manifest import File, Manifest, Placer, malformed
-from shoestring._checkpoint.packets import PacketFile
-from shoestring._checkpoint.references import read_reference
-from shoestring._checkpoint.regions import plain_ranges
-from shoestring._checkpoint.sources import PacketSource
+from shoestring._checkpoint import containers
+from shoestring._checkpoint.base.references import read_reference
+from shoestring._checkpoint.containers import compressed, safetensors_files
+from shoestring._checkpoint.containers.scan_result import ScanResult
+from shoestring._checkpoint.files.inputs import NO_BYTES, ByteArray, errors_naming, spool
+from shoestring._checkpoint.files.regions import plain_ranges
+from shoestring._checkpoint.packet.manifest import File, Manifest, PlaceCoder, malformed_error
+from shoestring._checkpoint.packet.packet_file import PacketFile
+from shoestring._checkpoint.writing.assembly import FileParts, PlacedTensor
+from shoestring._checkpoint.writing.sources import PacketSource
 from shoestring._errors import Unsupported
 
 
 class PackedFile:
     """One file of a packet, ready to be written."""
 
-    def __init__(self, packet: PacketFile, record: File, blob: int, tensors: list[Placed]) -> None:
+    def __init__(
+        self, packet: PacketFile, record: File, blob: int, tensors: list[PlacedTensor]
+    ) -> None:
         self.record = record
         self._packet, self._blob, self._tensors = packet, blob, tensors
 
@@ -29,37 +31,39 @@ class PackedFile:
         record = self.record
         for placed in self._tensors:
             placed.source.written = count
-        blueprint = Blueprint(record.size, self._read_plain, self._tensors, record.archives)
-        with about(self._packet.path):
+        parts = FileParts(record.size, self._read_plain, self._tensors, record.archives)
+        with errors_naming(self._packet.path):
             if record.wrapped_size is not None:
                 wrapping = spool(
-                    lambda out: self._read_blob(self._blob + 1, NOTHING, out.write), scratch
+                    lambda out: self._read_blob(self._blob + 1, NO_BYTES, out.write), scratch
                 )
-                compressed.wrap(spool(blueprint.write, scratch), wrapping, file)
+                compressed.wrap(spool(parts.write, scratch), wrapping, file)
             elif record.methods:
-                compressed.compress(spool(blueprint.write, scratch), record.methods, file)
+                compressed.compress(spool(parts.write, scratch), record.methods, file)
             else:
-                blueprint.write(file)
+                parts.write(file)
         if count and not self._tensors:
             count(record.size)
 
-    def _read_plain(self, take: Callable[[bytes | Octets], None]) -> None:
-        reference = NOTHING
-        if self.record.is_primed:
+    def _read_plain(self, take: Callable[[bytes | ByteArray], None]) -> None:
+        reference = NO_BYTES
+        if self.record.uses_likely_header:
             own = self._tensors[: len(self.record.places[0])]
-            reference = safetensors_files.primer({name: region.layout for _, name, region in own})
+            reference = safetensors_files.likely_header(
+                {name: region.layout for _, name, region in own}
+            )
         elif self.record.reference:
             reference = read_reference(self.record.reference, self._packet.base)
         self._read_blob(self._blob, reference, take)
 
-    def _read_blob(self, index: int, reference: Octets, take: Callable[[bytes], object]) -> None:
+    def _read_blob(self, index: int, reference: ByteArray, take: Callable[[bytes], object]) -> None:
         self._packet.checkpoint.read_blob(index, reference, take, self._packet.options.threads)
 
-    def scan(self, scratch: Path) -> Found:
+    def scan(self, scratch: Path) -> ScanResult:
         """Tells what it holds, from its plain bytes alone."""
-        blueprint = Blueprint(self.record.size, self._read_plain, self._tensors)
-        with about(self._packet.path):
-            return containers.scan(spool(blueprint.write_plain, scratch))
+        parts = FileParts(self.record.size, self._read_plain, self._tensors)
+        with errors_naming(self._packet.path):
+            return containers.scan(spool(parts.write_plain, scratch))
 
 
 def packed_files(
@@ -71,23 +75,23 @@ def packed_files(
     needs_companions = any(file.places[1] for file in files)
     sources = [packet.model, packet.companions] if needs_companions else [packet.model]
     packed, unbounded, blob = [], 0, 0
-    with about(packet.path):
+    with errors_naming(packet.path):
         for record, tensors in zip(manifest.files, _place_tensors(manifest, sources), strict=True):
             own = sizes[blob : blob + 1 + (record.wrapped_size is not None)]
             if len(own) != 1 + (record.wrapped_size is not None):
-                raise malformed()
+                raise malformed_error()
             if wanted(record):
                 ranges = plain_ranges(record.size, (each.region for each in tensors))
                 if own[0] != sum(end - start for start, end in ranges):
-                    raise malformed()
+                    raise malformed_error()
                 known = (
-                    read_reference(record.reference, packet.base) if record.reference else NOTHING
+                    read_reference(record.reference, packet.base) if record.reference else NO_BYTES
                 )
                 unbounded += max(sum(own) - len(known), 0)
                 packed.append(PackedFile(packet, record, blob, tensors))
             blob += len(own)
         if blob != len(sizes):
-            raise malformed()
+            raise malformed_error()
         if unbounded > (limit := packet.options.max_decoded_bytes):
             raise Unsupported(
                 f"the files would take {unbounded} bytes beside their tensors, over the limit of "
@@ -96,11 +100,15 @@ def packed_files(
     return packed
 
 
-def _place_tensors(manifest: Manifest, sources: list[PacketSource]) -> Iterator[list[Placed]]:
-    parts = [(each, list(each.layouts), list(each.layouts.values()), Placer()) for each in sources]
+def _place_tensors(manifest: Manifest, sources: list[PacketSource]) -> Iterator[list[PlacedTensor]]:
+    parts = [
+        (each, list(each.layouts), list(each.layouts.values()), PlaceCoder()) for each in sources
+    ]
     for record in manifest.files:
         yield [
-            Placed(source, names[index], region)
-            for (source, names, layouts, placer), places in zip(parts, record.places, strict=False)
-            for index, region in placer.regions(places, layouts, record.size).items()
+            PlacedTensor(source, names[index], region)
+            for (source, names, layouts, place_coder), places in zip(
+                parts, record.places, strict=False
+            )
+            for index, region in place_coder.regions(places, layouts, record.size).items()
         ]

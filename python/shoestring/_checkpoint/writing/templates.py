@@ -1,20 +1,21 @@
-"""Storing tensors as another checkpoint is stored, for those that come with no word on it."""
+"""Storing tensors as another checkpoint is stored, for packets that have no manifest."""
 
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-from shoestring._checkpoint import bases, compressed, formats
-from shoestring._checkpoint.assembly import Blueprint, Placed
-from shoestring._checkpoint.container import Container, Located
-from shoestring._checkpoint.contents import Contents
-from shoestring._checkpoint.inputs import Octets, spool
-from shoestring._checkpoint.regions import distinct, plain_ranges
-from shoestring._checkpoint.report import listed
-from shoestring._checkpoint.shards import JoinedSource
-from shoestring._checkpoint.sources import Source
-from shoestring._checkpoint.weights import INDEX_SUFFIX
+from shoestring._checkpoint.base.pairing import are_numbered, in_list_order
+from shoestring._checkpoint.containers import compressed
+from shoestring._checkpoint.containers.container import Container, Located
+from shoestring._checkpoint.files.inputs import ByteArray, spool
+from shoestring._checkpoint.files.regions import distinct_regions, plain_ranges
+from shoestring._checkpoint.model.contents import Contents
+from shoestring._checkpoint.model.weights import INDEX_SUFFIX
+from shoestring._checkpoint.report import list_in_note
+from shoestring._checkpoint.writing import formats
+from shoestring._checkpoint.writing.assembly import FileParts, PlacedTensor
+from shoestring._checkpoint.writing.sources import JoinedSource, Source
 from shoestring._errors import Error
 from shoestring._output import (
     NewFolder,
@@ -27,7 +28,7 @@ from shoestring._packet import fingerprint
 
 
 def wants_folder(output: Path, template: Contents | None) -> bool:
-    """Says whether the output is to be one."""
+    """Whether the output is to be a folder."""
     return output.is_dir() or bool(
         template and template.is_folder and not formats.kind_named_by(output)
     )
@@ -52,7 +53,11 @@ def check_outside(output: Path, base: Contents | None) -> None:
 
 
 def write_like(
-    output: Path, source: Source, template: Contents | None, lender: str, verify: Callable[[], None]
+    output: Path,
+    source: Source,
+    template: Contents | None,
+    template_name: str,
+    verify: Callable[[], None],
 ) -> list[str]:
     """Copies the template with these tensors in place of its model's, as far as that fits.
 
@@ -95,16 +100,19 @@ def write_like(
             verify()
     unwritten = set(lost)
     taken = [item for item in keys + others + files if item not in unwritten]
-    return listed(f"taken from {lender}", taken, most=20) + listed(f"{output} lacks", lost, most=20)
+    return [
+        *list_in_note(f"taken from {template_name}", taken, most=20),
+        *list_in_note(f"{output} lacks", lost, most=20),
+    ]
 
 
 def _names_in(source: Source, tensors: dict[str, Located]) -> dict[str, str] | None:
     """Gives the source's name for each of the template's tensors, if they can take its values."""
     if source.is_list:
-        ordered = bases.in_form_of(tensors, is_list=True)
+        ordered = in_list_order(tensors, is_list=True)
         names = {name: str(position) for position, name in enumerate(ordered)}
     else:
-        numbered = bases.are_numbered(source.layouts)
+        numbered = are_numbered(source.layouts)
         spelled = {name.removeprefix("arr_"): name for name in source.layouts} if numbered else {}
         names = {name: spelled.get(name.removeprefix("arr_"), name) for name in tensors}
     if any(source.layouts.get(names[name]) != x.region.layout for name, x in tensors.items()):
@@ -145,18 +153,18 @@ def _copy_folder(
 def _copy_container(
     container: Container, source: Source, names: dict[str, str], file: BinaryIO
 ) -> None:
-    data, regions = container.data, distinct(container.found.tensors)
+    data, regions = container.data, distinct_regions(container.found.tensors)
 
-    def plain(take: Callable[[bytes | Octets], None]) -> None:
+    def plain(take: Callable[[bytes | ByteArray], None]) -> None:
         for start, end in plain_ranges(len(data), regions.values()):
             take(data[start:end])
 
-    tensors = [Placed(source, names[name], region) for name, region in regions.items()]
-    blueprint = Blueprint(len(data), plain, tensors, container.found.archives)
+    tensors = [PlacedTensor(source, names[name], region) for name, region in regions.items()]
+    parts = FileParts(len(data), plain, tensors, container.found.archives)
     if container.methods:
-        compressed.compress(spool(blueprint.write), container.methods, file)
+        compressed.compress(spool(parts.write), container.methods, file)
     else:
-        blueprint.write(file)
+        parts.write(file)
 
 
 def _check_no_loss(

@@ -7,12 +7,18 @@ from typing import TypeVar
 
 from shoestring import _core
 from shoestring._arguments import unpack_options
-from shoestring._checkpoint import bases
-from shoestring._checkpoint.contents import Contents
-from shoestring._checkpoint.first_manifest import FirstManifest, read_first_manifest
-from shoestring._checkpoint.inputs import Inputs, about
-from shoestring._checkpoint.manifest import Manifest, is_first_kind, read_manifest
-from shoestring._checkpoint.sources import PacketSource
+from shoestring._checkpoint.base.pairing import (
+    Pairing,
+    companions_base,
+    model_base,
+    models_to_try,
+    view_for_core,
+)
+from shoestring._checkpoint.files.inputs import Inputs, errors_naming
+from shoestring._checkpoint.model.contents import Contents
+from shoestring._checkpoint.packet.first_manifest import FirstManifest, read_first_manifest
+from shoestring._checkpoint.packet.manifest import Manifest, is_first_manifest, read_manifest
+from shoestring._checkpoint.writing.sources import PacketSource
 from shoestring._errors import CorruptPacket, WrongBase
 from shoestring._packet import PacketInfo, to_info
 
@@ -23,7 +29,7 @@ _PLAUSIBLE_RATIO = 1000
 
 
 class PacketFile:
-    """Checked once. Each part meets its base only when it is asked for."""
+    """A checked packet. Its model and its companions are each bound to the base on first use."""
 
     def __init__(
         self,
@@ -40,23 +46,25 @@ class PacketFile:
         if max_decoded_bytes is None:
             plausible = _PLAUSIBLE_RATIO * self.nbytes
             self.options.max_decoded_bytes = max(self.options.max_decoded_bytes, plausible)
-        with about(path):
+        with errors_naming(path):
             self.checkpoint = _core.Checkpoint(data)
-            self._bare = [to_info(self.checkpoint.inspect(part, None, 1)) for part in (False, True)]
+            self._infos_without_base = [
+                to_info(self.checkpoint.inspect(part, None, 1)) for part in (False, True)
+            ]
 
     @cached_property
     def manifest(self) -> Manifest | FirstManifest | None:
-        """A packet from Python has none."""
+        """The description of the packed files. A packet from `shoestring.pack` has none."""
         if not (manifest := self.checkpoint.manifest()):
             return None
-        with about(self.path):
-            if is_first_kind(manifest):
-                return read_first_manifest(manifest, len(self._bare[0].entries))
+        with errors_naming(self.path):
+            if is_first_manifest(manifest):
+                return read_first_manifest(manifest, len(self._infos_without_base[0].entries))
             return read_manifest(manifest)
 
     @cached_property
     def model(self) -> PacketSource:
-        """Raises WrongBase, as `companions` does."""
+        """The model's tensors. Raises WrongBase if the base does not fit."""
         return PacketSource(
             self._with_model(
                 lambda base: _core.CheckpointReader(self.checkpoint, False, base, self.options)
@@ -66,20 +74,20 @@ class PacketFile:
     @cached_property
     def companions(self) -> PacketSource:
         """The tensors that are not the model's."""
-        with about(self.path):
+        with errors_naming(self.path):
             base = self._companions_base()
             return PacketSource(_core.CheckpointReader(self.checkpoint, True, base, self.options))
 
     def inspect(self) -> tuple[PacketInfo, PacketInfo]:
         """Lists the model and its companions. Names that are left to a base need that."""
         if self.base is None:
-            return self._bare[0], self._bare[1]
+            return self._infos_without_base[0], self._infos_without_base[1]
         threads = self.options.threads
         model = self._with_model(lambda base: self.checkpoint.inspect(False, base, threads))
         try:
             companions = to_info(self.checkpoint.inspect(True, self._companions_base(), threads))
         except WrongBase:  # The base may be the weights alone.
-            companions = self._bare[1]
+            companions = self._infos_without_base[1]
         return to_info(model), companions
 
     def list_files(self) -> tuple[dict[str, int | None], dict[str, str]]:
@@ -95,10 +103,10 @@ class PacketFile:
         return dict.fromkeys(shard.file for shard in manifest.shards) | others, {}
 
     @cached_property
-    def pairing(self) -> bases.Pairing:
+    def pairing(self) -> Pairing:
         """What the packet says that it uses of its base."""
         manifest = self._own_manifest()
-        return manifest.pairing if isinstance(manifest, Manifest) else bases.Pairing()
+        return manifest.pairing if isinstance(manifest, Manifest) else Pairing()
 
     def _own_manifest(self) -> Manifest | FirstManifest | None:
         try:
@@ -109,24 +117,28 @@ class PacketFile:
     def _with_model(self, use: Callable[[_core.Tensors | None], _Result]) -> _Result:
         """Tries each set of files that could be the base's model, and keeps the one that fits."""
         base, is_list = self.base, self.checkpoint.is_list()
-        if self.pairing.model == [] or base is None or not self._bare[0].base_fingerprint:
-            with about(self.path):
-                return use(
-                    bases.for_core({}, is_list=is_list) if self.pairing.model == [] else None
-                )
+        if (
+            self.pairing.model == []
+            or base is None
+            or not self._infos_without_base[0].base_fingerprint
+        ):
+            with errors_naming(self.path):
+                return use(view_for_core({}, is_list=is_list) if self.pairing.model == [] else None)
         base.require_model()
         failures = []
-        with about(self.path):
-            for model in bases.models_to_try(self.pairing, base):
+        with errors_naming(self.path):
+            for model in models_to_try(self.pairing, base):
                 base.model = model
                 try:
-                    arrays = bases.model_base(self.pairing, base, is_list=is_list)
-                    return use(bases.for_core(arrays, is_list=is_list))
+                    arrays = model_base(self.pairing, base, is_list=is_list)
+                    return use(view_for_core(arrays, is_list=is_list))
                 except WrongBase as error:
                     failures.append(error)
             raise failures[0]
 
     def _companions_base(self) -> _core.Tensors | None:
-        if not self._bare[1].base_fingerprint or (self.base is None and self.pairing.groups):
+        if not self._infos_without_base[1].base_fingerprint or (
+            self.base is None and self.pairing.groups
+        ):
             return None
-        return bases.for_core(bases.companions_base(self.pairing, self.base) if self.base else {})
+        return view_for_core(companions_base(self.pairing, self.base) if self.base else {})

@@ -13,27 +13,27 @@ import numpy as np
 
 from shoestring import _core
 from shoestring._checkpoint.containers import zips
-from shoestring._checkpoint.containers.found import Malformed
-from shoestring._checkpoint.inputs import Octets, spool
+from shoestring._checkpoint.containers.scan_result import Malformed
+from shoestring._checkpoint.files.inputs import ByteArray, spool
 from shoestring._errors import CorruptPacket
 
 _HEAD = np.dtype("<u8")
 _AS_IS = 2**64 - 1
 
 
-def methods_of(data: Octets) -> list[int]:
+def methods_of(data: ByteArray) -> list[int]:
     """Gives each member's compression, or nothing if all are stored."""
     methods = [member.method for member in zips.read_members(data)]
     return methods if any(methods) else []
 
 
-def image_of(data: Octets, methods: list[int]) -> Octets:
-    """Keeps it in a temporary file. Raises Malformed."""
+def image_of(data: ByteArray, methods: list[int]) -> ByteArray:
+    """Gives the archive with no member compressed, in a temporary file. Raises Malformed."""
     return spool(partial(zips.recompress, data, [zipfile.ZIP_STORED] * len(methods)))
 
 
-def wrapping_of(data: Octets, image: Octets) -> Octets:
-    """Gives records that docs/format.md describes."""
+def wrapping_of(data: ByteArray, image: ByteArray) -> ByteArray:
+    """Gives the records that turn the image back into `data`. docs/format.md describes them."""
 
     def write(out: BinaryIO) -> None:
         def record(start: int, end: int, content: bytes | memoryview) -> None:
@@ -53,7 +53,7 @@ def wrapping_of(data: Octets, image: Octets) -> Octets:
     return spool(write)
 
 
-def wrap(image: Octets, wrapping: Octets, out: BinaryIO) -> None:
+def wrap(image: ByteArray, wrapping: ByteArray, out: BinaryIO) -> None:
     """Writes the file that `wrapping_of` was given. Takes untrusted records."""
     room = len(image)
     while len(wrapping):
@@ -73,7 +73,7 @@ def wrap(image: Octets, wrapping: Octets, out: BinaryIO) -> None:
             )
 
 
-def compress(image: Octets, methods: list[int], out: BinaryIO) -> None:
+def compress(image: ByteArray, methods: list[int], out: BinaryIO) -> None:
     """Writes the archive anew. Takes an untrusted image."""
     try:
         zips.recompress(image, methods, out)
@@ -81,8 +81,11 @@ def compress(image: Octets, methods: list[int], out: BinaryIO) -> None:
         raise CorruptPacket(f"a compressed file in the packet is malformed: {error}") from None
 
 
-def _choices(member: zips.Member, data: Octets, content: Octets) -> bytes | None:
-    """Gives none for a stored member, and None for one that must travel as it is."""
+def _choices(member: zips.Member, data: ByteArray, content: ByteArray) -> bytes | None:
+    """Gives what it takes to compress `content` into the very same member again.
+
+    That is no bytes for a stored member, and None if the member must travel as it is.
+    """
     stream = data[member.start : member.end]
     if member.is_stored:
         return b"" if len(stream) == len(content) else None

@@ -1,4 +1,4 @@
-"""Packets whose manifest is of the first kind, which says how to write their tensors anew.
+"""The first release's manifest, which says how to write a packet's tensors anew.
 
 Nothing writes these any more, but they must always open. docs/format.md describes them.
 """
@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from shoestring._arguments import text_of
-from shoestring._checkpoint import formats, trees
-from shoestring._checkpoint.contents import Contents
-from shoestring._checkpoint.manifest import malformed
-from shoestring._checkpoint.regions import Array
-from shoestring._checkpoint.sources import Source
-from shoestring._checkpoint.weights import INDEX_SUFFIX
+from shoestring._checkpoint.files.regions import Array
+from shoestring._checkpoint.model.contents import Contents
+from shoestring._checkpoint.model.weights import INDEX_SUFFIX
+from shoestring._checkpoint.packet import first_trees
+from shoestring._checkpoint.packet.manifest import malformed_error
+from shoestring._checkpoint.writing import formats
+from shoestring._checkpoint.writing.sources import Source
 from shoestring._errors import WrongBase
 
 _RAW_DEFLATE = -15
@@ -46,7 +47,7 @@ class Shard:
             file, path, source, list(source.layouts)[self.entries], self.metadata, arrange
         )
         is_kept = formats.kind_named_by(path) == "torch"
-        return lost + ([] if is_kept else trees.beside_tensors(self.tree))
+        return lost + ([] if is_kept else first_trees.beside_tensors(self.tree))
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,13 @@ class FirstManifest:
         for shard in self.shards:
             differing = (key for key, value in shard.metadata.items() if value != metadata[key])
             lost += [f"the metadata {key!r} of {shard.file}" for key in differing]
-            lost += [f"{part} of {shard.file}" for part in trees.beside_tensors(shard.tree)]
+            lost += [f"{part} of {shard.file}" for part in first_trees.beside_tensors(shard.tree)]
         return lost + Shard(slice(None), metadata, None, "").write(file, path, source)
 
     def write_folder(
         self, create: Callable[[str], BinaryIO], path: Path, source: Source, base: Contents | None
     ) -> list[str]:
-        """As `write_file`, for the files that `create` makes."""
+        """Writes each file through `create`, and names what they could not hold."""
         for name, content in self.files.items():
             create(name).write(
                 content if isinstance(content, bytes) else _from_base(name, content, base)
@@ -94,7 +95,7 @@ def read_first_manifest(manifest: bytes, count: int) -> FirstManifest:
     try:
         return _read(manifest, count)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, zlib.error):
-        raise malformed() from None
+        raise malformed_error() from None
 
 
 def _read(manifest: bytes, count: int) -> FirstManifest:
@@ -117,7 +118,7 @@ def _read(manifest: bytes, count: int) -> FirstManifest:
     _require(inflater.eof and not data.read() and assigned >= count)
     for shard in shards:
         _require(all(text == text_of(text) for item in shard.metadata.items() for text in item))
-        trees.beside_tensors(shard.tree)  # raises if it cannot be walked
+        first_trees.beside_tensors(shard.tree)  # raises if it cannot be walked
     if found.is_folder:
         paths = [*(shard.file for shard in shards), *listed_files]
         _require(all(map(_stays_inside, paths)))
@@ -145,9 +146,9 @@ def _from_base(name: str, digest: str, base: Contents | None) -> bytes:
 
 def _rebuild(tree: Any, arrays: dict[str, Array]) -> Any:
     try:
-        return trees.rebuild(tree, arrays)
+        return first_trees.rebuild(tree, arrays)
     except Exception:  # The tree came in a packet, and can be wrong in any way.
-        raise malformed() from None
+        raise malformed_error() from None
 
 
 def _require(condition: object) -> None:

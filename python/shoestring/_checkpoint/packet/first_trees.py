@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections import Counter, OrderedDict
 from typing import Any
 
-from shoestring._checkpoint.regions import Array
+from shoestring._checkpoint.files.regions import Array
 from shoestring._views import to_torch
 
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set}

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shoestring._checkpoint.bases import Cut, Cuts, Pairing
-from shoestring._checkpoint.references import Reference
-from shoestring._checkpoint.regions import Layout, Range, Region
-from shoestring._checkpoint.shards import Box
+from shoestring._checkpoint.base.pairing import Pairing, ShardSlice, ShardSlices
+from shoestring._checkpoint.base.references import Reference
+from shoestring._checkpoint.files.regions import Layout, Range, Region
+from shoestring._checkpoint.model.shards import Box
 from shoestring._errors import CorruptPacket
 
 _RAW_DEFLATE = -15
@@ -31,14 +31,14 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class File:
-    """Its plain bytes are the packet's next blob, and any wrapping the one after."""
+    """One packed file. Its plain bytes are the packet's next blob, and any wrapping follows."""
 
     path: str
     size: int  # of its image, if it has one
     mode: int = _FILE_MODE
     places: tuple[list[Place], list[Place]] = ([], [])  # of the model's tensors, and of companions
-    is_primed: bool = False  # its blob's reference is a safetensors header
-    reference: Reference | None = None  # or this is
+    uses_likely_header: bool = False  # whether its blob is coded against a safetensors header
+    reference: Reference | None = None  # the file of the base that its blob is coded against
     archives: list[Range] = field(default_factory=list)  # whose checksums are to be refreshed
     methods: list[int] = field(default_factory=list)  # by which to compress its image anew
     wrapped_size: int | None = None  # if it has a wrapping
@@ -60,7 +60,7 @@ class Manifest:
     pairing: Pairing = field(default_factory=Pairing)
 
 
-class Placer:
+class PlaceCoder:
     """Turns the regions of one part's tensors into places and back, file after file."""
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class Placer:
         self._used: set[int] = set()
 
     def places(self, regions: dict[int, Region]) -> list[Place]:
-        """Takes them by their tensors' indices."""
+        """Encodes one file's regions, which are keyed by their tensors' indices in the packet."""
         places, end = [], 0
         for index, region in regions.items():
             gap, is_big = region.offset - end, not region.dtype.isnative
@@ -79,7 +79,7 @@ class Placer:
     def regions(
         self, places: list[Place], layouts: Sequence[Layout], size: int
     ) -> dict[int, Region]:
-        """Takes untrusted places, for a file of this size."""
+        """Decodes one file's untrusted places, and checks that they lie within `size` bytes."""
         regions, end = {}, 0
         for skipped, gap, strides, is_big in places:
             index = self._next + skipped
@@ -95,7 +95,7 @@ class Placer:
 
 
 def write_manifest(manifest: Manifest) -> bytes:
-    """Leaves out what is as usual, since a small packet has few bytes to spare."""
+    """Encodes it without the fields that have their defaults, as a small packet has few bytes."""
     pairing = manifest.pairing
     optional = {
         "folder": manifest.folder,
@@ -113,8 +113,8 @@ def write_manifest(manifest: Manifest) -> bytes:
     return deflated if len(text) <= _limit_for(deflated) else _deflate(text, zlib.Z_HUFFMAN_ONLY)
 
 
-def is_first_kind(manifest: bytes) -> bool:
-    """Says whether it is for `first_manifest` to read."""
+def is_first_manifest(manifest: bytes) -> bool:
+    """Whether the manifest is in the first release's format, which `first_manifest` reads."""
     try:
         return zlib.decompressobj(_RAW_DEFLATE).decompress(manifest, 1) != b"{"
     except zlib.error:
@@ -133,11 +133,11 @@ def read_manifest(manifest: bytes) -> Manifest:
         found = Manifest(files, **fields, pairing=pairing)
         _check(found)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, zlib.error):
-        raise malformed() from None
+        raise malformed_error() from None
     return found
 
 
-def malformed() -> CorruptPacket:
+def malformed_error() -> CorruptPacket:
     """Gives the error for a manifest that makes no sense."""
     return CorruptPacket("the packet's description of its files is malformed")
 
@@ -151,7 +151,9 @@ def _file_to_json(file: File) -> dict[str, Any]:
         "path": file.path,
         "size": file.size,
         **({} if file.mode == _FILE_MODE else {"mode": file.mode}),
-        **_set_only(model=model, companions=companions, primed=file.is_primed, like=file.reference),
+        **_set_only(
+            model=model, companions=companions, primed=file.uses_likely_header, like=file.reference
+        ),
         **_set_only(zips=file.archives, methods=file.methods, wrapped=file.wrapped_size),
     }
 
@@ -177,23 +179,23 @@ def _file_from_json(path: str, size: int, mode: int = _FILE_MODE, **rest: Any) -
 
 
 def _pairing_from_json(fields: dict[str, Any]) -> Pairing:
-    """Takes its own out of the fields."""
+    """Reads the pairing, and removes its keys from `fields`."""
     model = fields.pop("base", None)
     return Pairing(
         None if model is None else [_text(name) for name in model],
-        {group: _text(twin) for group, twin in fields.pop("twins", {}).items()},
+        {group: _text(match) for group, match in fields.pop("twins", {}).items()},
         _cuts_from_json(fields.pop("cuts", None)),
         _cuts_from_json(fields.pop("companion_cuts", None)),
     )
 
 
-def _cuts_from_json(listed: Any) -> Cuts:
+def _cuts_from_json(listed: Any) -> ShardSlices:
     if listed is None:
         return None
     cuts = {}
     for name, (whole, (offsets, shape)) in listed.items():
         _require(isinstance(whole, str) and len(offsets) == len(shape) > 0)
-        cuts[name] = Cut(whole, Box(tuple(map(_count, offsets)), tuple(map(_count, shape))))
+        cuts[name] = ShardSlice(whole, Box(tuple(map(_count, offsets)), tuple(map(_count, shape))))
     return cuts
 
 
@@ -218,7 +220,7 @@ def _check(manifest: Manifest) -> None:
 
 
 def _text(value: Any) -> str:
-    """Takes what a file system could."""
+    """Accepts only text that could be a path."""
     _require(isinstance(value, str) and b"\0" not in os.fsencode(value))
     return str(value)
 
@@ -230,7 +232,7 @@ def _count(value: Any, most: int = 1 << 62) -> int:
 
 def _require(condition: object) -> None:
     if not condition:
-        raise malformed()
+        raise malformed_error()
 
 
 def _set_only(**fields: object) -> dict[str, object]:

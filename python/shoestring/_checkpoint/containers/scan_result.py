@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from shoestring._arguments import text_of
-from shoestring._checkpoint.inputs import Octets
-from shoestring._checkpoint.regions import Range, Region
+from shoestring._checkpoint.files.inputs import ByteArray
+from shoestring._checkpoint.files.regions import Range, Region
 
 Kind: TypeAlias = Literal["safetensors", "npz", "npy", "torch", "shard", "unknown"]
 
-LONE_NAME = "tensor"  # for a file that is one tensor and nothing else
+SINGLE_TENSOR_NAME = "tensor"  # for a file that is one tensor and nothing else
 _LONGEST_NAME = 2048  # in bytes, which leaves room for a path before it
 _MOST_TENSORS = 1 << 19
 _MOST_EXPANDED_BYTES = 1 << 28  # that a view with strides of 0 may stand for
@@ -21,7 +21,7 @@ class Malformed(Exception):
 
 
 @dataclass
-class Found:
+class ScanResult:
     """The tensors of one file, and what else is known of it."""
 
     kind: Kind = "unknown"
@@ -34,7 +34,7 @@ class Found:
     archives: list[Range] = field(default_factory=list)  # zips, whose checksums follow the values
     problem: str = ""  # why a file that starts like a container is of an unknown kind
 
-    def add(self, name: str, region: Region, data: Octets, *, is_inner: bool = False) -> bool:
+    def add(self, name: str, region: Region, data: ByteArray, *, is_inner: bool = False) -> bool:
         """Takes a tensor if a packet can hold it, and says whether it did."""
         regions = self.inner if is_inner else self.tensors
         name = text_of(name)
@@ -51,7 +51,7 @@ class Found:
         return True
 
 
-def counts(values: Any) -> tuple[int, ...]:
+def checked_sizes(values: Any) -> tuple[int, ...]:
     """Checks a shape, or any other short sequence of sizes."""
     if not isinstance(values, list | tuple) or len(values) > 64:
         raise Malformed("a shape is not a list of sizes")
@@ -60,10 +60,10 @@ def counts(values: Any) -> tuple[int, ...]:
     return tuple(values)
 
 
-class Stream(io.RawIOBase):
+class MappedReader(io.RawIOBase):
     """Mapped bytes as a file, for libraries that want one. BytesIO would copy them."""
 
-    def __init__(self, data: Octets) -> None:
+    def __init__(self, data: ByteArray) -> None:
         self._data, self._position = data.data, 0
 
     def readable(self) -> bool:

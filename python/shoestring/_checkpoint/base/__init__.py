@@ -1,0 +1,1 @@
+"""Matching a checkpoint's files and tensors with those of its base."""

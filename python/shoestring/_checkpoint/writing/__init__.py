@@ -1,0 +1,1 @@
+"""Writing tensors to files: into known places, like another checkpoint, or in a new format."""
