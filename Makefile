@@ -8,7 +8,7 @@ PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 .PHONY: demo example-flower test test-interop test-asan test-tsan test-arm fuzz package setup lint \
-  format bench clean
+  format docs bench clean
 
 demo: setup
 	$(VENV)/bin/shoestring demo
@@ -31,7 +31,8 @@ test-interop: interop-fl4health interop-hivemind
 
 interop-%: .venv-%/installed
 	.venv-$*/bin/python -m pip install --quiet --config-settings build-dir=build/$* .
-	.venv-$*/bin/python -m pytest -W default tests/interop/test_$*.py tests/surface -k $*
+	.venv-$*/bin/python -m pytest -W default tests/interop/test_$*.py tests/surface -k $* \
+	  --noconftest tests/python/test_docs.py tests/python/test_docstrings.py
 
 .venv-hivemind/installed: VENV := .venv-hivemind
 .venv-hivemind/installed: requirements/hivemind.txt | system-packages
@@ -106,6 +107,10 @@ lint: setup $(VENV)/lint.installed
 format: $(VENV)/lint.installed
 	git ls-files -z '*.cpp' '*.h' | xargs -0 $(VENV)/bin/clang-format -i
 	$(VENV)/bin/ruff format
+
+# The API pages are read from the sources, so this needs no build.
+docs: $(VENV)/docs.installed
+	$(VENV)/bin/mkdocs build --strict
 
 # The peers' pins stay out of the environment that the tests run in. NNCodec's coder needs none of
 # the frameworks that its package asks for.

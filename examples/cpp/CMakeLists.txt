@@ -1,4 +1,4 @@
-# Federated learning through files, with no Python. docs/install.md shows how to run it.
+# Federated learning through files, with no Python. docs/guides/cpp.md shows how to run it.
 cmake_minimum_required(VERSION 3.24)
 project(shoestring_example LANGUAGES CXX)
 

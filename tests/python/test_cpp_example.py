@@ -44,7 +44,7 @@ def test_installed_library_serves_the_example(tmp_path):
     succeed(f"cmake --install '{LIBRARY_BUILD}' --component cpp --prefix first", tmp_path)
     succeed("mkdir build; mv first build/prefix", tmp_path)
 
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/install.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/guides/cpp.md").read_text(), re.DOTALL)
     (walkthrough,) = (block for block in blocks if "examples/cpp" in block)
     output = succeed(walkthrough, tmp_path)
     losses = [float(loss) for loss in re.findall(r"mean loss: (.*)", output)]

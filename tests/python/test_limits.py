@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md, as a Python user meets them."""
+"""The limits of docs/reference/limits.md, as a Python user meets them."""
 
 import numpy as np
 import pytest

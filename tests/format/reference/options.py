@@ -14,7 +14,7 @@ RECIPE, INDICES, BY_SIZE, BY_ROLE, BY_NAME, BY_POSITION = range(6)
 
 class Policy(NamedTuple):
     tag: int
-    recipe: str | None = None  # Its grammar is that of docs/codecs.md, and is not checked here.
+    recipe: str | None = None  # docs/reference/codecs.md has its grammar, unchecked here.
     keys: tuple = ()  # indices, a threshold, roles or names
     branches: tuple = ()  # the default last
 

@@ -128,7 +128,7 @@ def test_a_privacy_mod_before_ours_is_refused_before_any_training(run, kind, cap
 
 
 def test_the_manuals_recipe_trains_and_evaluates():
-    page = (Path(__file__).parents[3] / "docs" / "flower.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/flower.md").read_text()
     (recipe,) = [block for block in page.split("```python\n")[1:] if "fixedclipping_mod" in block]
 
     def reply(message, **records):
