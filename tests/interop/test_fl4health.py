@@ -40,7 +40,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from shoestring.flower import Compressed, CompressedClient
-from shoestring.flower._updates import Update
+from shoestring.flower._server.packed_reply import PackedReply
 
 ROUNDS, RATIO = 6, 20
 MODEL_BYTES = 4 * (100 * 128 + 128 + 128 * 4 + 4)
@@ -171,7 +171,7 @@ def test_a_method_learns_as_it_does_without_packets(name, monkeypatch):
 
     plain = losses(train(*METHODS[name], ratio=0))
     if name == "FedAvg":
-        monkeypatch.delattr(Update, "arrays")  # No reply is decoded on its own.
+        monkeypatch.delattr(PackedReply, "arrays")  # No reply is decoded on its own.
     assert len(plain) == ROUNDS
     assert np.ptp(plain) > 0.04
     assert losses(train(*METHODS[name], ratio=None)) == pytest.approx(plain, rel=1e-3)

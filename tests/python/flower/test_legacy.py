@@ -15,7 +15,7 @@ from flwr.server.workflow import default_workflows
 import shoestring
 from federation import Network, blank_context, gap, initial_model, manager_of, trained
 from shoestring.flower import Compressed, compression_mod
-from shoestring.flower._updates import Update
+from shoestring.flower._server.packed_reply import PackedReply
 
 NAMES = list(initial_model())
 
@@ -59,7 +59,7 @@ def serve(strategy, network, rounds=4):
 def test_a_strategy_ends_near_where_it_would_without_packets(make, is_mean, monkeypatch):
     plain, _ = serve(make(), network_of())
     if is_mean:
-        monkeypatch.delattr(Update, "arrays")
+        monkeypatch.delattr(PackedReply, "arrays")
     strategy = Compressed(make(), uplink_ratio=10, downlink_ratio=10)
     packed, history = serve(strategy, network_of(compression_mod()))
     assert gap(packed, plain) < 0.1

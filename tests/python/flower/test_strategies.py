@@ -14,7 +14,7 @@ from flwr.serverapp import strategy as flower
 import shoestring
 from federation import Network, blank_context, client_app, final_model, gap, initial_model, trained
 from shoestring.flower import Compressed, compression_mod, from_record, to_record
-from shoestring.flower._updates import Update
+from shoestring.flower._server.packed_reply import PackedReply
 
 MEANS = {
     "FedAvg": flower.FedAvg,
@@ -49,7 +49,7 @@ def test_a_strategy_ends_near_where_it_would_without_packets(name, monkeypatch):
     plain, _ = final_model(make(), Network(client_app(mods), 7), 4, floats())
 
     if name in MEANS:
-        monkeypatch.delattr(Update, "arrays")  # No reply is decoded on its own.
+        monkeypatch.delattr(PackedReply, "arrays")  # No reply is decoded on its own.
     strategy = Compressed(make(), uplink_ratio=10, downlink_ratio=10)
     network = Network(client_app([compression_mod(), *mods]), 7)
     packed, _ = final_model(strategy, network, 4, floats())

@@ -16,8 +16,8 @@ from flwr.common import ConfigRecord, Context, log
 import shoestring
 from shoestring import CorruptPacket, Error
 from shoestring._output import replacing
-from shoestring.flower._parcel import KEY, REPLICAS
-from shoestring.flower._records import Tensors
+from shoestring.flower._wire.headers import KEY, REPLICAS
+from shoestring.flower._wire.records import Tensors
 
 SENDER = "sender"  # the name under which the residual is kept
 LAST_STEP = "last-step"  # and a sample of the last update

@@ -11,8 +11,13 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from shoestring import Error
-from shoestring.flower._cargo import read_all
-from shoestring.flower._envelopes import (
+from shoestring.flower._client.privacy import is_private
+from shoestring.flower._server.message_api.fedavg import LazyRecord, PacketFedAvg, weight_of
+from shoestring.flower._server.round import Request, ServerRound
+from shoestring.flower._server.state import NodeId, ServerState
+from shoestring.flower._server.strategies import innermost, spliced
+from shoestring.flower._wire.headers import ADD_THE_MOD, LOST_THE_MODEL, RUN_IS_OVER, SECONDS_TO_END
+from shoestring.flower._wire.messages import (
     carrying,
     failure,
     model_key,
@@ -20,13 +25,8 @@ from shoestring.flower._envelopes import (
     with_note,
     without_note,
 )
-from shoestring.flower._exchange import Exchange, Request
-from shoestring.flower._hub import Hub, NodeId
-from shoestring.flower._message_mean import LazyRecord, PacketFedAvg, weight_of
-from shoestring.flower._parcel import ADD_THE_MOD, LOST_THE_MODEL, RUN_IS_OVER, SECONDS_TO_END
-from shoestring.flower._privacy import is_private
-from shoestring.flower._records import record_of
-from shoestring.flower._splice import innermost, spliced
+from shoestring.flower._wire.model_arrays import read_all
+from shoestring.flower._wire.records import record_of
 
 _TIMEOUT = 3600.0  # Flower's default, in seconds
 
@@ -34,7 +34,7 @@ _TIMEOUT = 3600.0  # Flower's default, in seconds
 class MessageHooks:
     """Each public method is what `Compressed` has in place of the strategy's."""
 
-    def __init__(self, strategy: Strategy, hub: Hub, wrapper: Any) -> None:
+    def __init__(self, strategy: Strategy, hub: ServerState, wrapper: Any) -> None:
         self._strategy, self._hub, self._wrapper = strategy, hub, wrapper
         self._timeout = _TIMEOUT
         self._batches: dict[bool, _Batch] = {}  # by whether it is for training
@@ -131,7 +131,12 @@ class _Batch:
     """Puts a parcel in place of the model in each of the messages, and sees to their replies."""
 
     def __init__(
-        self, messages: list[Message], grid: Grid, strategy: Strategy, hub: Hub, is_training: bool
+        self,
+        messages: list[Message],
+        grid: Grid,
+        strategy: Strategy,
+        hub: ServerState,
+        is_training: bool,
     ) -> None:
         self._grid = grid
         self._sent = {message.metadata.dst_node_id: message for message in messages}
@@ -145,7 +150,7 @@ class _Batch:
             node: Request(cargo, is_private(strategy, content.config_records.values()))
             for node, cargo, content in zip(self._sent, cargos, contents, strict=True)
         }
-        self.exchange = Exchange(hub, requests, is_training)
+        self.exchange = ServerRound(hub, requests, is_training)
         for node, message in self._sent.items():
             message.content = self._content_for(node)
 

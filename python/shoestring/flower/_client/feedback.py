@@ -7,10 +7,10 @@ import numpy as np
 
 import shoestring
 from shoestring import Sender
-from shoestring.flower._parcel import Order
-from shoestring.flower._records import Tensors
-from shoestring.flower._storage import SENDER, Storage, load, save
-from shoestring.flower._twins import length
+from shoestring.flower._client.storage import SENDER, Storage, load, save
+from shoestring.flower._wire.headers import DownlinkHeader
+from shoestring.flower._wire.records import Tensors
+from shoestring.flower._wire.tensors import length
 
 _MOST_STEPS = 3  # the length that uncounted replies may add up to, in updates
 
@@ -18,7 +18,7 @@ _MOST_STEPS = 3  # the length that uncounted replies may add up to, in updates
 class Feedback:
     """The node's `Sender`, which is kept in its storage from one message to the next."""
 
-    def __init__(self, storage: Storage, order: Order) -> None:
+    def __init__(self, storage: Storage, order: DownlinkHeader) -> None:
         self._storage, self._order = storage, order
         self._saved, self._extras = load(storage, SENDER, order.stream)
 

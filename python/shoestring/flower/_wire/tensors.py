@@ -8,7 +8,7 @@ import numpy as np
 
 from shoestring._cli.compare.distortion import distance
 from shoestring._views import is_extension
-from shoestring.flower._records import Tensors, Values
+from shoestring.flower._wire.records import Tensors, Values
 
 DType: TypeAlias = np.dtype[Any]
 

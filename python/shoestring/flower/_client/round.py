@@ -8,25 +8,25 @@ from flwr.common import Array, log
 
 import shoestring
 from shoestring import BudgetTooSmall, WrongBase
-from shoestring.flower._buffers import check_finite
-from shoestring.flower._cargo import Cargo, pack_exactly, unpack_exactly
-from shoestring.flower._feedback import Feedback
-from shoestring.flower._layout import Layout
-from shoestring.flower._overshoot import has_overshot
-from shoestring.flower._parcel import (
+from shoestring.flower._client.feedback import Feedback
+from shoestring.flower._client.overshoot import has_overshot
+from shoestring.flower._client.privacy import pack_no_longer
+from shoestring.flower._client.storage import SENDER, NodeStorage, Storage, load, save
+from shoestring.flower._server.buffers import check_finite
+from shoestring.flower._wire.headers import (
     LOST_THE_MODEL,
-    Answer,
-    Order,
-    Parcel,
+    DownlinkHeader,
+    Payload,
+    UplinkHeader,
     dtypes_in,
     names_in,
     picks_of,
     values_by_name,
 )
-from shoestring.flower._privacy import pack_no_longer
-from shoestring.flower._records import Tensors
-from shoestring.flower._storage import SENDER, NodeStorage, Storage, load, save
-from shoestring.flower._twins import (
+from shoestring.flower._wire.model_arrays import ModelArrays, pack_exactly, unpack_exactly
+from shoestring.flower._wire.records import Tensors
+from shoestring.flower._wire.reply_layout import ReplyLayout
+from shoestring.flower._wire.tensors import (
     UPDATE_ROLES,
     are_comparable,
     at_most_one,
@@ -44,7 +44,7 @@ _NO_TWINS = (
 )
 
 
-class Visit:
+class ClientRound:
     """Takes the server's parcel, and gives its `model`.
 
     The replica and the residual are stored apart, and either is of use without the other.
@@ -53,9 +53,9 @@ class Visit:
         is_private: Whether the node clips or adds noise, whatever the server says.
     """
 
-    def __init__(self, parcel: Parcel, storage: Storage, *, is_private: bool = False) -> None:
+    def __init__(self, parcel: Payload, storage: Storage, *, is_private: bool = False) -> None:
         self._storage = storage
-        self._order = order = Order.read(parcel.note)
+        self._order = order = DownlinkHeader.read(parcel.note)
         self._is_private = is_private or order.is_private
         *packets, exact = order.split(parcel.data)
         replica = self._catch_up(packets)
@@ -64,9 +64,9 @@ class Visit:
         widened = {n: cast(self._sent[n], d) for n, d in dtypes_in(order.dtypes, replica).items()}
         self.model = order.cargo(self._sent | widened, unpack_exactly(exact)).arrays()
 
-    def answer(self, arrays: Mapping[str, Array]) -> Parcel:
+    def answer(self, arrays: Mapping[str, Array]) -> Payload:
         """Packs a trained model, with what earlier replies have left unsent."""
-        order, cargo = self._order, Cargo.read(arrays)
+        order, cargo = self._order, ModelArrays.read(arrays)
         if self._is_private:  # A residual would carry other rounds' data past the clipping.
             self._storage.pop(SENDER, None)
         feedback = Feedback(self._storage, order)
@@ -84,12 +84,12 @@ class Visit:
         elif order.max_bytes is not None and len(exact) + len(rest) > order.max_bytes:
             raise _no_room(len(exact) + len(rest), order.max_bytes)
         elif order.ratio is not None and any(
-            map(is_float, Cargo("named", others).tensors.values())
+            map(is_float, ModelArrays("named", others).tensors.values())
         ):
             log(WARNING, _NO_TWINS)
         overshot = self._has_overshot(tensors, layout)
         fields: dict[str, Any] = layout.fields(self._sent)
-        note = Answer(
+        note = UplinkHeader(
             serial=order.serial,
             sizes=[len(lossy), len(exact), len(rest)],
             form=cargo.form,
@@ -99,9 +99,9 @@ class Visit:
             has_overshot=overshot,
             **fields,
         )
-        return Parcel(note.write(), b"".join([lossy, exact, rest]))
+        return Payload(note.write(), b"".join([lossy, exact, rest]))
 
-    def _has_overshot(self, tensors: Tensors, layout: Layout) -> bool:
+    def _has_overshot(self, tensors: Tensors, layout: ReplyLayout) -> bool:
         """Under differential privacy a node says nothing more of its data."""
         if self._order.share_kept is None or self._is_private:
             return False
@@ -138,7 +138,7 @@ class Visit:
         save(self._storage, order.replica_name, order.stream, replica)
         return replica
 
-    def _layout_of(self, cargo: Cargo, is_lossy: bool) -> Layout:
+    def _layout_of(self, cargo: ModelArrays, is_lossy: bool) -> ReplyLayout:
         tensors, twins, lossy = cargo.tensors, {}, set()
         has_twins = cargo.form != "list" or is_same_list(tensors, self._sent)
         for name, sent in self._sent.items() if has_twins else ():
@@ -156,7 +156,7 @@ class Visit:
                     continue  # An observer's first values are no difference from anything.
             twins[name] = values
         dtypes = {name: values.dtype for name, values in twins.items()}
-        return Layout(dtypes, frozenset(lossy), self._updates_among(twins))
+        return ReplyLayout(dtypes, frozenset(lossy), self._updates_among(twins))
 
     def _updates_among(self, twins: Tensors) -> frozenset[str]:
         """A reply that is far nearer to zero than to the model is an update, whatever its role."""
@@ -169,7 +169,7 @@ class Visit:
         return told.union(floats)
 
     def _pack_lossy(
-        self, tensors: Tensors, layout: Layout, feedback: Feedback, exact: int, rest: int
+        self, tensors: Tensors, layout: ReplyLayout, feedback: Feedback, exact: int, rest: int
     ) -> tuple[bytes, float]:
         """Gives the packet and its error. The other two packets take `exact` and `rest` bytes."""
         order, cap, spent = self._order, self._order.max_bytes, exact + rest

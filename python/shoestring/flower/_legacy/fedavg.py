@@ -10,9 +10,9 @@ from flwr.common import FitRes, Parameters, Scalar
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg
 
-from shoestring.flower._mean import Reply, mean_of
-from shoestring.flower._records import NUMPY, parameters_of, to_arrays
-from shoestring.flower._updates import Update
+from shoestring.flower._server.packed_reply import PackedReply
+from shoestring.flower._server.packet_mean import Reply, mean_of
+from shoestring.flower._wire.records import NUMPY, parameters_of, to_arrays
 
 Results: TypeAlias = list[tuple[ClientProxy, FitRes]]
 Outcome: TypeAlias = tuple[Parameters | None, dict[str, Scalar]]
@@ -54,7 +54,7 @@ class LazyParameters(Parameters):
 class _StreamedParameters(Parameters):
     """The tensors that the packets' mean leaves out. It keeps none, so FedAvg holds one reply."""
 
-    def __init__(self, update: Update, averaged: Collection[str]) -> None:
+    def __init__(self, update: PackedReply, averaged: Collection[str]) -> None:
         self._update, self._averaged, self.tensor_type = update, averaged, NUMPY
 
     @property

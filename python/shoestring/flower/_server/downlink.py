@@ -10,11 +10,11 @@ import numpy as np
 import shoestring
 from shoestring import BudgetTooSmall, Publisher
 from shoestring._arguments import Effort
-from shoestring.flower._buffers import is_unset, statistics_in, variances_in
-from shoestring.flower._cargo import Form
-from shoestring.flower._offer import Offer
-from shoestring.flower._records import Tensors, Values
-from shoestring.flower._twins import (
+from shoestring.flower._server.buffers import is_unset, statistics_in, variances_in
+from shoestring.flower._server.uplink_base import UplinkBase
+from shoestring.flower._wire.model_arrays import Form
+from shoestring.flower._wire.records import Tensors, Values
+from shoestring.flower._wire.tensors import (
     are_comparable,
     at_most_one,
     cast,
@@ -41,7 +41,7 @@ class Budget(NamedTuple):
         return self.ratio is not None or self.max_bytes is not None
 
 
-class Stream:
+class DownlinkStream:
     """Publishes the strategy's model, which stays exact, so a patch has what earlier ones missed.
 
     Attributes:
@@ -74,7 +74,7 @@ class Stream:
         # The publisher's own history would end whenever a tensor changes its shape or dtype.
         self._history: deque[tuple[str, bytes]] = deque()  # each packet, after what it patches
         self._full_size: int | None = None
-        self._offers: weakref.WeakSet[Offer] = weakref.WeakSet()
+        self._offers: weakref.WeakSet[UplinkBase] = weakref.WeakSet()
 
     @property
     def fingerprint(self) -> str:
@@ -127,9 +127,9 @@ class Stream:
 
     def offer(
         self, model: Tensors, fractions: set[str], statistics: set[str], share_kept: float
-    ) -> Offer:
+    ) -> UplinkBase:
         """Gives what it takes to read the replies to this model."""
-        offer = Offer(model, at_most_one(self.replica, fractions), statistics, share_kept)
+        offer = UplinkBase(model, at_most_one(self.replica, fractions), statistics, share_kept)
         self._offers.add(offer)
         return offer
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shoestring.flower._records import Tensors
-from shoestring.flower._storage import LAST_STEP, Storage, load, save
+from shoestring.flower._client.storage import LAST_STEP, Storage, load, save
+from shoestring.flower._wire.records import Tensors
 
 _SAMPLES = 4096
 _QUORUM = 0.75  # of the nodes, since a node whose data are unusual may want any move undone

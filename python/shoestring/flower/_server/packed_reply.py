@@ -7,16 +7,16 @@ from flwr.common import Array
 
 import shoestring
 from shoestring import CorruptPacket, Error, Sparse, WrongBase
-from shoestring.flower._buffers import check_finite
-from shoestring.flower._cargo import Item, unpack_exactly
-from shoestring.flower._offer import Offer
-from shoestring.flower._parcel import Answer
-from shoestring.flower._records import Tensors, to_array
+from shoestring.flower._server.buffers import check_finite
+from shoestring.flower._server.uplink_base import UplinkBase
+from shoestring.flower._wire.headers import UplinkHeader
+from shoestring.flower._wire.model_arrays import Item, unpack_exactly
+from shoestring.flower._wire.records import Tensors, to_array
 
 _EXACT_ROOM = 64 << 20  # bytes that a reply may decode to, however small it and the model are
 
 
-class Update:
+class PackedReply:
     """One node's reply. Raises `Error` if it cannot be used, but leaves its lossy values unchecked.
 
     Args:
@@ -27,7 +27,9 @@ class Update:
         is_plain: Whether each of those arrays is one tensor, of the same name.
     """
 
-    def __init__(self, note: Answer, data: bytes, offer: Offer, has_budget: bool) -> None:
+    def __init__(
+        self, note: UplinkHeader, data: bytes, offer: UplinkBase, has_budget: bool
+    ) -> None:
         self.offer, self.layout = offer, offer.layout(note)
         self._note, self._data = note, data
         lossy, exact, rest = note.split(data)

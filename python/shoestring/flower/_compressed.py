@@ -7,8 +7,8 @@ from flwr.server.strategy import Strategy as LegacyStrategy
 
 from shoestring import Error
 from shoestring._arguments import Effort, Roles
-from shoestring.flower._hub import Hub, Link, Setting
-from shoestring.flower._legacy_api import LegacyHooks
+from shoestring.flower._legacy.hooks import LegacyHooks
+from shoestring.flower._server.state import Link, ServerState, Setting
 
 
 class Compressed:
@@ -39,7 +39,7 @@ class Compressed:
         roles: Roles | None = None,
     ) -> None:
         uplink = Link("uplink", uplink_ratio, uplink_bytes)
-        hub = Hub(uplink, Link("downlink", downlink_ratio, downlink_bytes), effort, roles)
+        hub = ServerState(uplink, Link("downlink", downlink_ratio, downlink_bytes), effort, roles)
         hooks = _hooks_for(strategy, hub, self)
         # The strategy's methods run on this object, so these names must not be among its own.
         vars(self).update(_shoestring_strategy=strategy, _shoestring_hooks=hooks)
@@ -73,13 +73,15 @@ class Compressed:
         return not name.startswith("_") and hasattr(self._shoestring_hooks, name)
 
 
-def _hooks_for(strategy: Any, hub: Hub, wrapper: Compressed) -> Any:
+def _hooks_for(strategy: Any, hub: ServerState, wrapper: Compressed) -> Any:
     if issubclass(type(strategy), Compressed):
         raise Error("this strategy is already Compressed")
     if isinstance(strategy, LegacyStrategy):
         return LegacyHooks(strategy, hub)
     if isinstance(strategy, type) or not hasattr(strategy, "configure_train"):
         raise Error(f"expected an instance of a Flower strategy, not {strategy!r:.80}")
-    from shoestring.flower._message_api import MessageHooks  # FL4Health's Flower has no such API.
+    from shoestring.flower._server.message_api.hooks import (
+        MessageHooks,  # FL4Health's Flower has no such API.
+    )
 
     return MessageHooks(strategy, hub, wrapper)

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypeVar, get_args
 from shoestring import CorruptPacket, Unsupported
 from shoestring._arguments import Effort
 from shoestring._views import dtype_name, is_packable, numpy_dtype
-from shoestring.flower._cargo import Cargo, Form, Item
-from shoestring.flower._records import Tensors
-from shoestring.flower._twins import DType
+from shoestring.flower._wire.model_arrays import Form, Item, ModelArrays
+from shoestring.flower._wire.records import Tensors
+from shoestring.flower._wire.tensors import DType
 
 KEY = "shoestring"  # of the array, of the note, and of a node's state
 
@@ -43,7 +43,7 @@ _MOST_ERROR = 1e200  # so that a sum of errors is finite
 _Note = TypeVar("_Note", bound="Note")
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """A note and its packets."""
 
     note: str
@@ -56,7 +56,7 @@ class Parcel(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Note:
+class Header:
     """How to get the arrays back. A set of the replica's tensors is given as by `mask_of`."""
 
     serial: int  # of the server's batch of messages
@@ -108,18 +108,18 @@ class Note:
             start += size
         return packets
 
-    def cargo(self, tensors: Mapping[str, Item], exact: Mapping[str, Item]) -> Cargo:
+    def cargo(self, tensors: Mapping[str, Item], exact: Mapping[str, Item]) -> ModelArrays:
         """Puts the items in their order again."""
         items = [*tensors.items(), *exact.items()]
         picks = range(len(items)) if self.picks is None else self.picks
-        cargo = Cargo(self.form, dict(items[pick] for pick in picks if pick < len(items)))
+        cargo = ModelArrays(self.form, dict(items[pick] for pick in picks if pick < len(items)))
         if len(cargo.items) != len(picks) or not cargo.is_whole():
             raise CorruptPacket("the note does not fit its packets")
         return cargo
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order(Note):
+class DownlinkHeader(Header):
     """The server's note."""
 
     stream: str  # a node's state is of no use in another
@@ -139,17 +139,17 @@ class Order(Note):
         return self.stream.rpartition("-")[0]
 
     def is_sound(self) -> bool:
-        """As `Note.is_sound`."""
+        """As `Header.is_sound`."""
         are_masks = _are_masks(self.fractions, *self.roles.values())
         is_share = self.share_kept is None or 0 <= self.share_kept <= 1
         return super().is_sound() and are_masks and is_share and self.replica_name in REPLICAS
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answer(Note):
+class UplinkHeader(Header):
     """A node's note on a trained model. Its packets hold the lossy twins, the others, the rest."""
 
-    twins: str = "-1"  # these three are as in `Layout`
+    twins: str = "-1"  # these three are as in `ReplyLayout`
     lossy: str = "0"
     updates: str = "0"
     error: float = 0.0  # the length of what the packet lacks, over that of the update
@@ -157,13 +157,13 @@ class Answer(Note):
     has_overshot: bool = False
 
     def is_sound(self) -> bool:
-        """As `Note.is_sound`."""
+        """As `Header.is_sound`."""
         is_whole = len(self.sizes) == 3 and _are_masks(self.twins, self.lossy, self.updates)
         return super().is_sound() and is_whole and 0 <= self.error < _MOST_ERROR
 
 
-def picks_of(cargo: Cargo, tensors: Sequence[str], exact: Sequence[str]) -> list[int] | None:
-    """Gives `Note.picks`."""
+def picks_of(cargo: ModelArrays, tensors: Sequence[str], exact: Sequence[str]) -> list[int] | None:
+    """Gives `Header.picks`."""
     places = {name: place for place, name in enumerate([*tensors, *exact])}
     picks = [places[name] for name in cargo.items]
     return None if picks == list(range(len(tensors) + len(exact))) else picks
@@ -195,7 +195,7 @@ def values_by_name(masks: Mapping[str, str], names: Collection[str]) -> dict[str
 
 
 def dtype_masks(dtypes: Mapping[str, DType], replica: Tensors) -> dict[str, str]:
-    """Gives `Note.dtypes`."""
+    """Gives `Header.dtypes`."""
     changed = {name: dtype_name(d) for name, d in dtypes.items() if d != replica[name].dtype}
     return masks_by_value(changed, replica)
 

@@ -7,26 +7,26 @@ from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 
 from shoestring import Error
-from shoestring.flower._cargo import Cargo, read_all
-from shoestring.flower._courier import Courier, Ins, end_run_on_disconnect
-from shoestring.flower._exchange import Exchange, Request
-from shoestring.flower._hub import Hub, NodeId
-from shoestring.flower._legacy_mean import Outcome, Results, stand_in_for
-from shoestring.flower._parcel import KEY, WHO_HAS_LOST
-from shoestring.flower._privacy import is_private
-from shoestring.flower._records import arrays_in, parameters_of
-from shoestring.flower._splice import innermost, spliced
+from shoestring.flower._client.privacy import is_private
+from shoestring.flower._legacy.fedavg import Outcome, Results, stand_in_for
+from shoestring.flower._legacy.proxy import CompressingProxy, Ins, end_run_on_disconnect
+from shoestring.flower._server.round import Request, ServerRound
+from shoestring.flower._server.state import NodeId, ServerState
+from shoestring.flower._server.strategies import innermost, spliced
+from shoestring.flower._wire.headers import KEY, WHO_HAS_LOST
+from shoestring.flower._wire.model_arrays import ModelArrays, read_all
+from shoestring.flower._wire.records import arrays_in, parameters_of
 
 
 class _Batch(NamedTuple):
-    exchange: Exchange
-    couriers: list[Courier]
+    exchange: ServerRound
+    couriers: list[CompressingProxy]
 
 
 class LegacyHooks:
     """Each public method is what `Compressed` has in place of the strategy's."""
 
-    def __init__(self, strategy: Any, hub: Hub) -> None:
+    def __init__(self, strategy: Any, hub: ServerState) -> None:
         self._strategy, self._hub = strategy, hub
         self._batches: dict[bool, _Batch] = {}  # by whether it is for training
 
@@ -62,7 +62,7 @@ class LegacyHooks:
             _review_failures(batch, server_round, results, failures)
         for proxy, result in results:
             try:
-                is_sealed = isinstance(proxy, Courier) and not proxy.is_called
+                is_sealed = isinstance(proxy, CompressingProxy) and not proxy.is_called
                 opened.append((proxy, proxy.open(result) if is_sealed else result))
             except Error as error:
                 failures.append(error)
@@ -107,15 +107,17 @@ class LegacyHooks:
             proxy.cid: _request(cargo, ins.config, self._strategy)
             for (proxy, ins), cargo in zip(pairs, cargos, strict=True)
         }
-        exchange = Exchange(self._hub, requests, is_training)
+        exchange = ServerRound(self._hub, requests, is_training)
         for proxy, _ in pairs:
             end_run_on_disconnect(proxy, self._hub.peer(proxy.cid))
-        couriers = [Courier(proxy, exchange, innermost(self._strategy)) for proxy, _ in pairs]
+        couriers = [
+            CompressingProxy(proxy, exchange, innermost(self._strategy)) for proxy, _ in pairs
+        ]
         self._batches[is_training] = _Batch(exchange, couriers)
         return [(c, c.load(ins)) for c, (_, ins) in zip(couriers, pairs, strict=True)]
 
 
-def _request(cargo: Cargo, config: dict[str, Scalar], strategy: Any) -> Request:
+def _request(cargo: ModelArrays, config: dict[str, Scalar], strategy: Any) -> Request:
     """FL4Health's lists have no labels, but a strategy's packer tells what is in them."""
     packer: Any = getattr(innermost(strategy), "parameter_packer", None)
     names, kind = list(cargo.items), type(packer).__name__
@@ -150,6 +152,6 @@ def _review_failures(batch: _Batch, group_id: int, results: list[Any], failures:
 
 def _with_own_proxies(outcomes: list[Any]) -> list[Any]:
     return [
-        (o[0].proxy, o[1]) if isinstance(o, tuple) and isinstance(o[0], Courier) else o
+        (o[0].proxy, o[1]) if isinstance(o, tuple) and isinstance(o[0], CompressingProxy) else o
         for o in outcomes
     ]

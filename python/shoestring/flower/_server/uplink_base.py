@@ -9,13 +9,13 @@ from collections.abc import Collection
 
 import numpy as np
 
-from shoestring.flower._layout import Layout
-from shoestring.flower._parcel import Answer
-from shoestring.flower._records import Tensors, Values
-from shoestring.flower._twins import cast, is_finite, is_float, is_fraction, wide
+from shoestring.flower._wire.headers import UplinkHeader
+from shoestring.flower._wire.records import Tensors, Values
+from shoestring.flower._wire.reply_layout import ReplyLayout
+from shoestring.flower._wire.tensors import cast, is_finite, is_float, is_fraction, wide
 
 
-class Offer:
+class UplinkBase:
     """A `model` as the strategy has it, and as it was `sent` to the nodes.
 
     Args:
@@ -28,18 +28,18 @@ class Offer:
     ) -> None:
         self.model, self.sent = model, sent
         self._statistics, self._share_kept = statistics, share_kept
-        self._layouts: dict[tuple[object, ...], Layout] = {}
-        self._latest_base: tuple[Layout, Tensors] | None = None
+        self._layouts: dict[tuple[object, ...], ReplyLayout] = {}
+        self._latest_base: tuple[ReplyLayout, Tensors] | None = None
 
-    def layout(self, note: Answer) -> Layout:
+    def layout(self, note: UplinkHeader) -> ReplyLayout:
         """Gives one and the same object for replies that are laid out alike."""
         key = note.twins, note.lossy, note.updates, *note.dtypes.items()
         if key not in self._layouts:
-            self._layouts.setdefault(key, Layout.read(note, self.sent))
+            self._layouts.setdefault(key, ReplyLayout.read(note, self.sent))
         return self._layouts[key]
 
-    def lossy_base(self, layout: Layout) -> Tensors:
-        """As `Layout.lossy_base`, which may take a cast of the whole model."""
+    def lossy_base(self, layout: ReplyLayout) -> Tensors:
+        """As `ReplyLayout.lossy_base`, which may take a cast of the whole model."""
         if (latest := self._latest_base) is None or latest[0] is not layout:
             latest = self._latest_base = layout, layout.lossy_base(self.sent)
         return latest[1]
@@ -49,7 +49,7 @@ class Offer:
         self.sent = {name: values.copy() for name, values in self.sent.items()}
         self._latest_base = None
 
-    def settle(self, decoded: Tensors, layout: Layout) -> Tensors:
+    def settle(self, decoded: Tensors, layout: ReplyLayout) -> Tensors:
         """Adds the lag, and gives each tensor the node's dtype. It empties `decoded`."""
         settled = {}
         for name in list(decoded):

@@ -12,10 +12,10 @@ from flwr.common import Array
 from shoestring import Error, Sender, fingerprint
 from shoestring._arguments import Effort, Roles, role_names, size
 from shoestring._views import is_extension
-from shoestring.flower._cargo import Cargo, Form
-from shoestring.flower._parcel import REPLICAS
-from shoestring.flower._records import Tensors, to_array, view_of
-from shoestring.flower._stream import Budget, Stream
+from shoestring.flower._server.downlink import Budget, DownlinkStream
+from shoestring.flower._wire.headers import REPLICAS
+from shoestring.flower._wire.model_arrays import Form, ModelArrays
+from shoestring.flower._wire.records import Tensors, to_array, view_of
 
 NodeId: TypeAlias = int | str  # the legacy API's is a client's `cid`
 Setting: TypeAlias = float | str | Callable[[Any], float | str | None] | None
@@ -58,7 +58,7 @@ class Peer:
 
     downlink: Budget  # It never changes, as another budget has another replica.
     # The last fingerprint that it is known to have reached: in the common stream, and in its own.
-    held: WeakKeyDictionary[Stream, str] = field(default_factory=WeakKeyDictionary)
+    held: WeakKeyDictionary[DownlinkStream, str] = field(default_factory=WeakKeyDictionary)
     counted: int = 0  # the serial of its last reply that counted
     has_answered: bool = False
     may_have_files: bool = True  # until it says
@@ -87,7 +87,7 @@ class _Turns:
         return False
 
 
-class Hub:
+class ServerState:
     """The settings, the nodes and their streams."""
 
     def __init__(self, uplink: Link, downlink: Link, effort: Effort, roles: Roles | None) -> None:
@@ -103,7 +103,7 @@ class Hub:
         self.serial = 0
         self.share_kept = 1.0  # from round to round, of what packets have left unsent
         self.peers: dict[NodeId, Peer] = {}
-        self._streams: dict[tuple[Budget, NodeId | None, bool], Stream] = {}
+        self._streams: dict[tuple[Budget, NodeId | None, bool], DownlinkStream] = {}
         self._turns: dict[tuple[Budget, NodeId | None], _Turns] = {}
         self._narrow_dtypes: dict[str, np.dtype[Any]] = {}
 
@@ -119,7 +119,7 @@ class Hub:
                 wide[name] = to_array(values.astype(np.float32))
         return {**arrays, **wide} if wide else None
 
-    def roles_in(self, cargo: Cargo) -> dict[str, str]:
+    def roles_in(self, cargo: ModelArrays) -> dict[str, str]:
         """Gives the user's roles for these tensors."""
         if isinstance(self._roles, str):
             return dict.fromkeys(cargo.tensors, self._roles)
@@ -147,7 +147,7 @@ class Hub:
         roles: dict[str, str],
         route: tuple[Budget, NodeId | None],
         is_training: bool,
-    ) -> Stream:
+    ) -> DownlinkStream:
         """Gives a stream that is up to date. `route` is its budget, and any node that owns it."""
         (budget, owner), digest = route, fingerprint(model)
         turns = self._turns.setdefault(route, _Turns())
@@ -157,7 +157,7 @@ class Hub:
             stream.publish(model, digest)
         else:
             token = f"{REPLICAS[(owner is not None) + 2 * is_apart]}-{secrets.token_hex(4)}"
-            stream = Stream(token, form, model, budget, self.effort, roles)
+            stream = DownlinkStream(token, form, model, budget, self.effort, roles)
             self._streams[budget, owner, is_apart] = stream
         return stream
 

@@ -9,21 +9,21 @@ from typing import NamedTuple
 import numpy as np
 
 from shoestring import Aggregator
-from shoestring.flower._layout import Layout
-from shoestring.flower._offer import Offer
-from shoestring.flower._records import Tensors, Values
-from shoestring.flower._updates import Update
+from shoestring.flower._server.packed_reply import PackedReply
+from shoestring.flower._server.uplink_base import UplinkBase
+from shoestring.flower._wire.records import Tensors, Values
+from shoestring.flower._wire.reply_layout import ReplyLayout
 
 
 class _Share(NamedTuple):
     """The updates that have one base."""
 
-    layout: Layout
+    layout: ReplyLayout
     aggregator: Aggregator
     weights: list[float]
 
 
-class Mean:
+class PacketMean:
     """Checking a lossy packet means decoding it, so it is added at once.
 
     Args:
@@ -32,11 +32,11 @@ class Mean:
 
     def __init__(self, is_shared: bool) -> None:
         self._is_shared = is_shared
-        self._shares: dict[Offer, _Share] = {}
+        self._shares: dict[UplinkBase, _Share] = {}
         self._counted: Counter[tuple[int, float]] = Counter()
         self._lock = threading.Lock()
 
-    def add(self, update: Update, weight: float) -> None:
+    def add(self, update: PackedReply, weight: float) -> None:
         """Raises `Error` and counts nothing if the packet is bad."""
         offer, layout = update.offer, update.layout
         if not layout.lossy:
@@ -51,7 +51,7 @@ class Mean:
             share.weights.append(weight)
             self._counted[id(update), weight] += 1
 
-    def take(self, weighted: list[tuple[Update, float]]) -> Tensors:
+    def take(self, weighted: list[tuple[PackedReply, float]]) -> Tensors:
         """Gives the mean of these like updates, or else nothing, and frees the sums."""
         if not self._is_shared:
             return {}
@@ -81,8 +81,8 @@ class Mean:
 class Reply(NamedTuple):
     """An update that no strategy has read, and the mean that it is counted in."""
 
-    update: Update
-    mean: Mean
+    update: PackedReply
+    mean: PacketMean
 
 
 def mean_of(replies: Iterable[tuple[Reply | None, float]]) -> Tensors:
@@ -98,7 +98,7 @@ def mean_of(replies: Iterable[tuple[Reply | None, float]]) -> Tensors:
     if unread is None or not any(weight for _, weight in weighted):
         return {}
     last = unread.update
-    layouts: dict[Offer, Layout] = {}
+    layouts: dict[UplinkBase, ReplyLayout] = {}
     for update, _ in weighted:
         layout = layouts.setdefault(update.offer, update.layout)
         if update.keys != last.keys or update.layout is not layout or layout != last.layout:

@@ -24,20 +24,20 @@ from flwr.common import (
 )
 
 from shoestring import Error
-from shoestring.flower._envelopes import carrying, failure, model_key, opened, with_note
-from shoestring.flower._node import Visit
-from shoestring.flower._parcel import (
+from shoestring.flower._client.privacy import holds_privacy_mod, is_inside_privacy_mod
+from shoestring.flower._client.round import ClientRound
+from shoestring.flower._client.storage import NodeStorage
+from shoestring.flower._wire.headers import (
     ADD_THE_WRAPPER,
     HAS_FILES,
     KEY,
     LOST_THE_MODEL,
     RUN_IS_OVER,
     WHO_HAS_LOST,
-    Parcel,
+    Payload,
 )
-from shoestring.flower._privacy import holds_privacy_mod, is_inside_privacy_mod
-from shoestring.flower._records import arrays_in, parameters_of, record_of
-from shoestring.flower._storage import NodeStorage
+from shoestring.flower._wire.messages import carrying, failure, model_key, opened, with_note
+from shoestring.flower._wire.records import arrays_in, parameters_of, record_of
 
 _App: TypeAlias = Callable[[Message, Context], Message]
 _Ins = TypeVar("_Ins", FitIns, EvaluateIns)
@@ -127,13 +127,15 @@ class CompressedClient(Client):
             return EvaluateRes(Status(Code.EVALUATE_NOT_IMPLEMENTED, entry), 0.0, 0, {})
         return self._client.evaluate(entry[1])
 
-    def _open(self, ins: _Ins) -> tuple[Visit, _Ins] | str:
+    def _open(self, ins: _Ins) -> tuple[ClientRound, _Ins] | str:
         """Gives the cause in place of a passing failure, since an exception ends the client."""
         if KEY not in ins.config:
             raise Error(_NO_WRAPPER)
         config = dict(ins.config)
         try:
-            visit = Visit(Parcel(str(config.pop(KEY)), ins.parameters.tensors[-1]), self._storage)
+            visit = ClientRound(
+                Payload(str(config.pop(KEY)), ins.parameters.tensors[-1]), self._storage
+            )
         except Error as error:
             return _logged(error)
         return visit, type(ins)(parameters_of(visit.model), config)
@@ -145,7 +147,7 @@ def _serve(
     key = model_key(message.content)
     try:
         content, parcel = _open(message.content)
-        visit = Visit(parcel, storage, is_private=holds_privacy_mod(app))
+        visit = ClientRound(parcel, storage, is_private=holds_privacy_mod(app))
     except Error as error:
         cause = _logged(error).replace(LOST_THE_MODEL, WHO_HAS_LOST.format(context.node_id))
         return failure(cause, message)
@@ -165,7 +167,7 @@ def _serve(
     return reply
 
 
-def _open(content: RecordDict) -> tuple[RecordDict, Parcel]:
+def _open(content: RecordDict) -> tuple[RecordDict, Payload]:
     if is_inside_privacy_mod():
         raise Error(_WRONG_ORDER)
     if "secaggplus_configs" in content:
@@ -173,10 +175,10 @@ def _open(content: RecordDict) -> tuple[RecordDict, Parcel]:
     content, note, data = opened(content)
     if note is None:
         raise Error(_NO_WRAPPER)
-    return content, Parcel(note, data)
+    return content, Payload(note, data)
 
 
-def _seal(content: RecordDict, sent_key: str, visit: Visit) -> RecordDict:
+def _seal(content: RecordDict, sent_key: str, visit: ClientRound) -> RecordDict:
     records = content.array_records
     if not records:
         return content

@@ -4,8 +4,8 @@ import numpy as np
 
 import shoestring
 from shoestring import NonFinite
-from shoestring.flower._records import Tensors, Values
-from shoestring.flower._twins import is_finite, is_float, wide
+from shoestring.flower._wire.records import Tensors, Values
+from shoestring.flower._wire.tensors import is_finite, is_float, wide
 
 _VARIANCES = ("running_var", "moving_variance")
 _EXTREMES = ("min_val", "max_val")  # of torch's observers

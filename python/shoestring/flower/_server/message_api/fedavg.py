@@ -7,9 +7,9 @@ from typing import Any
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
-from shoestring.flower._mean import Reply, mean_of
-from shoestring.flower._records import make_array, record_of, to_arrays
-from shoestring.flower._updates import Update
+from shoestring.flower._server.packed_reply import PackedReply
+from shoestring.flower._server.packet_mean import Reply, mean_of
+from shoestring.flower._wire.records import make_array, record_of, to_arrays
 
 _PLACEHOLDER = make_array("", (), "", b"")
 
@@ -81,7 +81,7 @@ class LazyRecord(_Undecoded):
 class _StreamedRecord(_Undecoded):
     """The arrays that the packets' mean leaves out. It keeps none, so FedAvg holds one reply."""
 
-    def __init__(self, update: Update, averaged: Collection[str]) -> None:
+    def __init__(self, update: PackedReply, averaged: Collection[str]) -> None:
         super().__init__(key for key in update.keys if key not in averaged)
         self._update, self._averaged = update, averaged
 

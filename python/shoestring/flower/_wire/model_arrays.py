@@ -12,7 +12,7 @@ from flwr.common import Array
 from shoestring import Error, Sparse, inspect, pack, unpack
 from shoestring._views import is_packable
 from shoestring.fl4health import ParameterPackerWithLayerNames, SparseCooParameterPacker
-from shoestring.flower._records import Tensors, Values, make_array, to_array, view_of
+from shoestring.flower._wire.records import Tensors, Values, make_array, to_array, view_of
 
 # "layers" and "coo" are FL4Health's lists that end in an array of names.
 Form: TypeAlias = Literal["named", "list", "layers", "coo"]
@@ -20,7 +20,7 @@ Item: TypeAlias = Values | Sparse | Array  # an Array holds something other than
 
 
 @dataclass(frozen=True)
-class Cargo:
+class ModelArrays:
     """A record's content by name, in its order."""
 
     form: Form
@@ -72,15 +72,15 @@ class Cargo:
         return all(isinstance(item, kinds) for item in self.items.values())
 
 
-def read_all(models: Iterable[Mapping[str, Array]]) -> list[Cargo]:
-    """As `Cargo.read` of each, but equal models give one and the same cargo."""
+def read_all(models: Iterable[Mapping[str, Array]]) -> list[ModelArrays]:
+    """As `ModelArrays.read` of each, but equal models give one and the same cargo."""
     seen: list[list[tuple[str, str, bytes]]] = []
     cargos, places = [], []
     for arrays in models:
         content = [(name, array.dtype, array.data) for name, array in arrays.items()]
         if content not in seen:
             seen.append(content)
-            cargos.append(Cargo.read(arrays))
+            cargos.append(ModelArrays.read(arrays))
         places.append(seen.index(content))
     return [cargos[place] for place in places]
 
@@ -114,17 +114,17 @@ def _is_tensor(values: Values) -> bool:
     return is_packable(values.dtype) and values.dtype.isnative
 
 
-def _by_last_names(arrays: list[Values]) -> Cargo | None:
+def _by_last_names(arrays: list[Values]) -> ModelArrays | None:
     if not arrays or arrays[-1].dtype.kind != "U":
         return None
     with suppress(Error):
         layers, names = ParameterPackerWithLayerNames().unpack_parameters(arrays)
         if all(map(_is_tensor, layers)):
-            return Cargo("layers", dict(zip(names, layers, strict=True)))
+            return ModelArrays("layers", dict(zip(names, layers, strict=True)))
     with suppress(Error):
         values, (indices, shapes, names) = SparseCooParameterPacker().unpack_parameters(arrays)
         sparse = map(Sparse, values, indices, map(tuple, shapes))
-        return Cargo("coo", dict(zip(names, sparse, strict=True)))
+        return ModelArrays("coo", dict(zip(names, sparse, strict=True)))
     return None
 
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from shoestring import CorruptPacket
-from shoestring.flower._parcel import Answer, dtype_masks, dtypes_in, mask_of, names_in
-from shoestring.flower._records import Tensors
-from shoestring.flower._twins import DType, are_comparable, cast, wide, zeros_like
+from shoestring.flower._wire.headers import UplinkHeader, dtype_masks, dtypes_in, mask_of, names_in
+from shoestring.flower._wire.records import Tensors
+from shoestring.flower._wire.tensors import DType, are_comparable, cast, wide, zeros_like
 
 
-class Layout(NamedTuple):
+class ReplyLayout(NamedTuple):
     """The reply's twins: its tensors that have the name and the shape of one that was sent."""
 
     dtypes: dict[str, DType]  # of each twin as the node gave it, in the order of the replica
@@ -18,7 +18,7 @@ class Layout(NamedTuple):
     updates: frozenset[str]  # those that hold an update, and so travel as a difference from zero
 
     @classmethod
-    def read(cls, note: Answer, sent: Tensors) -> "Layout":
+    def read(cls, note: UplinkHeader, sent: Tensors) -> "Layout":
         """Takes a note, trusted or not."""
         changed = dtypes_in(note.dtypes, sent)
         dtypes = {name: changed.get(name, sent[name].dtype) for name in names_in(note.twins, sent)}

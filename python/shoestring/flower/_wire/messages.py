@@ -5,8 +5,8 @@ from typing import Any
 from flwr import common
 from flwr.common import ConfigRecord, Message, RecordDict
 
-from shoestring.flower._parcel import ADD_THE_MOD, ADD_THE_WRAPPER, KEY, Parcel
-from shoestring.flower._records import make_array, record_of
+from shoestring.flower._wire.headers import ADD_THE_MOD, ADD_THE_WRAPPER, KEY, Payload
+from shoestring.flower._wire.records import make_array, record_of
 
 _MOD_FAILED_PRECONDITION = 6  # one of Flower's error codes
 # The legacy API passes on no records but its own.
@@ -24,7 +24,7 @@ def model_key(content: RecordDict) -> str:
     return max(records, key=rank)
 
 
-def carrying(content: RecordDict, key: str, parcel: Parcel, stype: str) -> RecordDict:
+def carrying(content: RecordDict, key: str, parcel: Payload, stype: str) -> RecordDict:
     """Gives the content with the parcel in place of the record `key`."""
     content = with_note(content, parcel.note)
     content[key] = record_of({KEY: make_array("uint8", [len(parcel.data)], stype, parcel.data)})

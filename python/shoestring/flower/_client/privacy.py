@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 import shoestring
-from shoestring.flower._records import Tensors
-from shoestring.flower._twins import gap
+from shoestring.flower._wire.records import Tensors
+from shoestring.flower._wire.tensors import gap
 
 _FLOWERS_MODS = ("mod.centraldp_mods", "mod.localdp_mod")  # how their modules' names end
 _NOISE = ("noise_multiplier", "weight_noise_multiplier")  # Flower's attribute, and FL4Health's

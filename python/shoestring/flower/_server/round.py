@@ -10,32 +10,32 @@ from typing import Any, NamedTuple
 from flwr.common import Array, log
 
 from shoestring import Error, WrongBase
-from shoestring.flower._buffers import without_negatives
-from shoestring.flower._cargo import Cargo, pack_exactly
-from shoestring.flower._hub import Hub, NodeId
-from shoestring.flower._mean import Mean, Reply
-from shoestring.flower._offer import Offer
-from shoestring.flower._overshoot import next_share_kept
-from shoestring.flower._parcel import (
+from shoestring.flower._client.overshoot import next_share_kept
+from shoestring.flower._server.buffers import without_negatives
+from shoestring.flower._server.downlink import Budget, DownlinkStream
+from shoestring.flower._server.packed_reply import PackedReply
+from shoestring.flower._server.packet_mean import PacketMean, Reply
+from shoestring.flower._server.state import NodeId, ServerState
+from shoestring.flower._server.uplink_base import UplinkBase
+from shoestring.flower._wire.headers import (
     ADD_THE_MOD,
     HAS_FILES,
-    Answer,
-    Order,
-    Parcel,
+    DownlinkHeader,
+    Payload,
+    UplinkHeader,
     dtype_masks,
     mask_of,
     masks_by_value,
     picks_of,
 )
-from shoestring.flower._records import to_array, view_of
-from shoestring.flower._stream import Budget, Stream
-from shoestring.flower._updates import Update
+from shoestring.flower._wire.model_arrays import ModelArrays, pack_exactly
+from shoestring.flower._wire.records import to_array, view_of
 
 
 class Request(NamedTuple):
     """What a strategy has for one node. Nodes with equal models should share one `cargo`."""
 
-    cargo: Cargo
+    cargo: ModelArrays
     is_private: bool = False
     roles: Mapping[str, str] = {}  # known from the strategy; the user's come first
 
@@ -44,10 +44,10 @@ class Request(NamedTuple):
 class _Shipment:
     """One model in one stream, and what its nodes have in common."""
 
-    stream: Stream
-    order: Order  # but for what depends on the node
+    stream: DownlinkStream
+    order: DownlinkHeader  # but for what depends on the node
     exact: bytes
-    offer: Offer | None  # for training
+    offer: UplinkBase | None  # for training
     blobs: dict[str | None, tuple[list[int], bytes]] = field(default_factory=dict)  # by `held`
 
 
@@ -58,14 +58,16 @@ class _Delivery(NamedTuple):
     counted: int  # as the node's record had it before this batch
 
 
-class Exchange:
+class ServerRound:
     """Makes each node's parcel, takes its reply, and counts the bytes."""
 
-    def __init__(self, hub: Hub, requests: Mapping[NodeId, Request], is_training: bool) -> None:
+    def __init__(
+        self, hub: ServerState, requests: Mapping[NodeId, Request], is_training: bool
+    ) -> None:
         hub.serial += 1
         self._hub, self._serial, self._is_training = hub, hub.serial, is_training
         is_shared = len({id(request.cargo) for request in requests.values()}) == 1
-        self._mean = Mean(is_shared)
+        self._mean = PacketMean(is_shared)
         self._has_updates = False  # whether some replies hold updates in place of variances
         self._sizes: dict[str, list[int]] = {"up": [], "down": []}
         self._uplink_errors: list[float] = []
@@ -90,7 +92,7 @@ class Exchange:
         """Whether the node is to get a full copy."""
         return self._deliveries[node].shipment.stream not in self._hub.peers[node].held
 
-    def parcel(self, node: NodeId) -> Parcel:
+    def parcel(self, node: NodeId) -> Payload:
         """Gives what the node lacks of the model, which may be nothing."""
         shipment, uplink, is_private, counted = self._deliveries[node]
         held = self._hub.peers[node].held.get(shipment.stream)
@@ -106,7 +108,7 @@ class Exchange:
             max_bytes=uplink.max_bytes,
             is_private=is_private,
         )
-        parcel = Parcel(order.write(), data)
+        parcel = Payload(order.write(), data)
         self._sizes["down"].append(parcel.nbytes)
         return parcel
 
@@ -133,7 +135,7 @@ class Exchange:
             if note is None:
                 raise Error(f"the reply holds plain arrays and not {ADD_THE_MOD}")
             self._sizes["up"].append(len(str(note)) + len(data))
-            answer = Answer.read(note)
+            answer = UplinkHeader.read(note)
             if answer.serial != self._serial or offer is None:
                 raise WrongBase("the reply is to another round's model")
             self.confirm(node, HAS_FILES if answer.has_files else None)
@@ -142,7 +144,7 @@ class Exchange:
                 raise Error(f"the reply takes {len(data)} bytes of an uplink of {cap}")
             if has_budget and not 0 <= weight < math.inf:
                 raise Error(f"the reply's weight is {weight}")
-            update = Update(answer, data, offer, has_budget)
+            update = PackedReply(answer, data, offer, has_budget)
             self._mean.add(update, weight)
         except Error as error:
             cause = f"shoestring: {type(error).__name__}: {error}"
@@ -208,7 +210,7 @@ class Exchange:
         stream = self._hub.publish(cargo.form, model, roles, route, self._is_training)
         replica, fractions = stream.replica, stream.fractions(model)
         others = {name: item for name, item in cargo.items.items() if name not in tensors}
-        order = Order(
+        order = DownlinkHeader(
             serial=self._serial,
             sizes=[],
             form=cargo.form,

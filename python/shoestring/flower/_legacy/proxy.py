@@ -10,11 +10,17 @@ from flwr import common
 from flwr.common import Code, EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters
 from flwr.server.client_proxy import ClientProxy
 
-from shoestring.flower._exchange import Exchange
-from shoestring.flower._hub import Peer
-from shoestring.flower._legacy_mean import LazyParameters, weight_of
-from shoestring.flower._parcel import ADD_THE_MOD, KEY, LOST_THE_MODEL, RUN_IS_OVER, SECONDS_TO_END
-from shoestring.flower._records import parameters_of
+from shoestring.flower._legacy.fedavg import LazyParameters, weight_of
+from shoestring.flower._server.round import ServerRound
+from shoestring.flower._server.state import Peer
+from shoestring.flower._wire.headers import (
+    ADD_THE_MOD,
+    KEY,
+    LOST_THE_MODEL,
+    RUN_IS_OVER,
+    SECONDS_TO_END,
+)
+from shoestring.flower._wire.records import parameters_of
 
 Ins = TypeVar("Ins", FitIns, EvaluateIns)
 _Res = TypeVar("_Res", FitRes, EvaluateRes)
@@ -24,14 +30,14 @@ _HEADER = repr({"descr": ADD_THE_MOD, "shape": (), "fortran_order": False}).enco
 _NOTICE: bytes = b"\x93NUMPY\x01\x00" + struct.pack("<H", len(_HEADER)) + _HEADER
 
 
-class Courier(ClientProxy):
+class CompressingProxy(ClientProxy):
     """Stands for `proxy`, and gives its results decoded, since some servers read them directly.
 
     Attributes:
         is_called: False if the server has sent the instructions by another route.
     """
 
-    def __init__(self, proxy: ClientProxy, exchange: Exchange, strategy: Any) -> None:
+    def __init__(self, proxy: ClientProxy, exchange: ServerRound, strategy: Any) -> None:
         self.proxy, self.is_called = proxy, False
         self._exchange, self._strategy = exchange, strategy
         self._loaded: Any = None

@@ -1,0 +1,1 @@
+"""A node's side: it keeps a replica of the server's model, and packs its replies."""

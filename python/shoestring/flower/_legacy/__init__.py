@@ -1,0 +1,1 @@
+"""Both sides in Flower's legacy API, on which FL4Health is built."""
