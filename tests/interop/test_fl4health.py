@@ -171,7 +171,7 @@ def test_a_method_learns_as_it_does_without_packets(name, monkeypatch):
 
     plain = losses(train(*METHODS[name], ratio=0))
     if name == "FedAvg":
-        monkeypatch.delattr(PackedReply, "arrays")  # No reply is decoded on its own.
+        monkeypatch.delattr(PackedReply, "_unpack_lossy")  # No reply is decoded on its own.
     assert len(plain) == ROUNDS
     assert np.ptp(plain) > 0.04
     assert losses(train(*METHODS[name], ratio=None)) == pytest.approx(plain, rel=1e-3)

@@ -1,4 +1,4 @@
-"""The server's side in Flower: a wrapper that passes for the strategy inside it."""
+"""The wrapper that puts the server's side around a strategy of either API."""
 
 from types import MethodType
 from typing import Any
@@ -8,23 +8,45 @@ from flwr.server.strategy import Strategy as LegacyStrategy
 from shoestring import Error
 from shoestring._arguments import Effort, Roles
 from shoestring.flower._legacy.hooks import LegacyHooks
-from shoestring.flower._server.state import Link, ServerState, Setting
+from shoestring.flower._server.budgets import LinkBudget, Setting
+from shoestring.flower._server.state import ServerState
 
 
 class Compressed:
-    """Sends a strategy's models as packets, and hands it the replies as plain arrays.
+    """Wraps a Flower strategy, so that models travel as packets in both directions.
 
-    It has all of the strategy's attributes and passes its `isinstance` checks. Each budget is a
-    number, or a function from a node's id to one. A direction with no budget is bit-exact.
+    The strategy still sees plain arrays. The wrapper has all of its attributes, and passes its
+    `isinstance` checks. Nodes need `compression_mod` or `CompressedClient`.
+
+    Give each direction at most one budget: a number, or a function from a node's id to a number.
+    A direction with no budget is bit-exact.
 
     Args:
-        strategy: Any of Flower's, of the message API or the legacy one, or of FL4Health's.
-        uplink_ratio: A reply takes at most its arrays' bytes over this.
-        uplink_bytes: A reply takes at most this.
-        downlink_ratio: Likewise for each round's patch to the model.
-        downlink_bytes: Likewise.
-        effort: As in `shoestring.pack`.
-        roles: As in `shoestring.pack`. "gradient" says that replies are updates and not models.
+        strategy: Any of Flower's, of the message API or the legacy one, or any of FL4Health's.
+        uplink_ratio: Each reply takes at most the bytes of its arrays divided by this.
+        uplink_bytes: Each reply takes at most this many bytes.
+        downlink_ratio: Each round's patch takes at most the bytes of the model divided by this.
+        downlink_bytes: Each round's patch takes at most this many bytes.
+        effort: "best" also looks for low-rank structure, and "fast" is several times quicker.
+        roles: One role for all tensors, or roles by name, as for `shoestring.pack`. The role
+            "gradient" says that replies hold updates in place of models.
+
+    Raises:
+        Error: A setting is not valid, or `strategy` is no strategy or is already wrapped.
+
+    Examples:
+        >>> from flwr.serverapp.strategy import FedAvg
+        >>> from shoestring.flower import Compressed
+        >>> strategy = Compressed(FedAvg(fraction_train=0.5), uplink_ratio=300, downlink_ratio=100)
+        >>> isinstance(strategy, FedAvg), strategy.fraction_train
+        (True, 0.5)
+
+        A budget may differ from node to node.
+
+        >>> slow_nodes = {17, 42}
+        >>> strategy = Compressed(
+        ...     FedAvg(), uplink_bytes=lambda node: 20_000 if node in slow_nodes else 200_000
+        ... )
     """
 
     def __init__(
@@ -38,9 +60,9 @@ class Compressed:
         effort: Effort = "best",
         roles: Roles | None = None,
     ) -> None:
-        uplink = Link("uplink", uplink_ratio, uplink_bytes)
-        hub = ServerState(uplink, Link("downlink", downlink_ratio, downlink_bytes), effort, roles)
-        hooks = _hooks_for(strategy, hub, self)
+        uplink = LinkBudget("uplink", uplink_ratio, uplink_bytes)
+        downlink = LinkBudget("downlink", downlink_ratio, downlink_bytes)
+        hooks = _make_hooks(strategy, ServerState(uplink, downlink, effort, roles), self)
         # The strategy's methods run on this object, so these names must not be among its own.
         vars(self).update(_shoestring_strategy=strategy, _shoestring_hooks=hooks)
 
@@ -73,15 +95,15 @@ class Compressed:
         return not name.startswith("_") and hasattr(self._shoestring_hooks, name)
 
 
-def _hooks_for(strategy: Any, hub: ServerState, wrapper: Compressed) -> Any:
+def _make_hooks(strategy: Any, state: ServerState, wrapper: Compressed) -> Any:
     if issubclass(type(strategy), Compressed):
         raise Error("this strategy is already Compressed")
     if isinstance(strategy, LegacyStrategy):
-        return LegacyHooks(strategy, hub)
+        return LegacyHooks(strategy, state)
     if isinstance(strategy, type) or not hasattr(strategy, "configure_train"):
         raise Error(f"expected an instance of a Flower strategy, not {strategy!r:.80}")
     from shoestring.flower._server.message_api.hooks import (
         MessageHooks,  # FL4Health's Flower has no such API.
     )
 
-    return MessageHooks(strategy, hub, wrapper)
+    return MessageHooks(strategy, state, wrapper)

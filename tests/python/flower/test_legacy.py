@@ -5,46 +5,20 @@ import pickle
 from dataclasses import replace
 
 import pytest
-from flwr.client import NumPyClient
-from flwr.clientapp import ClientApp
-from flwr.common import Parameters, ndarrays_to_parameters, parameters_to_ndarrays
-from flwr.server import LegacyContext, Server, ServerConfig
+from flwr.common import Parameters
+from flwr.server import LegacyContext, ServerConfig
 from flwr.server import strategy as flower
 from flwr.server.workflow import default_workflows
 
 import shoestring
-from federation import Network, blank_context, gap, initial_model, manager_of, trained
+from federation import blank_context, gap, manager_of
+from legacy_federation import NAMES, network_of, serve, start
 from shoestring.flower import Compressed, compression_mod
 from shoestring.flower._server.packed_reply import PackedReply
 
-NAMES = list(initial_model())
 
-
-class Client(NumPyClient):
-    def __init__(self, node):
-        self.node = node
-
-    def fit(self, parameters, config):
-        assert "shoestring" not in config
-        model = trained(dict(zip(NAMES, parameters, strict=True)), self.node)
-        return list(model.values()), 10 * self.node, {"loss": 1.0}
-
-    def evaluate(self, parameters, config):
-        return float(parameters[1].sum()), 1, {}
-
-
-def network_of(*mods):
-    return Network(ClientApp(lambda context: Client(context.node_id).to_client(), list(mods)))
-
-
-def start():
-    return ndarrays_to_parameters(list(initial_model().values()))
-
-
-def serve(strategy, network, rounds=4):
-    server = Server(client_manager=manager_of(network), strategy=strategy)
-    history, _ = server.fit(rounds, timeout=None)
-    return dict(zip(NAMES, parameters_to_ndarrays(server.parameters), strict=True)), history
+def adam():
+    return flower.FedAdam(initial_parameters=start(), tau=0.1)
 
 
 @pytest.mark.parametrize(
@@ -52,14 +26,15 @@ def serve(strategy, network, rounds=4):
     [
         (lambda: flower.FedAvg(initial_parameters=start(), inplace=False), True),
         (lambda: flower.FedProx(initial_parameters=start(), proximal_mu=0.1), True),
-        (lambda: flower.FedAdam(initial_parameters=start(), tau=0.1), True),
+        (adam, True),
+        (lambda: flower.DifferentialPrivacyClientSideFixedClipping(adam(), 0, 50.0, 3), True),
         (lambda: flower.FedMedian(initial_parameters=start()), False),
     ],
 )
 def test_a_strategy_ends_near_where_it_would_without_packets(make, is_mean, monkeypatch):
     plain, _ = serve(make(), network_of())
     if is_mean:
-        monkeypatch.delattr(PackedReply, "arrays")
+        monkeypatch.delattr(PackedReply, "_unpack_lossy")
     strategy = Compressed(make(), uplink_ratio=10, downlink_ratio=10)
     packed, history = serve(strategy, network_of(compression_mod()))
     assert gap(packed, plain) < 0.1

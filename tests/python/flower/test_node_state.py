@@ -72,7 +72,7 @@ def test_state_on_disk_outlives_the_context(folder):
 
 
 def test_large_state_goes_to_disk_by_itself_until_the_run_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr("shoestring.flower._client.storage._MOST_IN_CONTEXT", 1000)
+    monkeypatch.setattr("shoestring.flower._client.storage._MAX_BYTES_IN_CONTEXT", 1000)
     network, counts = Network(nodes=1), []
 
     def count(*_):

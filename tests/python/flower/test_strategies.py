@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
 from flwr.clientapp.mod import fixedclipping_mod
 from flwr.serverapp import strategy as flower
 
@@ -23,6 +23,7 @@ MEANS = {
     "FedAdam": lambda: flower.FedAdam(tau=0.1),
     "FedYogi": lambda: flower.FedYogi(eta=0.3, tau=0.1),
     "FedAdagrad": lambda: flower.FedAdagrad(eta=0.5, tau=0.1),
+    "a subclass": lambda: type("Own", (flower.FedAdam,), {})(tau=0.1),
     "client clipping": lambda: flower.DifferentialPrivacyClientSideFixedClipping(
         flower.FedAvg(), 0, 50.0, 7
     ),
@@ -49,7 +50,7 @@ def test_a_strategy_ends_near_where_it_would_without_packets(name, monkeypatch):
     plain, _ = final_model(make(), Network(client_app(mods), 7), 4, floats())
 
     if name in MEANS:
-        monkeypatch.delattr(PackedReply, "arrays")  # No reply is decoded on its own.
+        monkeypatch.delattr(PackedReply, "_unpack_lossy")  # No reply is decoded on its own.
     strategy = Compressed(make(), uplink_ratio=10, downlink_ratio=10)
     network = Network(client_app([compression_mod(), *mods]), 7)
     packed, _ = final_model(strategy, network, 4, floats())
@@ -168,6 +169,7 @@ def test_a_reply_is_plain_to_a_strategy_that_copies_it(touch):
     for copied, own in strategy.kept:
         assert type(copied) is type(own) is ArrayRecord
         assert copied == own
+        assert {type(array) for array in (*copied.values(), *own.values())} == {Array}
         assert list(from_record(copied)) == list(initial_model())
 
 

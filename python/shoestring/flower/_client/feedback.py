@@ -7,59 +7,56 @@ import numpy as np
 
 import shoestring
 from shoestring import Sender
-from shoestring.flower._client.storage import SENDER, Storage, load, save
+from shoestring.flower._client.storage import SENDER, Storage, load_tensors, save_tensors
 from shoestring.flower._wire.headers import DownlinkHeader
-from shoestring.flower._wire.records import Tensors
-from shoestring.flower._wire.tensors import length
+from shoestring.flower._wire.tensors import Tensors, length
 
-_MOST_STEPS = 3  # the length that uncounted replies may add up to, in updates
+_MAX_STEPS = 3  # replies that went unused may add up to this many times the norm of an update
 
 
-class Feedback:
-    """The node's `Sender`, which is kept in its storage from one message to the next."""
+class StoredSender:
+    """The node's `Sender`, which is kept in its storage from one message to the next.
 
-    def __init__(self, storage: Storage, order: DownlinkHeader) -> None:
-        self._storage, self._order = storage, order
-        self._saved, self._extras = load(storage, SENDER, order.stream)
+    Stored beside it are its last packet, in case the server did not use that, and the dtype and
+    shape of each tensor that it has packed.
+    """
+
+    def __init__(self, storage: Storage, header: DownlinkHeader) -> None:
+        self._storage, self._header = storage, header
+        self._saved, self._extras = load_tensors(storage, SENDER, header.stream)
 
     @property
     def has_residual(self) -> bool:
         """Whether an earlier reply was lossy."""
         return bool(self._saved)
 
-    def pack(self, twins: Tensors, base: Tensors, roles: dict[str, str], cap: int | None) -> bytes:
-        """As `Sender.pack`. With no cap the packet has the whole residual, and nothing is kept."""
-        order = self._order
-        layouts = {name: f"{values.dtype}{values.shape}" for name, values in twins.items()}
+    def pack(
+        self, tensors: Tensors, base: Tensors, roles: dict[str, str], cap: int | None
+    ) -> bytes:
+        """Packs the update plus the residual, and stores what the packet lacks.
+
+        With no cap the packet carries the whole residual, and nothing is stored.
+        """
+        layouts = _describe_layouts(tensors)
         sender, known = Sender(), {}
         if self._saved:
             sender = Sender.load(self._saved.pop("state"))
             known = json.loads(self._saved["layouts"].tobytes())
-            # Running statistics have no residual.
-            kept = {
+            carried = {
                 name: start
                 for name, start in base.items()
                 if known.get(name) == layouts[name]
-                and not (roles.get(name) == "buffer" and start.ndim <= 1)
+                and not (roles.get(name) == "buffer" and start.ndim <= 1)  # They have no residual.
             }
-            if order.counted < self._extras["serial"] < order.serial:
-                sender.reclaim(self._saved["packet"])
-                twins = twins | _without_repeats(twins, kept, _residual_of(sender, kept))
-            elif order.share_kept is not None and order.share_kept < 1:
-                owed, lost = _residual_of(sender, kept), 1 - order.share_kept
-                twins = twins | {
-                    name: (twins[name] - lost * values).astype(values.dtype)
-                    for name, values in owed.items()
-                    if twins[name].real.min() < 0  # Magnitudes must stay above zero.
-                }
+            tensors = tensors | self._offset_residual(sender, tensors, carried)
             if any(known.get(name, layout) != layout for name, layout in layouts.items()):
                 # A Sender holds each name to one shape and dtype, so a new one takes over.
-                owed = _residual_of(sender, kept)
-                twins = twins | {name: twins[name] + owed[name] for name in owed}
+                residual = _residual_of(sender, carried)
+                tensors = tensors | {name: tensors[name] + residual[name] for name in residual}
                 sender, known = Sender(), {}
 
-        sender._set_budget(cap, order.effort, roles)
-        packet = sender.pack(twins, base)
+        sender._set_budget(cap, self._header.effort, roles)
+        packet = sender.pack(tensors, base)
         if cap is None:
             self._storage.pop(SENDER, None)
             return packet
@@ -68,10 +65,32 @@ class Feedback:
             "packet": packet,
             "layouts": json.dumps(known | layouts).encode(),
         }
-        del sender
+        del sender  # Its residual is as large as the model, and storing makes another copy.
         state = {name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items()}
-        save(self._storage, SENDER, order.stream, state, serial=order.serial)
+        save_tensors(self._storage, SENDER, self._header.stream, state, serial=self._header.serial)
         return packet
+
+    def _offset_residual(self, sender: Sender, tensors: Tensors, base: Tensors) -> Tensors:
+        """Gives the tensors that must change so as to cancel a part of the sender's residual.
+
+        That is so after a reply that went unused, which this takes back into the residual, and
+        while the server damps an overshoot. `base` has the tensors that carry a residual.
+        """
+        header = self._header
+        if header.counted < self._extras["serial"] < header.serial:
+            sender.reclaim(self._saved["packet"])
+            return _drop_repeated_step(tensors, base, _residual_of(sender, base))
+        if header.share_kept is None or header.share_kept == 1:
+            return {}
+        return {
+            name: (tensors[name] - (1 - header.share_kept) * residual).astype(residual.dtype)
+            for name, residual in _residual_of(sender, base).items()
+            if tensors[name].real.min() < 0  # Magnitudes must stay above zero.
+        }
+
+
+def _describe_layouts(tensors: Tensors) -> dict[str, str]:
+    return {name: f"{values.dtype}{values.shape}" for name, values in tensors.items()}
 
 
 def _residual_of(sender: Sender, base: Tensors) -> Tensors:
@@ -84,22 +103,26 @@ def _residual_of(sender: Sender, base: Tensors) -> Tensors:
     return {name: values - base[name] for name, values in shoestring.unpack(packet, base).items()}
 
 
-def _without_repeats(twins: Tensors, base: Tensors, owed: Tensors) -> Tensors:
-    """Takes out of the update the part that `owed` holds already.
+def _drop_repeated_step(tensors: Tensors, base: Tensors, residual: Tensors) -> Tensors:
+    """Takes out of the update the part that the residual holds already.
 
-    A node whose reply did not count starts from much the same model again, and takes much the same
+    A node whose reply went unused starts from much the same model again, and takes much the same
     step. The sum of all its tries would overshoot many times.
     """
-    update = {name: twins[name] - start for name, start in base.items()}
-    if not (step := length(update)):
+    update = {name: tensors[name] - start for name, start in base.items()}
+    if not (update_norm := length(update)):
         return {}
-    debt, both = length(owed), length({name: owed[name] + update[name] for name in base})
-    along = (both**2 - debt**2 - step**2) / (2 * step**2)  # the debt along the update, in updates
-    new = 1 - min(max(along, 0), 1)
-    total = math.sqrt(max(debt**2 + (2 * along + new) * new * step**2, 0))
-    # Steps that have nothing in common would still grow without end, so the sum is held in length.
-    shrink = min(max(debt, _MOST_STEPS * step) / total, 1) if total else 1
+    residual_norm = length(residual)
+    sum_norm = length({name: residual[name] + update[name] for name in base})
+    # The residual's projection on the update, as a multiple of the update.
+    overlap = (sum_norm**2 - residual_norm**2 - update_norm**2) / (2 * update_norm**2)
+    new_share = 1 - min(max(overlap, 0), 1)
+    # Steps that have nothing in common would still grow without end, so their sum's norm is capped.
+    norm = math.sqrt(
+        max(residual_norm**2 + (2 * overlap + new_share) * new_share * update_norm**2, 0)
+    )
+    shrink = min(max(residual_norm, _MAX_STEPS * update_norm) / norm, 1) if norm else 1
     return {
-        name: start + shrink * new * update[name] - (1 - shrink) * owed[name]
+        name: start + shrink * new_share * update[name] - (1 - shrink) * residual[name]
         for name, start in base.items()
     }

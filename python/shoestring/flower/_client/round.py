@@ -1,109 +1,132 @@
-"""A node's side of one message: catch up with the server, and pack the reply."""
+"""A node's side of one message: it catches up with the server, and packs its reply."""
 
 from collections.abc import Mapping
-from logging import WARNING
-from typing import Any
+from logging import ERROR, INFO, WARNING
 
 from flwr.common import Array, log
 
 import shoestring
-from shoestring import BudgetTooSmall, WrongBase
-from shoestring.flower._client.feedback import Feedback
-from shoestring.flower._client.overshoot import has_overshot
-from shoestring.flower._client.privacy import pack_no_longer
-from shoestring.flower._client.storage import SENDER, NodeStorage, Storage, load, save
-from shoestring.flower._server.buffers import check_finite
-from shoestring.flower._wire.headers import (
-    LOST_THE_MODEL,
-    DownlinkHeader,
-    Payload,
-    UplinkHeader,
-    dtypes_in,
-    names_in,
-    picks_of,
-    values_by_name,
-)
-from shoestring.flower._wire.model_arrays import ModelArrays, pack_exactly, unpack_exactly
-from shoestring.flower._wire.records import Tensors
+from shoestring import BudgetTooSmall, Error
+from shoestring.flower._client.feedback import StoredSender
+from shoestring.flower._client.matching import match_reply
+from shoestring.flower._client.overshoot import detect_overshoot
+from shoestring.flower._client.privacy import pack_within_norm
+from shoestring.flower._client.replica import update_replica
+from shoestring.flower._client.storage import SENDER, NodeStorage, Storage
+from shoestring.flower._wire.headers import DownlinkHeader, UplinkHeader, encode_order
+from shoestring.flower._wire.masks import decode_dtypes, decode_labels, decode_names
+from shoestring.flower._wire.model_arrays import ModelArrays
+from shoestring.flower._wire.protocol import REPLICA_LOST, Payload
 from shoestring.flower._wire.reply_layout import ReplyLayout
-from shoestring.flower._wire.tensors import (
-    UPDATE_ROLES,
-    are_comparable,
-    at_most_one,
-    cast,
-    gap,
-    is_finite,
-    is_float,
-    is_same_list,
-    length,
-)
+from shoestring.flower._wire.tensors import Tensors, cast, clip_to_one, gap, is_float
+from shoestring.flower._wire.whole_items import pack_whole, unpack_whole
 
-_NO_TWINS = (
+NO_WRAPPER = (
+    "this client packs its updates, but the server sent a plain model: "
+    "wrap its strategy in shoestring.flower.Compressed"
+)
+_NOTHING_MATCHES = (
     "shoestring: this reply travels exactly, whatever the ratio, as its arrays do not have the "
     "names and shapes of the server's model"
 )
 
 
 class ClientRound:
-    """Takes the server's parcel, and gives its `model`.
+    """Unpacks the server's payload, and later packs the reply to it.
 
     The replica and the residual are stored apart, and either is of use without the other.
 
     Args:
+        payload: What the server has sent.
+        storage: The node's state from earlier messages.
         is_private: Whether the node clips or adds noise, whatever the server says.
+
+    Attributes:
+        model: The arrays to train or evaluate.
     """
 
-    def __init__(self, parcel: Payload, storage: Storage, *, is_private: bool = False) -> None:
+    def __init__(self, payload: Payload, storage: Storage, *, is_private: bool = False) -> None:
         self._storage = storage
-        self._order = order = DownlinkHeader.read(parcel.note)
-        self._is_private = is_private or order.is_private
-        *packets, exact = order.split(parcel.data)
-        replica = self._catch_up(packets)
-        self._sent = at_most_one(replica, set(names_in(order.fractions, replica)))
-        self._roles = values_by_name(order.roles, replica)
-        widened = {n: cast(self._sent[n], d) for n, d in dtypes_in(order.dtypes, replica).items()}
-        self.model = order.cargo(self._sent | widened, unpack_exactly(exact)).arrays()
+        self._header = header = DownlinkHeader.from_json(payload.header)
+        self._is_private = is_private or header.is_private
+        *patches, whole = header.split_packets(payload.packets)
+        replica = update_replica(storage, header, patches)
+        self._sent = clip_to_one(replica, set(decode_names(header.fractions, replica)))
+        self._roles = decode_labels(header.roles, replica)
+        dtypes = decode_dtypes(header.dtypes, replica)
+        widened = {name: cast(self._sent[name], dtype) for name, dtype in dtypes.items()}
+        self.model = header.assemble_model(self._sent | widened, unpack_whole(whole)).to_arrays()
 
-    def answer(self, arrays: Mapping[str, Array]) -> Payload:
+    def pack_reply(self, arrays: Mapping[str, Array]) -> Payload:
         """Packs a trained model, with what earlier replies have left unsent."""
-        order, cargo = self._order, ModelArrays.read(arrays)
+        header, reply = self._header, ModelArrays.from_arrays(arrays)
         if self._is_private:  # A residual would carry other rounds' data past the clipping.
             self._storage.pop(SENDER, None)
-        feedback = Feedback(self._storage, order)
-        is_lossy = order.ratio is not None or order.max_bytes is not None or feedback.has_residual
-        tensors = cargo.tensors
-        layout = self._layout_of(cargo, is_lossy)
-        others = {name: item for name, item in cargo.items.items() if name not in layout.dtypes}
-        rest = pack_exactly(others)
-        base = layout.exact_base(self._sent)
-        exact = shoestring.pack({name: tensors[name] for name in base}, base) if base else b""
+        sender = StoredSender(self._storage, header)
+        is_lossy = header.ratio is not None or header.max_bytes is not None or sender.has_residual
+        layout = match_reply(
+            reply, self._sent, self._roles, is_lossy=is_lossy, is_private=self._is_private
+        )
 
+        tensors, base = reply.tensors, layout.exact_base(self._sent)
+        unmatched = {name: item for name, item in reply.items.items() if name not in layout.dtypes}
+        whole = pack_whole(unmatched)
+        exact = shoestring.pack({name: tensors[name] for name in base}, base) if base else b""
         lossy, error = b"", 0.0
         if layout.lossy:
-            lossy, error = self._pack_lossy(tensors, layout, feedback, len(exact), len(rest))
-        elif order.max_bytes is not None and len(exact) + len(rest) > order.max_bytes:
-            raise _no_room(len(exact) + len(rest), order.max_bytes)
-        elif order.ratio is not None and any(
-            map(is_float, ModelArrays("named", others).tensors.values())
+            lossy, error = self._pack_lossy(tensors, layout, sender, len(exact), len(whole))
+        elif header.max_bytes is not None and len(exact) + len(whole) > header.max_bytes:
+            raise _cap_too_small(header.max_bytes, len(exact) + len(whole))
+        elif header.ratio is not None and any(
+            is_float(tensors[n]) for n in tensors.keys() & unmatched
         ):
-            log(WARNING, _NO_TWINS)
-        overshot = self._has_overshot(tensors, layout)
-        fields: dict[str, Any] = layout.fields(self._sent)
-        note = UplinkHeader(
-            serial=order.serial,
-            sizes=[len(lossy), len(exact), len(rest)],
-            form=cargo.form,
-            picks=picks_of(cargo, list(layout.dtypes), list(others)),
+            log(WARNING, _NOTHING_MATCHES)
+
+        has_overshot = self._detect_overshoot(tensors, layout)  # This may write the first file.
+        reply_header = UplinkHeader(
+            serial=header.serial,
+            sizes=[len(lossy), len(exact), len(whole)],
+            form=reply.form,
+            picks=encode_order(reply, list(layout.dtypes), list(unmatched)),
             error=float(f"{error:.4g}"),
             has_files=isinstance(self._storage, NodeStorage) and self._storage.has_files,
-            has_overshot=overshot,
-            **fields,
+            has_overshot=has_overshot,
+            **layout.header_fields(self._sent),
         )
-        return Payload(note.write(), b"".join([lossy, exact, rest]))
+        return Payload(reply_header.to_json(), b"".join([lossy, exact, whole]))
 
-    def _has_overshot(self, tensors: Tensors, layout: ReplyLayout) -> bool:
-        """Under differential privacy a node says nothing more of its data."""
-        if self._order.share_kept is None or self._is_private:
+    def _pack_lossy(
+        self,
+        tensors: Tensors,
+        layout: ReplyLayout,
+        sender: StoredSender,
+        exact_bytes: int,
+        whole_bytes: int,
+    ) -> tuple[bytes, float]:
+        """Gives the lossy packet and its error, in the room that the other two packets leave."""
+        header, cap, spent = self._header, self._header.max_bytes, exact_bytes + whole_bytes
+        if header.ratio is not None:  # A ratio covers the matched tensors alone.
+            size = sum(min(tensors[name].nbytes, self._sent[name].nbytes) for name in layout.dtypes)
+            cap, spent = int(size / header.ratio), exact_bytes
+        room = None if cap is None else max(cap - spent, 1)
+        base = layout.lossy_base(self._sent)
+        lossy = {name: cast(tensors[name], start.dtype) for name, start in base.items()}
+        roles = {name: role for name, role in self._roles.items() if name in base}
+        try:
+            if self._is_private:
+                packet = pack_within_norm(
+                    lossy, base, max_bytes=room, effort=header.effort, roles=roles
+                )
+            else:
+                packet = sender.pack(lossy, base, roles, room)
+        except BudgetTooSmall as error:
+            raise _cap_too_small(cap, spent + error.minimum) from None
+        update = gap(lossy, base)
+        return packet, gap(lossy, shoestring.unpack(packet, base)) / update if update else 0.0
+
+    def _detect_overshoot(self, tensors: Tensors, layout: ReplyLayout) -> bool:
+        # Under differential privacy, a node says nothing more about its data.
+        if self._header.share_kept is None or self._is_private:
             return False
         trained = {
             name: tensors[name]
@@ -113,87 +136,20 @@ class ClientRound:
             and is_float(tensors[name])
             and tensors[name].size > 1
         }
-        return has_overshot(self._storage, self._order.stream, self._sent, trained)
-
-    def _catch_up(self, packets: list[bytes]) -> Tensors:
-        order = self._order
-        replica, _ = load(self._storage, order.replica_name, order.stream)
-        held = shoestring.fingerprint(replica)
-        if held == order.fingerprint:
-            return replica
-        # If a reply was lost, the server also sends patches that this node has had.
-        for packet in packets:
-            info = shoestring.inspect(packet)
-            if info.base_fingerprint == held:
-                shoestring.apply(packet, replica)
-            elif info.extras.get("adds_to") == held:
-                replica |= shoestring.unpack(packet)
-            elif info.base_fingerprint is None and "adds_to" not in info.extras:
-                replica = shoestring.unpack(packet)
-            else:
-                continue
-            held = shoestring.fingerprint(replica)
-        if held != order.fingerprint:
-            raise WrongBase(LOST_THE_MODEL)
-        save(self._storage, order.replica_name, order.stream, replica)
-        return replica
-
-    def _layout_of(self, cargo: ModelArrays, is_lossy: bool) -> ReplyLayout:
-        tensors, twins, lossy = cargo.tensors, {}, set()
-        has_twins = cargo.form != "list" or is_same_list(tensors, self._sent)
-        for name, sent in self._sent.items() if has_twins else ():
-            values = tensors.get(name)
-            if values is None or values.shape != sent.shape:
-                continue
-            if not are_comparable(values.dtype, sent.dtype):
-                continue
-            if is_lossy and is_float(values) and values.size > 1:
-                if not is_finite(values):
-                    check_finite(name, values, sent)
-                elif is_finite(sent):
-                    lossy.add(name)
-                else:
-                    continue  # An observer's first values are no difference from anything.
-            twins[name] = values
-        dtypes = {name: values.dtype for name, values in twins.items()}
-        return ReplyLayout(dtypes, frozenset(lossy), self._updates_among(twins))
-
-    def _updates_among(self, twins: Tensors) -> frozenset[str]:
-        """A reply that is far nearer to zero than to the model is an update, whatever its role."""
-        told = frozenset(name for name in twins if self._roles.get(name) in UPDATE_ROLES)
-        floats = {name: v for name, v in twins.items() if is_float(v) and name not in told}
-        trained = {name: v for name, v in floats.items() if self._roles.get(name) != "buffer"}
-        # Clipping bounds the distance from the model.
-        if self._is_private or 2 * length(trained) >= gap(trained, self._sent):
-            return told
-        return told.union(floats)
-
-    def _pack_lossy(
-        self, tensors: Tensors, layout: ReplyLayout, feedback: Feedback, exact: int, rest: int
-    ) -> tuple[bytes, float]:
-        """Gives the packet and its error. The other two packets take `exact` and `rest` bytes."""
-        order, cap, spent = self._order, self._order.max_bytes, exact + rest
-        if order.ratio is not None:
-            size = sum(min(tensors[name].nbytes, self._sent[name].nbytes) for name in layout.dtypes)
-            cap, spent = int(size / order.ratio), exact
-        room = None if cap is None else max(cap - spent, 1)
-        base = layout.lossy_base(self._sent)
-        twins = {name: cast(tensors[name], start.dtype) for name, start in base.items()}
-        roles = {name: role for name, role in self._roles.items() if name in base}
-        try:
-            if self._is_private:
-                packet = pack_no_longer(
-                    twins, base, max_bytes=room, effort=order.effort, roles=roles
-                )
-            else:
-                packet = feedback.pack(twins, base, roles, room)
-        except BudgetTooSmall as error:
-            raise _no_room(spent + error.minimum, cap) from None
-        update = gap(twins, base)
-        return packet, gap(twins, shoestring.unpack(packet, base)) / update if update else 0.0
+        return detect_overshoot(self._storage, self._header.stream, self._sent, trained)
 
 
-def _no_room(needed: int, cap: int | None) -> BudgetTooSmall:
+def log_failure(error: Error) -> str:
+    """Logs why a round has failed on this node, and gives the cause to tell the server."""
+    if str(error) == REPLICA_LOST:
+        log(INFO, "%s; asking for a full copy", error)
+        return str(error)
+    cause = f"shoestring: {type(error).__name__}: {error}"
+    log(ERROR, "%s", cause)
+    return cause
+
+
+def _cap_too_small(cap: int | None, needed: int) -> BudgetTooSmall:
     return BudgetTooSmall(
         f"the uplink: its cap is {cap} bytes, but the headers and the arrays that travel exactly "
         f"take {needed}",

@@ -16,14 +16,14 @@ from flwr.common import ConfigRecord, Context, log
 import shoestring
 from shoestring import CorruptPacket, Error
 from shoestring._output import replacing
-from shoestring.flower._wire.headers import KEY, REPLICAS
-from shoestring.flower._wire.records import Tensors
+from shoestring.flower._wire.protocol import KEY, REPLICA_NAMES
+from shoestring.flower._wire.tensors import Tensors
 
-SENDER = "sender"  # the name under which the residual is kept
-LAST_STEP = "last-step"  # and a sample of the last update
+SENDER = "sender"  # the name under which the residual is stored
+LAST_STEP = "last-step"  # the name under which a sample of the last update is stored
 
 # The whole context is copied between processes with every message, and cannot pass 2 GiB.
-_MOST_IN_CONTEXT = 128 << 20
+_MAX_BYTES_IN_CONTEXT = 128 << 20
 _RUN = f"{KEY}-run"  # the record of when the run first came to this node, and how often it trained
 
 
@@ -31,29 +31,29 @@ class Storage(Protocol):
     """Named blobs. A dict will do."""
 
     def get(self, name: str, /) -> bytes | None:
-        """Gives None for one that was never set."""
+        """Gives a blob, or None if it was never set."""
 
     def pop(self, name: str, default: None, /) -> object:
-        """Removes one, if it is there."""
+        """Removes a blob, if it is there."""
 
     def __setitem__(self, name: str, data: bytes, /) -> None: ...
 
 
-def load(storage: Storage, name: str, owner: str) -> tuple[Tensors, dict[str, Any]]:
-    """Gives the tensors and extras that `save` was given for this owner, or else none."""
+def load_tensors(storage: Storage, name: str, stream: str) -> tuple[Tensors, dict[str, Any]]:
+    """Gives the stored tensors and extras, or none if they are damaged or another stream's."""
     if (data := storage.get(name)) is not None:
         try:
             extras = shoestring.inspect(data).extras
-            if extras.get("owner") == owner:
+            if extras.get("owner") == stream:
                 return shoestring.unpack(data, max_decoded_bytes=2**63), extras
         except CorruptPacket as error:
             log(WARNING, "shoestring: starting without this node's saved %s: %s", name, error)
     return {}, {}
 
 
-def save(storage: Storage, name: str, owner: str, tensors: Tensors, **extras: int) -> None:
-    """Keeps the tensors with a checksum."""
-    storage[name] = shoestring.pack(tensors, policy="raw", extras={"owner": owner, **extras})
+def save_tensors(storage: Storage, name: str, stream: str, tensors: Tensors, **extras: int) -> None:
+    """Stores the tensors with a checksum, as the state of this stream."""
+    storage[name] = shoestring.pack(tensors, policy="raw", extras={"owner": stream, **extras})
 
 
 class NodeStorage:
@@ -65,7 +65,7 @@ class NodeStorage:
 
     def __init__(self, context: Context, state_dir: Path | None) -> None:
         self._records = context.state.config_records
-        self._most_in_context = _MOST_IN_CONTEXT if state_dir is None else -1
+        self._max_bytes_in_context = _MAX_BYTES_IN_CONTEXT if state_dir is None else -1
         self._run = str(context.run_id)
         self._root = state_dir or _flower_home() / KEY
         self._folder = self._root / f"{context.run_id}-{context.node_id}"
@@ -86,7 +86,7 @@ class NodeStorage:
         return os.access(self._folder, os.F_OK)
 
     def get(self, name: str, /) -> bytes | None:
-        """As `Storage.get`."""
+        """Gives a blob from the context or the folder, or None."""
         if isinstance(data := self._records.get(KEY, {}).get(name), bytes):
             return data
         try:
@@ -95,14 +95,14 @@ class NodeStorage:
             return None
 
     def pop(self, name: str, default: None, /) -> None:
-        """As `Storage.pop`."""
+        """Removes a blob from the context and the folder."""
         self._records.get(KEY, {}).pop(name, default)
         with suppress(OSError):
             (self._folder / name).unlink()
 
     def __setitem__(self, name: str, data: bytes, /) -> None:
         record = self._records.setdefault(KEY, ConfigRecord())
-        if len(data) <= self._most_in_context:
+        if len(data) <= self._max_bytes_in_context:
             record[name] = data
             return
         try:
@@ -181,9 +181,11 @@ def _is_in_use(folder: Path) -> bool:
 
 
 def _remove(folder: Path) -> None:
-    """Spares a folder that holds anything but a node's state, as `state_dir` may be shared."""
+    """Removes the folder if it holds nothing but a node's state, as `state_dir` may be shared."""
     with suppress(OSError):
         names = {path.name for path in folder.iterdir()}
-        own = {n for n in names if n in (*REPLICAS, SENDER, LAST_STEP) or n.startswith(f".{KEY}")}
+        own = {
+            n for n in names if n in (*REPLICA_NAMES, SENDER, LAST_STEP) or n.startswith(f".{KEY}")
+        }
         if names == own and (names or folder.stat().st_mode & 0o777 == 0o700):
             shutil.rmtree(folder)

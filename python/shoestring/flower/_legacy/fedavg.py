@@ -1,106 +1,91 @@
-"""Replies that stay packets in the legacy API, and the strategies that average them so."""
+"""Letting Flower's and FL4Health's own strategies use the mean of the packets.
 
-import functools
+This is the legacy API's counterpart of `_server.message_api.fedavg`, which says when that is done.
+"""
+
 import sys
-from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 from flwr.common import FitRes, Parameters, Scalar
+from flwr.server import strategy as flower
 from flwr.server.client_proxy import ClientProxy
-from flwr.server.strategy import FedAvg
 
-from shoestring.flower._server.packed_reply import PackedReply
-from shoestring.flower._server.packet_mean import Reply, mean_of
-from shoestring.flower._wire.records import NUMPY, parameters_of, to_arrays
+from shoestring.flower._legacy.lazy_tensors import find_packed_reply, make_lazy_parameters
+from shoestring.flower._server.packet_mean import PacketMean
+from shoestring.flower._server.strategies import StrategyView, find_definers
+from shoestring.flower._wire.records import NUMPY, to_arrays
 
 Results: TypeAlias = list[tuple[ClientProxy, FitRes]]
 Outcome: TypeAlias = tuple[Parameters | None, dict[str, Scalar]]
 
-
-class LazyParameters(Parameters):
-    """A reply's tensors. When they are touched or copied, they are decoded and this turns plain."""
-
-    @classmethod
-    def of(cls, unread: Reply) -> "LazyParameters":
-        """Leaves the constructor as it is, for `dataclasses.replace`."""
-        parameters = cls.__new__(cls)
-        parameters.unread, parameters.tensor_type = unread, NUMPY
-        return parameters
-
-    def __getattr__(self, name: str) -> Any:
-        if name != "tensors":
-            raise AttributeError(name)
-        return self._decoded().tensors
-
-    def __eq__(self, other: object) -> bool:
-        return self._decoded() == (other._decoded() if isinstance(other, LazyParameters) else other)
-
-    def __repr__(self) -> str:
-        return repr(self._decoded())
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """`copy` and `pickle` call this."""
-        return Parameters, (self._decoded().tensors, self.tensor_type)
-
-    def _decoded(self) -> Parameters:
-        if (unread := _unread(self)) is not None:
-            self.tensors = parameters_of(unread.update.arrays()).tensors
-        self.__dict__.pop("unread", None)
-        self.__class__ = Parameters
-        return self
+# These hand the results to the strategy that they wrap, and read no tensors.
+_WRAPPERS = (
+    flower.DifferentialPrivacyClientSideAdaptiveClipping,
+    flower.DifferentialPrivacyClientSideFixedClipping,
+)
 
 
-class _StreamedParameters(Parameters):
-    """The tensors that the packets' mean leaves out. It keeps none, so FedAvg holds one reply."""
+def aggregate_fit(
+    strategy: Any, mean: PacketMean, server_round: int, results: Results, failures: list[Any]
+) -> Outcome:
+    """Gives what `strategy.aggregate_fit` gives, using `mean` where that is safe."""
+    definers = find_definers(strategy, "aggregate_fit")
+    reader: Any = next((kind for kind in definers if not _is_optimizer(kind)), None)
+    if reader in _WRAPPERS:
+        inner = strategy.strategy
+        inner_view = StrategyView(inner, aggregate_fit=partial(aggregate_fit, inner, mean))
+        view = StrategyView(strategy, strategy=inner_view)
+        return type(strategy).aggregate_fit(view, server_round, results, failures)
 
-    def __init__(self, update: PackedReply, averaged: Collection[str]) -> None:
-        self._update, self._averaged, self.tensor_type = update, averaged, NUMPY
+    replies = [r for _, result in results if (r := find_packed_reply(result.parameters))]
+    weights = [read_weight(result, strategy) for _, result in results]
+    is_mean = _is_fedavg(reader) and len(replies) == len(results)
+    if not is_mean or not (lossy := to_arrays(mean.finish(replies, weights))):
+        mean.clear()
+        return strategy.aggregate_fit(server_round, results, failures)
 
-    @property
-    def tensors(self) -> list[bytes]:
-        """As `Parameters.tensors`."""
-        return parameters_of(self._update.arrays_without(self._averaged)).tensors
+    # FedAvg's own code judges the failures, and averages the metrics and what travelled exactly.
+    exact_results = [
+        (proxy, replace(result, parameters=make_lazy_parameters(reply, exact_only=True)))
+        for (proxy, result), reply in zip(results, replies, strict=True)
+    ]
+    exact, metrics = reader.aggregate_fit(strategy, server_round, exact_results, failures)
+    if exact is None:
+        return None, metrics
+    rest = iter(exact.tensors)
+    tensors = [lossy.pop(key).data if key in lossy else next(rest) for key in replies[0].keys]
+    if reader is definers[0]:
+        return Parameters(tensors, NUMPY), metrics
+
+    def release_mean(_: object) -> dict[str, Scalar]:
+        tensors.clear()  # FedAvg has read them by now, and the optimizer's step needs the memory.
+        return metrics
+
+    # An optimizer takes its step towards the mean, which it is given as the only result.
+    proxy, first = results[0]
+    merged = replace(first, parameters=Parameters(tensors, NUMPY), num_examples=1)
+    view = StrategyView(strategy, fit_metrics_aggregation_fn=release_mean)
+    return type(strategy).aggregate_fit(view, server_round, [(proxy, merged)], [])
 
 
-def stand_in_for(strategy: Any) -> type:
-    """Gives the class to splice in. FL4Health's BasicFedAvg has a mean of its own."""
-    basic = getattr(sys.modules.get("fl4health.strategies.basic_fedavg"), "BasicFedAvg", FedAvg)
-    return _with_packet_mean(basic if isinstance(strategy, basic) else FedAvg)
-
-
-def weight_of(result: FitRes, strategy: Any) -> float:
-    """FL4Health can weigh all clients alike."""
+def read_weight(result: FitRes, strategy: Any) -> float:
+    """Gives a result's weight in the mean. FL4Health's strategies can weigh all results alike."""
     return result.num_examples if getattr(strategy, "weighted_aggregation", True) else 1
 
 
-@functools.cache
-def _with_packet_mean(base: Any) -> type:
-    class PacketMean(base):
-        """Takes the lossy tensors' mean from their packets, and leaves all else to the base."""
-
-        def aggregate_fit(self, server_round: int, results: Results, failures: Any) -> Outcome:
-            """As the base's."""
-            unread = [_unread(result.parameters) for _, result in results]
-            weights = [weight_of(result, self) for _, result in results]
-            mean = to_arrays(mean_of(zip(unread, weights, strict=True)))
-            streamed = [
-                (
-                    proxy,
-                    replace(r, parameters=_StreamedParameters(each.update, mean)) if each else r,
-                )
-                for (proxy, r), each in zip(results, unread, strict=True)
-            ]
-            parameters, metrics = super().aggregate_fit(server_round, streamed, failures)
-            if mean and parameters is not None and unread[0] is not None:
-                rest, keys = iter(parameters.tensors), unread[0].update.keys
-                tensors = [mean[key].data if key in mean else next(rest) for key in keys]
-                parameters = Parameters(tensors, NUMPY)
-            return parameters, metrics
-
-    return PacketMean
+def _is_fedavg(kind: type | None) -> bool:
+    """Whether this class's `aggregate_fit` gives the weighted mean."""
+    return kind is flower.FedAvg or _is_fl4health_class(kind, "basic_fedavg", "BasicFedAvg")
 
 
-def _unread(parameters: Parameters) -> Reply | None:
-    is_unread = isinstance(parameters, LazyParameters) and "tensors" not in vars(parameters)
-    return vars(parameters).get("unread") if is_unread else None
+def _is_optimizer(kind: type) -> bool:
+    """Whether this class's `aggregate_fit` gets the mean from `super()`, and reads no results."""
+    is_flowers = kind in (flower.FedAdagrad, flower.FedAdam, flower.FedYogi)
+    return is_flowers or _is_fl4health_class(kind, "flash", "Flash")
+
+
+def _is_fl4health_class(kind: type | None, module: str, name: str) -> bool:
+    """Tells without importing FL4Health, which need not be installed."""
+    return kind is getattr(sys.modules.get(f"fl4health.strategies.{module}"), name, NotImplemented)

@@ -1,4 +1,4 @@
-"""The legacy API's route to one client for one round."""
+"""The server's stand-in for one client in one round."""
 
 import struct
 from collections.abc import Callable
@@ -10,93 +10,91 @@ from flwr import common
 from flwr.common import Code, EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters
 from flwr.server.client_proxy import ClientProxy
 
-from shoestring.flower._legacy.fedavg import LazyParameters, weight_of
+from shoestring.flower._legacy.fedavg import read_weight
+from shoestring.flower._legacy.lazy_tensors import make_lazy_parameters
+from shoestring.flower._legacy.parameters import Ins, to_parameters
 from shoestring.flower._server.round import ServerRound
-from shoestring.flower._server.state import Peer
-from shoestring.flower._wire.headers import (
-    ADD_THE_MOD,
-    KEY,
-    LOST_THE_MODEL,
-    RUN_IS_OVER,
-    SECONDS_TO_END,
-)
-from shoestring.flower._wire.records import parameters_of
+from shoestring.flower._server.state import CLEANUP_SECONDS, NodeRecord
+from shoestring.flower._wire.protocol import DOWNLINK_TYPE, KEY, REPLICA_LOST, RUN_IS_OVER, Payload
 
-Ins = TypeVar("Ins", FitIns, EvaluateIns)
 _Res = TypeVar("_Res", FitRes, EvaluateRes)
 
-# A NumPyClient reads .npy whatever the type is said to be, and NumPy quotes a dtype that it lacks.
-_HEADER = repr({"descr": ADD_THE_MOD, "shape": (), "fortran_order": False}).encode()
-_NOTICE: bytes = b"\x93NUMPY\x01\x00" + struct.pack("<H", len(_HEADER)) + _HEADER
+# A NumPyClient that lacks the mod reads every tensor as .npy, whatever its type is said to be, and
+# NumPy's error quotes a dtype that it does not know. So this tensor's dtype says what to do.
+_NPY_HEADER = repr({"descr": DOWNLINK_TYPE, "shape": (), "fortran_order": False}).encode()
+_MISSING_MOD_HINT: bytes = b"\x93NUMPY\x01\x00" + struct.pack("<H", len(_NPY_HEADER)) + _NPY_HEADER
 
 
 class CompressingProxy(ClientProxy):
-    """Stands for `proxy`, and gives its results decoded, since some servers read them directly.
+    """Sends a client payloads, and opens its results at once, as some servers read them directly.
 
     Attributes:
-        is_called: False if the server has sent the instructions by another route.
+        proxy: Flower's own proxy of the client.
+        was_called: False if the server has sent the instructions by another route, as Flower's
+            workflows do.
     """
 
-    def __init__(self, proxy: ClientProxy, exchange: ServerRound, strategy: Any) -> None:
-        self.proxy, self.is_called = proxy, False
-        self._exchange, self._strategy = exchange, strategy
-        self._loaded: Any = None
+    def __init__(self, proxy: ClientProxy, server_round: ServerRound, strategy: Any) -> None:
+        self.proxy, self.was_called = proxy, False
+        self._round, self._strategy = server_round, strategy
+        self._last_ins: Any = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("proxy"), name)
 
-    def load(self, ins: Ins) -> Ins:
-        """Gives the instructions with a parcel in place of the model."""
-        parcel = self._exchange.parcel(self.cid)
-        notice: list[bytes] = [_NOTICE] if self._exchange.needs_everything(self.cid) else []
-        parameters = Parameters([*notice, parcel.data], ADD_THE_MOD)
-        self._loaded = replace(ins, parameters=parameters, config={**ins.config, KEY: parcel.note})
-        return self._loaded
+    def pack_instructions(self, ins: Ins) -> Ins:
+        """Gives the instructions with a payload in place of the model."""
+        header, packets = self._round.make_payload(self.cid)
+        tensors = [packets] if self._round.has_replica(self.cid) else [_MISSING_MOD_HINT, packets]
+        parameters = Parameters(tensors, DOWNLINK_TYPE)
+        self._last_ins = replace(ins, parameters=parameters, config={**ins.config, KEY: header})
+        return self._last_ins
 
-    def send_full_copy(self, group_id: int) -> Any:
-        """Gives the result of a second try, for a client that has lost the model."""
-        self._exchange.forget(self.cid)
-        ins = self.load(self._loaded)
-        return (self.fit if isinstance(ins, FitIns) else self.evaluate)(ins, None, group_id)
-
-    def open(self, result: FitRes) -> FitRes:
-        """Gives the result with plain tensors. Raises `Error` if it cannot be used."""
-        metrics, data = dict(result.metrics), b"".join(result.parameters.tensors)
-        weight = weight_of(result, self._strategy)
-        unread = self._exchange.accept(self.cid, metrics.pop(KEY, None), data, weight)
-        update = unread.update
+    def open_result(self, result: FitRes) -> FitRes:
+        """Gives the result with tensors in place of its payload. Raises `Error` if that is bad."""
+        metrics = dict(result.metrics)
+        header = metrics.pop(KEY, None)
+        payload = None if header is None else Payload(header, b"".join(result.parameters.tensors))
+        reply = self._round.accept_reply(self.cid, payload, read_weight(result, self._strategy))
         parameters = (
-            LazyParameters.of(unread) if update.is_plain else parameters_of(update.arrays())
+            make_lazy_parameters(reply) if reply.is_plain else to_parameters(reply.decode())
         )
         return replace(result, parameters=parameters, metrics=metrics)
 
+    def retry_with_full_copy(self, group_id: int) -> Any:
+        """Sends the last instructions again to a client that has lost its replica."""
+        self._round.forget_replica(self.cid)
+        ins = self.pack_instructions(self._last_ins)
+        return (self.fit if isinstance(ins, FitIns) else self.evaluate)(ins, None, group_id)
+
     def fit(self, ins: FitIns, timeout: float | None, group_id: int | None) -> FitRes:
-        """As the proxy's own."""
-        result = self._deliver(lambda ins: self.proxy.fit(ins, timeout, group_id), ins)
-        return self.open(result) if result.status.code == Code.OK else result
+        """Has the client train, and opens its result."""
+        result = self._call(lambda ins: self.proxy.fit(ins, timeout, group_id), ins)
+        return self.open_result(result) if result.status.code == Code.OK else result
 
     def evaluate(
         self, ins: EvaluateIns, timeout: float | None, group_id: int | None
     ) -> EvaluateRes:
-        """As the proxy's own."""
-        return self._deliver(lambda ins: self.proxy.evaluate(ins, timeout, group_id), ins)
+        """Has the client evaluate."""
+        return self._call(lambda ins: self.proxy.evaluate(ins, timeout, group_id), ins)
 
     def get_properties(self, *args: Any, **kwargs: Any) -> common.GetPropertiesRes:
-        """As the proxy's own."""
+        """Passes the call to Flower's proxy."""
         return self.proxy.get_properties(*args, **kwargs)
 
     def get_parameters(self, *args: Any, **kwargs: Any) -> common.GetParametersRes:
-        """As the proxy's own."""
+        """Passes the call to Flower's proxy."""
         return self.proxy.get_parameters(*args, **kwargs)
 
     def reconnect(self, *args: Any, **kwargs: Any) -> common.DisconnectRes:
-        """As the proxy's own."""
+        """Passes the call to Flower's proxy."""
         return self.proxy.reconnect(*args, **kwargs)
 
-    def _deliver(self, call: Callable[[Ins], _Res], ins: Ins, *, may_retry: bool = True) -> _Res:
-        self.is_called = True
+    def _call(self, send: Callable[[Ins], _Res], ins: Ins, *, may_retry: bool = True) -> _Res:
+        """Sends the instructions, and once more with a full copy if the replica is lost."""
+        self.was_called = True
         try:
-            result = call(ins)
+            result = send(ins)
         except Exception as error:
             if not self._should_retry(str(error), may_retry):
                 raise
@@ -105,17 +103,18 @@ class CompressingProxy(ClientProxy):
                 return result
             if not self._should_retry(result.status.message, may_retry):
                 return result
-        return self._deliver(call, self.load(ins), may_retry=False)
+        self._round.forget_replica(self.cid)
+        return self._call(send, self.pack_instructions(ins), may_retry=False)
 
     def _should_retry(self, cause: str, may_retry: bool) -> bool:
-        if may_retry and LOST_THE_MODEL in cause:
-            self._exchange.forget(self.cid)
+        """Whether a full copy would help. If not, this records the failure."""
+        if may_retry and REPLICA_LOST in cause:
             return True
-        self._exchange.fail(self.cid, cause)
+        self._round.record_failure(self.cid, cause)
         return False
 
 
-def end_run_on_disconnect(proxy: ClientProxy, peer: Peer) -> None:
+def end_run_on_disconnect(proxy: ClientProxy, node: NodeRecord) -> None:
     """Has the client remove its files when the server lets it go, which no strategy hears of."""
     if not hasattr(proxy, "grid"):  # It is not a ClientApp's, and so has no files.
         return
@@ -123,9 +122,9 @@ def end_run_on_disconnect(proxy: ClientProxy, peer: Peer) -> None:
     def reconnect(*args: Any, **kwargs: Any) -> common.DisconnectRes:
         del proxy.reconnect
         with suppress(Exception):  # The reply is no evaluation, so Flower raises even on success.
-            if peer.may_have_files:
+            if node.may_have_files:
                 ins = EvaluateIns(Parameters([], ""), {KEY: RUN_IS_OVER})
-                proxy.evaluate(ins, SECONDS_TO_END, None)
+                proxy.evaluate(ins, CLEANUP_SECONDS, None)
         return proxy.reconnect(*args, **kwargs)
 
     proxy.reconnect = reconnect

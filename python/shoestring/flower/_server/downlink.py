@@ -3,104 +3,99 @@
 import weakref
 from collections import deque
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
 import shoestring
 from shoestring import BudgetTooSmall, Publisher
 from shoestring._arguments import Effort
-from shoestring.flower._server.buffers import is_unset, statistics_in, variances_in
+from shoestring.flower._server.budgets import Budget
+from shoestring.flower._server.buffers import find_statistics, find_variances, is_unset
 from shoestring.flower._server.uplink_base import UplinkBase
 from shoestring.flower._wire.model_arrays import Form
-from shoestring.flower._wire.records import Tensors, Values
 from shoestring.flower._wire.tensors import (
+    Tensors,
+    Values,
     are_comparable,
-    at_most_one,
     cast,
+    clip_to_one,
+    compute_dtype,
     gap,
     is_finite,
     is_float,
     is_fraction,
     is_same_list,
-    wide,
 )
 
-_MOST_PATCHES = 64  # that are kept for nodes that have missed rounds
-
-
-class Budget(NamedTuple):
-    """One direction's cap for one node. With neither field, models travel exactly."""
-
-    ratio: float | None
-    max_bytes: int | None
-
-    @property
-    def is_lossy(self) -> bool:
-        """Whether there is a cap."""
-        return self.ratio is not None or self.max_bytes is not None
+_MAX_PATCHES = 64  # that are kept for nodes that have missed rounds
 
 
 class DownlinkStream:
-    """Publishes the strategy's model, which stays exact, so a patch has what earlier ones missed.
+    """Makes the patches by which the nodes' replica follows the strategy's model.
+
+    That model stays exact, so each patch also carries what earlier ones missed.
 
     Attributes:
-        token: Tells this stream from any other.
+        id: Tells this stream from any other.
         replica: What the nodes hold. Each `publish` changes it.
-        error: The length of what the latest patch lacks, over that of what it was to carry.
+        error: The norm of what the latest patch lacks, over that of the change it was to carry.
         statistics: The tensors that are running statistics or an observer's.
         variances: The running variances among them.
-        magnitudes: Those that the replica may be a factor off from, such as second moments.
+        magnitudes: The tensors whose error is relative to each value, such as second moments.
     """
 
     def __init__(
         self,
-        token: str,
+        stream_id: str,
         form: Form,
         first: Tensors,
         budget: Budget,
         effort: Effort,
         roles: Mapping[str, str],
     ) -> None:
-        self.token = token
+        self.id = stream_id
         self.error = 0.0
-        self.statistics, self.variances = statistics_in(first), variances_in(first)
+        self.statistics, self.variances = find_statistics(first), find_variances(first)
         self.magnitudes: set[str] = set()
         self._form, self._budget, self._effort = form, budget, effort
         # Replies may be gradients, but what goes down is the model.
         self._roles = {name: role for name, role in roles.items() if role != "gradient"}
-        self._start(first)
+        self._start_publisher(first)
         self._published = self.fingerprint
         # The publisher's own history would end whenever a tensor changes its shape or dtype.
-        self._history: deque[tuple[str, bytes]] = deque()  # each packet, after what it patches
+        self._history: deque[tuple[str, bytes]] = deque()  # a fingerprint, and the packet for it
         self._full_size: int | None = None
-        self._offers: weakref.WeakSet[UplinkBase] = weakref.WeakSet()
+        self._uplink_bases: weakref.WeakSet[UplinkBase] = weakref.WeakSet()
 
     @property
     def fingerprint(self) -> str:
-        """The replica's."""
+        """The fingerprint of the replica."""
         return self._publisher.fingerprint
 
-    def suits(self, form: Form, model: Tensors) -> bool:
-        """Whether the model can follow the earlier ones."""
+    def can_patch_to(self, form: Form, model: Tensors) -> bool:
+        """Whether the model has the earlier ones' form, and as a list their positions too."""
         return form == self._form and (form != "list" or is_same_list(model, self.replica))
 
     def publish(self, model: Tensors, fingerprint: str) -> None:
         """Moves the replica towards the model, unless that is the one last published."""
         if fingerprint == self._published:
             return
-        for offer in self._offers:  # A strategy has kept replies that it is yet to read.
-            offer.copy_base()
-        self._offers.clear()
-        twins = {n: twin for n, v in model.items() if (twin := self._as_twin(n, v)) is not None}
-        if twins:
-            self._patch(twins)
-        if newcomers := {name: values for name, values in model.items() if name not in twins}:
-            self._add(newcomers)
+        for base in self._uplink_bases:  # Replies that are still packed need the old replica.
+            base.copy_replica()
+        self._uplink_bases.clear()
+        candidates = {name: self._match_replica(name, values) for name, values in model.items()}
+        matched = {name: values for name, values in candidates.items() if values is not None}
+        if matched:
+            self._patch(matched)
+        if unmatched := {name: values for name, values in model.items() if name not in matched}:
+            self._add(unmatched)
         self._published, self._full_size = fingerprint, None
 
     def catch_up(self, held: str | None) -> list[bytes]:
-        """As `Publisher.catch_up`. A packet with the extra "adds_to" brings new tensors."""
+        """Gives the packets for a node whose replica has the fingerprint `held`, or that has none.
+
+        They are those that it has missed, or a full copy if that is smaller.
+        """
         if held == self.fingerprint:
             return []
         missed: list[bytes] = []
@@ -117,24 +112,24 @@ class DownlinkStream:
         is_smaller = sum(map(len, missed)) <= self._full_size
         return missed if is_smaller else self._publisher.catch_up(None)
 
-    def fractions(self, model: Tensors) -> set[str]:
+    def find_overflowing_fractions(self, model: Tensors) -> set[str]:
         """Gives the tensors that lie from 0 to 1 in the model, and that a patch took past 1."""
         return {
             name
-            for name, values in (model.items() if self._budget.is_lossy else ())
+            for name, values in (model.items() if self._budget.is_set else ())
             if is_fraction(values) and self.replica[name].max() > 1
         }
 
-    def offer(
-        self, model: Tensors, fractions: set[str], statistics: set[str], share_kept: float
+    def make_uplink_base(
+        self, model: Tensors, fractions: set[str], without_lag: set[str], share_kept: float
     ) -> UplinkBase:
-        """Gives what it takes to read the replies to this model."""
-        offer = UplinkBase(model, at_most_one(self.replica, fractions), statistics, share_kept)
-        self._offers.add(offer)
-        return offer
+        """Gives the base for replies to this model, which stays valid after later patches."""
+        base = UplinkBase(model, clip_to_one(self.replica, fractions), without_lag, share_kept)
+        self._uplink_bases.add(base)
+        return base
 
-    def _as_twin(self, name: str, values: Values) -> Values | None:
-        """Gives None for a tensor that must travel whole.
+    def _match_replica(self, name: str, values: Values) -> Values | None:
+        """Gives the values in the replica's dtype, or None if they must travel whole.
 
         Flower's strategies drift to float64. Under a budget the replica keeps its dtype, and nodes
         widen it.
@@ -142,7 +137,7 @@ class DownlinkStream:
         held = self.replica.get(name)
         if held is None or held.shape != values.shape:
             return None
-        if not self._budget.is_lossy:
+        if not self._budget.is_set:
             return values if values.dtype == held.dtype else None
         if values.size > 1 and is_unset(held) and not is_unset(values):
             return None  # It would travel exactly, and might not fit the cap.
@@ -150,14 +145,14 @@ class DownlinkStream:
             return values
         if not is_float(values) or not are_comparable(values.dtype, held.dtype):
             return None
-        twin = cast(values, held.dtype)
+        narrowed = cast(values, held.dtype)
         if is_float(held):
-            is_wider = values.itemsize > held.itemsize and wide(held.dtype) == held.dtype
-            return twin if is_wider and is_finite(twin) == is_finite(values) else None
+            is_wider = values.itemsize > held.itemsize and compute_dtype(held.dtype) == held.dtype
+            return narrowed if is_wider and is_finite(narrowed) == is_finite(values) else None
         # A mean of equal integers is off by rounding alone. Any more, and they are not integers.
-        return twin if np.allclose(twin, values, rtol=1e-12, atol=1e-6) else None
+        return narrowed if np.allclose(narrowed, values, rtol=1e-12, atol=1e-6) else None
 
-    def _start(self, replica: Tensors) -> None:
+    def _start_publisher(self, replica: Tensors) -> None:
         roles = {**dict.fromkeys(self.statistics, "buffer"), **self._roles}
         self._publisher = Publisher(
             replica,
@@ -169,32 +164,33 @@ class DownlinkStream:
         )
         self.replica: Tensors = self._publisher._view()
 
-    def _patch(self, twins: Tensors) -> None:
-        change, before = gap(twins, self.replica), self.fingerprint
+    def _patch(self, tensors: Tensors) -> None:
+        change, before = gap(tensors, self.replica), self.fingerprint
         try:
-            patch = self._publisher.publish(twins)
+            patch = self._publisher.publish(tensors)
         except BudgetTooSmall as error:
             raise BudgetTooSmall(f"the downlink: {error}", error.minimum) from None
-        self._remember(before, patch)
+        self._add_to_history(before, patch)
         entries = zip(self.replica, shoestring.inspect(patch).entries, strict=True)
         self.magnitudes |= {name for name, entry in entries if entry.codec.startswith("log+")}
-        self.error = gap(twins, self.replica) / change if change else 0.0
+        self.error = gap(tensors, self.replica) / change if change else 0.0
 
-    def _add(self, newcomers: Tensors) -> None:
+    def _add(self, tensors: Tensors) -> None:
+        """Puts tensors in the replica whole. Their packet names the replica that it adds to."""
         before = self.fingerprint
-        packet = shoestring.pack(newcomers, extras={"adds_to": before})
-        if self._form != "list":  # There all were seen at the start, beside their neighbours.
-            self.statistics |= statistics_in(newcomers)
-            self.variances |= variances_in(newcomers)
-        self._start({**self.replica, **newcomers})
-        self._remember(before, packet)
+        packet = shoestring.pack(tensors, extras={"adds_to": before})
+        if self._form != "list":  # A list's were found at the start, by their neighbours.
+            self.statistics |= find_statistics(tensors)
+            self.variances |= find_variances(tensors)
+        self._start_publisher({**self.replica, **tensors})
+        self._add_to_history(before, packet)
 
-    def _remember(self, before: str, packet: bytes) -> None:
+    def _add_to_history(self, before: str, packet: bytes) -> None:
         history = self._history
         history.append((before, packet))
         room = sum(values.nbytes for values in self.replica.values())
         # The latest round has a patch, and may have a packet of new tensors.
-        while len(history) > _MOST_PATCHES or (
+        while len(history) > _MAX_PATCHES or (
             len(history) > 2 and sum(len(kept) for _, kept in history) > room
         ):
             history.popleft()

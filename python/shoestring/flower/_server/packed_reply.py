@@ -1,84 +1,94 @@
-"""Nodes' updates on the server. They stay packets until a strategy reads them."""
-
-from collections.abc import Collection
+"""A node's trained model on the server, where it stays packed until a strategy reads it."""
 
 import numpy as np
 from flwr.common import Array
 
 import shoestring
 from shoestring import CorruptPacket, Error, Sparse, WrongBase
-from shoestring.flower._server.buffers import check_finite
 from shoestring.flower._server.uplink_base import UplinkBase
 from shoestring.flower._wire.headers import UplinkHeader
-from shoestring.flower._wire.model_arrays import Item, unpack_exactly
-from shoestring.flower._wire.records import Tensors, to_array
+from shoestring.flower._wire.model_arrays import Item
+from shoestring.flower._wire.records import to_array
+from shoestring.flower._wire.tensors import Tensors, check_finite
+from shoestring.flower._wire.whole_items import unpack_whole
 
-_EXACT_ROOM = 64 << 20  # bytes that a reply may decode to, however small it and the model are
+# The items that travel whole may decode to this many bytes, however small they and the model are.
+_MIN_DECODE_LIMIT = 64 << 20
 
 
 class PackedReply:
-    """One node's reply. Raises `Error` if it cannot be used, but leaves its lossy values unchecked.
+    """One node's reply, checked but for its lossy values. `PacketMean.add` checks those.
 
     Args:
-        has_budget: Whether the run has any budget. If not, the reply is just as the node gave it.
+        header: The reply's header.
+        data: Its packets.
+        base: What the node was sent.
+        has_budget: Whether the run has any budget. If not, the reply stays just as the node gave
+            it, with its own order of keys and with any NaN.
 
     Attributes:
-        keys: Of `arrays()`.
-        is_plain: Whether each of those arrays is one tensor, of the same name.
+        keys: The keys of the decoded record.
+        is_plain: Whether each array of that record is one dense tensor, of the same name.
+
+    Raises:
+        Error: The reply cannot be used.
     """
 
     def __init__(
-        self, note: UplinkHeader, data: bytes, offer: UplinkBase, has_budget: bool
+        self, header: UplinkHeader, data: bytes, base: UplinkBase, has_budget: bool
     ) -> None:
-        self.offer, self.layout = offer, offer.layout(note)
-        self._note, self._data = note, data
-        lossy, exact, rest = note.split(data)
-        exact_base = self.layout.exact_base(offer.sent)
-        _check_entries(lossy, offer.lossy_base(self.layout))
-        _check_entries(exact, exact_base)
-        others = self._unpack_rest(rest)
-        for name, item in {**_unpack(exact, exact_base), **others}.items():
+        self.base, self.layout = base, base.read_layout(header)
+        self._header, self._data = header, data
+        lossy_packet, exact_packet, whole_packet = header.split_packets(data)
+        exact_base = self.layout.exact_base(base.sent)
+        _check_entries(lossy_packet, base.lossy_base(self.layout))
+        _check_entries(exact_packet, exact_base)
+        whole = self._unpack_whole(whole_packet)
+        for name, item in {**_unpack(exact_packet, exact_base), **whole}.items():
             values = item.values if isinstance(item, Sparse) else item
             if has_budget and isinstance(values, np.ndarray):
-                check_finite(name, values, offer.sent.get(name))
+                check_finite(name, values, base.sent.get(name))
 
-        cargo = note.cargo({name: offer.sent[name] for name in self.layout.dtypes}, others)
-        if len(cargo.items) != len(self.layout.dtypes) + len(others):
+        model = header.assemble_model({name: base.sent[name] for name in self.layout.dtypes}, whole)
+        if len(model.items) != len(self.layout.dtypes) + len(whole):
             raise CorruptPacket("the note leaves out some of the packets' tensors")
-        self.keys = cargo.keys()
-        self.is_plain = bool(self.keys) and self.keys == list(cargo.tensors)
+        self.keys = model.record_keys
+        self.is_plain = bool(self.keys) and self.keys == list(model.tensors)
         # Several of Flower's strategies pair a reply's arrays with the model's by position.
-        if has_budget and self.is_plain and offer.model.keys() == set(self.keys):
-            self.keys = list(offer.model)
+        if has_budget and self.is_plain and base.model.keys() == set(self.keys):
+            self.keys = list(base.model)
 
     @property
-    def packet(self) -> bytes:
-        """The one with the lossy tensors."""
-        return self._data[: self._note.sizes[0]]
+    def lossy_packet(self) -> bytes:
+        """The packet that holds the lossy tensors."""
+        return self._data[: self._header.sizes[0]]
 
-    def arrays(self) -> dict[str, Array]:
-        """Decodes the reply."""
-        return self.arrays_without(())
-
-    def arrays_without(self, averaged: Collection[str]) -> dict[str, Array]:
-        """Decodes the reply. `averaged` is empty, or all the lossy tensors of a plain reply."""
-        offer, layout = self.offer, self.layout
-        lossy, exact, rest = self._note.split(self._data)
-        twins = _unpack(exact, layout.exact_base(offer.sent))
-        if not averaged:
-            twins |= _unpack(lossy, offer.lossy_base(layout))
-        twins, others = offer.settle(twins, layout), self._unpack_rest(rest)
+    def decode(self, *, exact_only: bool = False) -> dict[str, Array]:
+        """Gives the arrays that the strategy is to see. A plain reply can omit its lossy ones."""
+        base, layout = self.base, self.layout
+        _, exact_packet, whole_packet = self._header.split_packets(self._data)
+        matched = _unpack(exact_packet, layout.exact_base(base.sent))
+        if not exact_only:
+            matched |= self._unpack_lossy()
+        matched, whole = base.rebase(matched, layout), self._unpack_whole(whole_packet)
         if not self.is_plain:
-            return self._note.cargo({name: twins[name] for name in layout.dtypes}, others).arrays()
+            in_order = {name: matched[name] for name in layout.dtypes}
+            return self._header.assemble_model(in_order, whole).to_arrays()
         return {
-            key: to_array(twins.pop(key) if key in twins else np.asarray(others.pop(key)))
-            for key in self.keys
-            if key not in averaged
+            key: to_array(matched.pop(key) if key in matched else np.asarray(whole.pop(key)))
+            for key in self.list_keys(exact_only=exact_only)
         }
 
-    def _unpack_rest(self, packet: bytes) -> dict[str, Item]:
-        model = sum(values.nbytes for values in self.offer.sent.values())
-        return unpack_exactly(packet, _EXACT_ROOM + 8 * (model + len(packet)))
+    def list_keys(self, *, exact_only: bool = False) -> list[str]:
+        """Gives the keys of what `decode` gives, without decoding anything."""
+        return [key for key in self.keys if not (exact_only and key in self.layout.lossy)]
+
+    def _unpack_lossy(self) -> Tensors:
+        return _unpack(self.lossy_packet, self.base.lossy_base(self.layout))
+
+    def _unpack_whole(self, packet: bytes) -> dict[str, Item]:
+        model_bytes = sum(values.nbytes for values in self.base.sent.values())
+        return unpack_whole(packet, _MIN_DECODE_LIMIT + 8 * (model_bytes + len(packet)))
 
 
 def _unpack(packet: bytes, base: Tensors) -> Tensors:
@@ -86,14 +96,15 @@ def _unpack(packet: bytes, base: Tensors) -> Tensors:
 
 
 def _check_entries(packet: bytes, base: Tensors) -> None:
+    """Raises unless the packet holds a dense difference from each tensor of the base, no more."""
     if not packet and not base:
         return
     info = shoestring.inspect(packet, base)
     if info.base_fingerprint is None:
         raise WrongBase("the packet is not a difference from the server's model")
     for entry in info.entries:
-        twin = base.get(str(entry.name))
-        fits = twin is not None and (twin.dtype.name, twin.shape) == (entry.dtype, entry.shape)
+        start = base.get(str(entry.name))
+        fits = start is not None and (start.dtype.name, start.shape) == (entry.dtype, entry.shape)
         if not fits or entry.codec == "sparse":
             raise Error(f"tensor {entry.name!r} is not a difference from the server's model")
     if len(info.entries) != len(base):

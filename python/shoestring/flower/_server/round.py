@@ -1,240 +1,194 @@
-"""One batch of messages from the server, and the replies to it."""
+"""One round of messages from the server, for training or for evaluation, and the replies to it."""
 
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from logging import INFO, WARNING
 from typing import Any, NamedTuple
 
 from flwr.common import Array, log
 
 from shoestring import Error, WrongBase
-from shoestring.flower._client.overshoot import next_share_kept
-from shoestring.flower._server.buffers import without_negatives
-from shoestring.flower._server.downlink import Budget, DownlinkStream
+from shoestring.flower._server.broadcast import Broadcast, Instruction
+from shoestring.flower._server.budgets import Budget, NodeId
+from shoestring.flower._server.buffers import replace_negatives
 from shoestring.flower._server.packed_reply import PackedReply
-from shoestring.flower._server.packet_mean import PacketMean, Reply
-from shoestring.flower._server.state import NodeId, ServerState
-from shoestring.flower._server.uplink_base import UplinkBase
-from shoestring.flower._wire.headers import (
-    ADD_THE_MOD,
-    HAS_FILES,
-    DownlinkHeader,
-    Payload,
-    UplinkHeader,
-    dtype_masks,
-    mask_of,
-    masks_by_value,
-    picks_of,
-)
-from shoestring.flower._wire.model_arrays import ModelArrays, pack_exactly
-from shoestring.flower._wire.records import to_array, view_of
+from shoestring.flower._server.packet_mean import PacketMean
+from shoestring.flower._server.state import Route, ServerState
+from shoestring.flower._wire.headers import UplinkHeader
+from shoestring.flower._wire.protocol import DOWNLINK_TYPE, HAS_FILES, Payload
+from shoestring.flower._wire.records import to_array, view_values
 
 
-class Request(NamedTuple):
-    """What a strategy has for one node. Nodes with equal models should share one `cargo`."""
-
-    cargo: ModelArrays
-    is_private: bool = False
-    roles: Mapping[str, str] = {}  # known from the strategy; the user's come first
-
-
-@dataclass
-class _Shipment:
-    """One model in one stream, and what its nodes have in common."""
-
-    stream: DownlinkStream
-    order: DownlinkHeader  # but for what depends on the node
-    exact: bytes
-    offer: UplinkBase | None  # for training
-    blobs: dict[str | None, tuple[list[int], bytes]] = field(default_factory=dict)  # by `held`
-
-
-class _Delivery(NamedTuple):
-    shipment: _Shipment
+class _Recipient(NamedTuple):
+    broadcast: Broadcast
     uplink: Budget
     is_private: bool
-    counted: int  # as the node's record had it before this batch
+    last_used_serial: int  # as it was before this round
 
 
 class ServerRound:
-    """Makes each node's parcel, takes its reply, and counts the bytes."""
+    """Makes each node's payload, checks its reply, and counts the bytes.
+
+    Attributes:
+        mean: The mean of the replies that have been accepted.
+    """
 
     def __init__(
-        self, hub: ServerState, requests: Mapping[NodeId, Request], is_training: bool
+        self, state: ServerState, instructions: Mapping[NodeId, Instruction], is_training: bool
     ) -> None:
-        hub.serial += 1
-        self._hub, self._serial, self._is_training = hub, hub.serial, is_training
-        is_shared = len({id(request.cargo) for request in requests.values()}) == 1
-        self._mean = PacketMean(is_shared)
-        self._has_updates = False  # whether some replies hold updates in place of variances
-        self._sizes: dict[str, list[int]] = {"up": [], "down": []}
+        state.serial += 1
+        self._state, self._serial, self._is_training = state, state.serial, is_training
+        is_common_model = len({id(each.model) for each in instructions.values()}) == 1
+        self.mean = PacketMean(is_common_model)
+        self._has_variance_updates = False  # whether a reply holds an update in place of a variance
+        self._downlink_sizes: list[int] = []
+        self._uplink_sizes: list[int] = []
         self._uplink_errors: list[float] = []
-        self._overshot: list[bool] = []
-        self._without_mod: list[NodeId] = []
-        self._deliveries: dict[NodeId, _Delivery] = {}
+        self._overshoots: list[bool] = []
+        self._nodes_without_mod: list[NodeId] = []
+        self._recipients: dict[NodeId, _Recipient] = {}
 
-        shipments: dict[tuple[Budget, NodeId | None], _Shipment] = {}
-        for node, request in requests.items():
-            peer = hub.peer(node)
-            route = peer.downlink, None if is_shared else node
-            if route not in shipments:
-                shipments[route] = self._ship(request, route)
-            uplink = hub.uplink.budget(node) if is_training else Budget(None, None)
-            is_private = is_training and request.is_private
-            self._deliveries[node] = _Delivery(shipments[route], uplink, is_private, peer.counted)
+        broadcasts: dict[Route, Broadcast] = {}
+        for node, instruction in instructions.items():
+            record = state.register_node(node)
+            route = Route(record.downlink, None if is_common_model else node)
+            if route not in broadcasts:
+                broadcasts[route] = Broadcast(state, instruction, route, is_training)
+            self._recipients[node] = _Recipient(
+                broadcasts[route],
+                state.uplink.for_node(node) if is_training else Budget(None, None),
+                is_training and instruction.is_private,
+                record.last_used_serial,
+            )
 
-    def __contains__(self, node: NodeId) -> bool:
-        return node in self._deliveries
+    def has_replica(self, node: NodeId) -> bool:
+        """Whether the node is known to hold a replica, however old."""
+        return self._recipients[node].broadcast.stream in self._state.nodes[node].fingerprints
 
-    def needs_everything(self, node: NodeId) -> bool:
-        """Whether the node is to get a full copy."""
-        return self._deliveries[node].shipment.stream not in self._hub.peers[node].held
-
-    def parcel(self, node: NodeId) -> Payload:
+    def make_payload(self, node: NodeId) -> Payload:
         """Gives what the node lacks of the model, which may be nothing."""
-        shipment, uplink, is_private, counted = self._deliveries[node]
-        held = self._hub.peers[node].held.get(shipment.stream)
-        if held not in shipment.blobs:
-            packets = [*shipment.stream.catch_up(held), shipment.exact]
-            shipment.blobs[held] = list(map(len, packets)), b"".join(filter(None, packets))
-        sizes, data = shipment.blobs[held]
-        order = replace(
-            shipment.order,
+        broadcast, uplink, is_private, last_used_serial = self._recipients[node]
+        held = self._state.nodes[node].fingerprints.get(broadcast.stream)
+        sizes, packets = broadcast.packets_for(held)
+        header = replace(
+            broadcast.header,
             sizes=sizes,
-            counted=counted if self._is_training else 0,
+            counted=last_used_serial if self._is_training else 0,
             ratio=uplink.ratio,
             max_bytes=uplink.max_bytes,
             is_private=is_private,
         )
-        parcel = Payload(order.write(), data)
-        self._sizes["down"].append(parcel.nbytes)
-        return parcel
+        payload = Payload(header.to_json(), packets)
+        self._downlink_sizes.append(payload.nbytes)
+        return payload
 
-    def forget(self, node: NodeId) -> None:
-        """Takes note that the node has lost its replica, so that its next parcel is a full copy."""
+    def forget_replica(self, node: NodeId) -> None:
+        """Records that the node has lost its replica, so that its next payload is a full copy."""
         log(INFO, "shoestring: node %s has lost the model, and is sent a full copy", node)
-        self._hub.peers[node].held.pop(self._deliveries[node].shipment.stream, None)
+        self._state.nodes[node].fingerprints.pop(self._recipients[node].broadcast.stream, None)
 
-    def confirm(self, node: NodeId, note: Any = None) -> None:
-        """Takes note that the node has the model. The note is that of its evaluation."""
-        peer, shipment = self._hub.peers[node], self._deliveries[node].shipment
-        peer.held[shipment.stream], peer.has_answered = shipment.order.fingerprint, True
-        peer.may_have_files = note == HAS_FILES
+    def accept_evaluation(self, node: NodeId, header: Any) -> None:
+        """Records that the node has evaluated the model. `header` is its reply's, or None."""
+        self._confirm_replica(node, has_files=header == HAS_FILES)
 
-    def accept(self, node: NodeId, note: Any, data: bytes, weight: float) -> Reply:
-        """Checks a trained model, and counts it in the mean with this weight.
+    def accept_reply(self, node: NodeId, payload: Payload | None, weight: float) -> PackedReply:
+        """Checks a trained model, and adds it to the mean with this weight.
 
         Raises:
             Error: It cannot be used. The cause has been logged.
         """
-        delivery, has_budget = self._deliveries[node], self._hub.has_budget
-        offer = delivery.shipment.offer
         try:
-            if note is None:
-                raise Error(f"the reply holds plain arrays and not {ADD_THE_MOD}")
-            self._sizes["up"].append(len(str(note)) + len(data))
-            answer = UplinkHeader.read(note)
-            if answer.serial != self._serial or offer is None:
-                raise WrongBase("the reply is to another round's model")
-            self.confirm(node, HAS_FILES if answer.has_files else None)
-            cap = delivery.uplink.max_bytes
-            if cap is not None and len(data) > cap:
-                raise Error(f"the reply takes {len(data)} bytes of an uplink of {cap}")
-            if has_budget and not 0 <= weight < math.inf:
-                raise Error(f"the reply's weight is {weight}")
-            update = PackedReply(answer, data, offer, has_budget)
-            self._mean.add(update, weight)
+            header, reply = self._read_reply(node, payload, weight)
+            self.mean.add(reply, weight)
         except Error as error:
             cause = f"shoestring: {type(error).__name__}: {error}"
-            self.fail(node, cause)
+            self.record_failure(node, cause)
             raise Error(cause) from error
-        self._hub.peers[node].counted = self._serial
-        self._uplink_errors.append(answer.error)
-        self._overshot.append(bool(answer.has_overshot))
-        self._has_updates |= bool(update.layout.updates & delivery.shipment.stream.variances)
-        return Reply(update, self._mean)
+        self._state.nodes[node].last_used_serial = self._serial
+        self._uplink_errors.append(header.error)
+        self._overshoots.append(bool(header.has_overshot))
+        if reply.layout.updates & self._recipients[node].broadcast.stream.variances:
+            self._has_variance_updates = True
+        return reply
 
-    def mended(self, result: Mapping[str, Array]) -> dict[str, Array] | None:
+    def record_failure(self, node: NodeId, cause: str) -> None:
+        """Logs why a node has failed."""
+        if "compression_mod()" in cause:
+            self._nodes_without_mod.append(node)
+        log(WARNING, "shoestring: node %s has failed: %s", node, ascii(cause)[1:-1])
+
+    def repair_variances(self, result: Mapping[str, Array]) -> dict[str, Array] | None:
         """Gives the strategy's result with no negative variance, or None to leave it as it is.
 
         Server momentum can take a running variance below zero, and a budget's error may be what
         tips it. Such a value stays as it was in the model that was sent.
         """
-        shipment, mended = next(iter(self._deliveries.values())).shipment, {}
-        if shipment.offer is None or not self._hub.has_budget or self._has_updates:
+        broadcast = next(iter(self._recipients.values())).broadcast
+        base, repaired = broadcast.uplink_base, {}
+        if base is None or not self._state.has_budget or self._has_variance_updates:
             return None
-        for name in shipment.stream.variances & result.keys() & shipment.offer.model.keys():
-            values, earlier = view_of(result[name]), shipment.offer.model[name]
-            if values is not None and (kept := without_negatives(values, earlier)) is not None:
-                mended[name] = to_array(kept)
-        return {**result, **mended} if mended else None
+        for name in broadcast.stream.variances & result.keys() & base.model.keys():
+            values, earlier = view_values(result[name]), base.model[name]
+            if values is not None and (kept := replace_negatives(values, earlier)) is not None:
+                repaired[name] = to_array(kept)
+        return {**result, **repaired} if repaired else None
 
-    def fail(self, node: NodeId, cause: str) -> None:
-        """Logs why a node has failed."""
-        if "compression_mod()" in cause:
-            self._without_mod.append(node)
-        log(WARNING, "shoestring: node %s has failed: %s", node, ascii(cause)[1:-1])
+    def finish(self, server_round: int, *, were_replies_used: bool = True) -> dict[str, float]:
+        """Logs the round's traffic, and gives it as metrics.
 
-    def close(self, server_round: int, is_used: bool) -> dict[str, float]:
-        """Logs the traffic and gives it as metrics. Replies that went unused are to be reclaimed.
+        If the strategy did not use the replies, the nodes will be told to send their content again.
 
         Raises:
             Error: No node has the mod.
         """
-        self._mean.clear()
-        self._hub.share_kept = next_share_kept(self._hub.share_kept, self._overshot)
-        peers = self._hub.peers
-        if len(self._without_mod) == len(self._deliveries) and not any(
-            peer.has_answered for peer in peers.values()
-        ):
-            raise Error(f"no node can read the server's {ADD_THE_MOD}")
-        for node, delivery in self._deliveries.items() if not is_used else ():
-            peers[node].counted = delivery.counted
+        self.mean.clear()
+        self._state.adjust_damping(self._overshoots)
+        nodes = self._state.nodes
+        all_lack_mod = len(self._nodes_without_mod) == len(self._recipients)
+        if all_lack_mod and not any(record.has_answered for record in nodes.values()):
+            raise Error(f"no node can read the server's {DOWNLINK_TYPE}")
+        if not were_replies_used:
+            for node, recipient in self._recipients.items():
+                nodes[node].last_used_serial = recipient.last_used_serial
+        return self._report_traffic(server_round)
 
-        downlink_errors = [d.shipment.stream.error for d in self._deliveries.values()]
-        report = {"bytes-down": sum(self._sizes["down"]), "error-down": _mean(downlink_errors)}
+    def _confirm_replica(self, node: NodeId, *, has_files: bool) -> None:
+        record, broadcast = self._state.nodes[node], self._recipients[node].broadcast
+        record.fingerprints[broadcast.stream] = broadcast.header.fingerprint
+        record.has_answered, record.may_have_files = True, has_files
+
+    def _read_reply(
+        self, node: NodeId, payload: Payload | None, weight: float
+    ) -> tuple[UplinkHeader, PackedReply]:
+        if payload is None:
+            raise Error(f"the reply holds plain arrays and not {DOWNLINK_TYPE}")
+        recipient, has_budget = self._recipients[node], self._state.has_budget
+        base, cap = recipient.broadcast.uplink_base, recipient.uplink.max_bytes
+        size = len(payload.packets)
+        self._uplink_sizes.append(len(str(payload.header)) + size)  # It may not be text.
+        header = UplinkHeader.from_json(payload.header)
+        if header.serial != self._serial or base is None:
+            raise WrongBase("the reply is to another round's model")
+        self._confirm_replica(node, has_files=bool(header.has_files))
+        if cap is not None and size > cap:
+            raise Error(f"the reply takes {size} bytes of an uplink of {cap}")
+        if has_budget and not 0 <= weight < math.inf:
+            raise Error(f"the reply's weight is {weight}")
+        return header, PackedReply(header, payload.packets, base, has_budget)
+
+    def _report_traffic(self, server_round: int) -> dict[str, float]:
+        errors = [recipient.broadcast.stream.error for recipient in self._recipients.values()]
+        report = {"bytes-down": sum(self._downlink_sizes), "error-down": _mean_or_zero(errors)}
         if self._is_training:
-            report |= {"bytes-up": sum(self._sizes["up"]), "error-up": _mean(self._uplink_errors)}
+            report["bytes-up"] = sum(self._uplink_sizes)
+            report["error-up"] = _mean_or_zero(self._uplink_errors)
         figures = ", ".join(f"{name} {round(value, 3):,}" for name, value in report.items())
         phase = "train" if self._is_training else "evaluate"
         log(INFO, "shoestring: round %s, %s: %s", server_round, phase, figures)
         return {f"shoestring/{name}": value for name, value in report.items()}
 
-    def _ship(self, request: Request, route: tuple[Budget, NodeId | None]) -> _Shipment:
-        cargo, tensors = request.cargo, request.cargo.tensors
-        roles = {**request.roles, **self._hub.roles_in(cargo)}
-        roles = {name: role for name, role in roles.items() if name in tensors}
-        model = self._hub.narrowed(tensors)
-        stream = self._hub.publish(cargo.form, model, roles, route, self._is_training)
-        replica, fractions = stream.replica, stream.fractions(model)
-        others = {name: item for name, item in cargo.items.items() if name not in tensors}
-        order = DownlinkHeader(
-            serial=self._serial,
-            sizes=[],
-            form=cargo.form,
-            picks=picks_of(cargo, list(replica), list(others)),
-            dtypes=dtype_masks({name: values.dtype for name, values in model.items()}, replica),
-            stream=stream.token,
-            fingerprint=stream.fingerprint,
-            fractions=mask_of(fractions, replica),
-        )
-        if not self._is_training:
-            return _Shipment(stream, order, pack_exactly(others), None)
-        roles = {**dict.fromkeys(stream.statistics, "buffer"), **roles}
-        order = replace(
-            order,
-            effort=self._hub.effort,
-            roles=masks_by_value(roles, replica),
-            share_kept=self._hub.share_kept if self._hub.has_budget else None,
-        )
-        # Clipping bounds the whole distance from the model, so there the statistics take their lag.
-        fresh = {n for n, v in tensors.items() if roles.get(n) == "buffer" and v.ndim <= 1}
-        fresh = set() if request.is_private else fresh | stream.magnitudes
-        offer = stream.offer(tensors, fractions, fresh, self._hub.share_kept)
-        return _Shipment(stream, order, pack_exactly(others), offer)
 
-
-def _mean(errors: list[float]) -> float:
+def _mean_or_zero(errors: list[float]) -> float:
     return statistics.fmean(errors) if errors else 0.0

@@ -1,54 +1,55 @@
-"""Where a parcel goes in a Flower message. Contents may be shared, so none is changed."""
+"""Where a payload goes in a Flower message. Messages may share a content, so none is changed."""
 
 from typing import Any
 
 from flwr import common
 from flwr.common import ConfigRecord, Message, RecordDict
 
-from shoestring.flower._wire.headers import ADD_THE_MOD, ADD_THE_WRAPPER, KEY, Payload
-from shoestring.flower._wire.records import make_array, record_of
+from shoestring.flower._wire.protocol import DOWNLINK_TYPE, KEY, UPLINK_TYPE, Payload
+from shoestring.flower._wire.records import make_array, make_record
 
 _MOD_FAILED_PRECONDITION = 6  # one of Flower's error codes
 # The legacy API passes on no records but its own.
 _LEGACY_METRICS = ("fitres.metrics", "evaluateres.metrics")
 
 
-def model_key(content: RecordDict) -> str:
+def find_model_key(content: RecordDict) -> str:
     """Gives the key of the array record that holds packets, or else of the largest."""
     records = content.array_records
 
     def rank(key: str) -> tuple[bool, int]:
         stypes = {array.stype for array in records[key].values()}
-        return bool(stypes & {ADD_THE_MOD, ADD_THE_WRAPPER}), records[key].count_bytes()
+        return bool(stypes & {DOWNLINK_TYPE, UPLINK_TYPE}), records[key].count_bytes()
 
     return max(records, key=rank)
 
 
-def carrying(content: RecordDict, key: str, parcel: Payload, stype: str) -> RecordDict:
-    """Gives the content with the parcel in place of the record `key`."""
-    content = with_note(content, parcel.note)
-    content[key] = record_of({KEY: make_array("uint8", [len(parcel.data)], stype, parcel.data)})
+def insert_payload(content: RecordDict, key: str, payload: Payload, stype: str) -> RecordDict:
+    """Gives the content with the payload in place of the record `key`."""
+    content = insert_header(content, payload.header)
+    packets = make_array("uint8", [len(payload.packets)], stype, payload.packets)
+    content[key] = make_record({KEY: packets})
     return content
 
 
-def opened(content: RecordDict) -> tuple[RecordDict, Any, bytes]:
-    """Gives the content without the note, the note or None, and the packets."""
-    arrays = list(content.array_records[model_key(content)].values())
-    content, note = without_note(content)
-    return content, note, arrays[-1].data if arrays and note is not None else b""
+def extract_payload(content: RecordDict) -> tuple[RecordDict, Payload | None]:
+    """Gives the content without the header, and the payload if there is one."""
+    arrays = list(content.array_records[find_model_key(content)].values())
+    content, header = extract_header(content)
+    return content, None if header is None else Payload(header, arrays[-1].data if arrays else b"")
 
 
-def with_note(content: RecordDict, note: str) -> RecordDict:
-    """Puts the note in a config record that is there, since Flower's mods insist on just one."""
+def insert_header(content: RecordDict, header: str) -> RecordDict:
+    """Gives the content with the header, in an existing config record: Flower's mods allow one."""
     content = RecordDict(dict(content))
     configs = content.config_records
     place = next((key for key in (*_LEGACY_METRICS, *configs) if key in configs), KEY)
-    content[place] = ConfigRecord({**configs.get(place, {}), KEY: note})
+    content[place] = ConfigRecord({**configs.get(place, {}), KEY: header})
     return content
 
 
-def without_note(content: RecordDict) -> tuple[RecordDict, Any]:
-    """Undoes `with_note`. The note is None if there is none."""
+def extract_header(content: RecordDict) -> tuple[RecordDict, Any]:
+    """Gives the content without the header, and the unchecked header or None."""
     content = RecordDict(dict(content))
     for place, record in content.config_records.items():
         if KEY in record:
@@ -60,6 +61,6 @@ def without_note(content: RecordDict) -> tuple[RecordDict, Any]:
     return content, None
 
 
-def failure(cause: str, message: Message) -> Message:
-    """Gives a reply that counts as the node's failure."""
+def make_failure(cause: str, message: Message) -> Message:
+    """Gives a reply to the message that counts as the node's failure."""
     return Message(common.Error(_MOD_FAILED_PRECONDITION, cause), reply_to=message)

@@ -1,6 +1,5 @@
-"""What the arrays of a message mean: named tensors, whatever layout they came in."""
+"""A record's arrays as named tensors, whatever layout they came in."""
 
-import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,30 +8,32 @@ from typing import Literal, TypeAlias
 import numpy as np
 from flwr.common import Array
 
-from shoestring import Error, Sparse, inspect, pack, unpack
+from shoestring import Error, Sparse
 from shoestring._views import is_packable
 from shoestring.fl4health import ParameterPackerWithLayerNames, SparseCooParameterPacker
-from shoestring.flower._wire.records import Tensors, Values, make_array, to_array, view_of
+from shoestring.flower._wire.records import to_array, view_values
+from shoestring.flower._wire.tensors import Tensors, Values
 
-# "layers" and "coo" are FL4Health's lists that end in an array of names.
+# "layers" and "coo" are FL4Health's lists, of dense and of sparse tensors. Each ends in an array
+# of the tensors' names.
 Form: TypeAlias = Literal["named", "list", "layers", "coo"]
 Item: TypeAlias = Values | Sparse | Array  # an Array holds something other than numbers
 
 
 @dataclass(frozen=True)
 class ModelArrays:
-    """A record's content by name, in its order."""
+    """A record's items by name and in order, and the form in which the record lays them out."""
 
     form: Form
     items: dict[str, Item]
 
     @classmethod
-    def read(cls, arrays: Mapping[str, Array]) -> "Cargo":
-        """Views the arrays. Their values are not copied."""
-        views = {name: view_of(array) for name, array in arrays.items()}
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> "ModelArrays":
+        """Recognizes the form of a record's arrays, and views their values without a copy."""
+        views = {name: view_values(array) for name, array in arrays.items()}
         is_list = list(arrays) == _positions(len(arrays))
         listed = [values for values in views.values() if values is not None]
-        if is_list and len(listed) == len(arrays) and (named := _by_last_names(listed)):
+        if is_list and len(listed) == len(arrays) and (named := _read_fl4health_list(listed)):
             return named
         items = {
             name: values if values is not None and _is_tensor(values) else arrays[name]
@@ -40,19 +41,8 @@ class ModelArrays:
         }
         return cls("list" if is_list else "named", items)
 
-    @property
-    def tensors(self) -> Tensors:
-        """The items that are dense numbers."""
-        return {name: item for name, item in self.items.items() if isinstance(item, np.ndarray)}
-
-    def keys(self) -> list[str]:
-        """The keys of `arrays()`."""
-        if self.form in ("named", "list"):
-            return list(self.items)
-        return _positions(len(self.items) * (3 if self.form == "coo" else 1) + 1)
-
-    def arrays(self) -> dict[str, Array]:
-        """Undoes `read`."""
+    def to_arrays(self) -> dict[str, Array]:
+        """Serializes the items as the arrays of a record, laid out in their form."""
         items = list(self.items.values())
         if self.form == "coo":
             sparse = [item for item in items if isinstance(item, Sparse)]
@@ -63,58 +53,46 @@ class ModelArrays:
             items.append(np.array(list(self.items), np.str_))
         return {
             key: to_array(item) if isinstance(item, np.ndarray) else item
-            for key, item in zip(self.keys(), items, strict=True)
+            for key, item in zip(self.record_keys, items, strict=True)
         }
 
-    def is_whole(self) -> bool:
-        """Whether the items are of the kinds that the form has."""
+    @property
+    def tensors(self) -> Tensors:
+        """The items that are dense tensors."""
+        return {name: item for name, item in self.items.items() if isinstance(item, np.ndarray)}
+
+    @property
+    def record_keys(self) -> list[str]:
+        """The keys that the record has. In FL4Health's forms they are not the items' names."""
+        if self.form in ("named", "list"):
+            return list(self.items)
+        return _positions(len(self.items) * (3 if self.form == "coo" else 1) + 1)
+
+    def fits_its_form(self) -> bool:
+        """Whether every item is of a kind that the form can hold."""
         kinds = {"coo": Sparse, "layers": np.ndarray}.get(self.form, (np.ndarray, Array))
         return all(isinstance(item, kinds) for item in self.items.values())
 
 
-def read_all(models: Iterable[Mapping[str, Array]]) -> list[ModelArrays]:
-    """As `ModelArrays.read` of each, but equal models give one and the same cargo."""
+def read_models(records: Iterable[Mapping[str, Array]]) -> list[ModelArrays]:
+    """Reads each record. Records that are equal give one and the same object."""
     seen: list[list[tuple[str, str, bytes]]] = []
-    cargos, places = [], []
-    for arrays in models:
+    distinct, models = [], []
+    for arrays in records:
         content = [(name, array.dtype, array.data) for name, array in arrays.items()]
         if content not in seen:
             seen.append(content)
-            cargos.append(ModelArrays.read(arrays))
-        places.append(seen.index(content))
-    return [cargos[place] for place in places]
-
-
-def pack_exactly(items: Mapping[str, Item]) -> bytes:
-    """Packs what has nothing to be a difference from. No items take no bytes."""
-    if not items:
-        return b""
-    opaque = {name: item for name, item in items.items() if isinstance(item, Array)}
-    contents = {name: np.frombuffer(array.data, np.uint8) for name, array in opaque.items()}
-    labels = {name: json.dumps([a.dtype, list(a.shape), a.stype]) for name, a in opaque.items()}
-    return pack({**items, **contents}, extras=labels)
-
-
-def unpack_exactly(packet: bytes, max_decoded_bytes: int | None = None) -> dict[str, Item]:
-    """Undoes `pack_exactly`."""
-    if not packet:
-        return {}
-    items: dict[str, Item] = unpack(packet, max_decoded_bytes=max_decoded_bytes)
-    try:
-        for name, label in inspect(packet).extras.items():
-            dtype, shape, stype = json.loads(label)
-            items[name] = make_array(dtype, shape, stype, np.asarray(items[name]).tobytes())
-        return dict(items.items())
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        raise Error("the packet of exact arrays is not as shoestring.flower writes it") from None
+            distinct.append(ModelArrays.from_arrays(arrays))
+        models.append(distinct[seen.index(content)])
+    return models
 
 
 def _is_tensor(values: Values) -> bool:
-    """A packet does not record byte order."""
+    """Whether a packet gives these values back as they are. It does not record byte order."""
     return is_packable(values.dtype) and values.dtype.isnative
 
 
-def _by_last_names(arrays: list[Values]) -> ModelArrays | None:
+def _read_fl4health_list(arrays: list[Values]) -> ModelArrays | None:
     if not arrays or arrays[-1].dtype.kind != "U":
         return None
     with suppress(Error):

@@ -1,50 +1,66 @@
 """How the tensors of a reply relate to those that the node was sent."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shoestring import CorruptPacket
-from shoestring.flower._wire.headers import UplinkHeader, dtype_masks, dtypes_in, mask_of, names_in
-from shoestring.flower._wire.records import Tensors
-from shoestring.flower._wire.tensors import DType, are_comparable, cast, wide, zeros_like
+from shoestring.flower._wire.headers import UplinkHeader
+from shoestring.flower._wire.masks import decode_dtypes, decode_names, encode_dtypes, encode_names
+from shoestring.flower._wire.tensors import (
+    DType,
+    Tensors,
+    are_comparable,
+    cast,
+    compute_dtype,
+    zeros_like,
+)
 
 
 class ReplyLayout(NamedTuple):
-    """The reply's twins: its tensors that have the name and the shape of one that was sent."""
+    """A reply's *matched* tensors: those with the name and the shape of one that was sent.
 
-    dtypes: dict[str, DType]  # of each twin as the node gave it, in the order of the replica
-    lossy: frozenset[str]  # those that travel within the budget; the others travel exactly
-    updates: frozenset[str]  # those that hold an update, and so travel as a difference from zero
+    They travel as differences. Anything else in the reply travels *whole*, and exactly.
+
+    Attributes:
+        dtypes: The dtype that the node gave each matched tensor, in the order of the replica.
+        lossy: Those that travel within the budget. The other matched ones travel exactly.
+        updates: Those that hold an update in place of new values. Their base is zero.
+    """
+
+    dtypes: dict[str, DType]
+    lossy: frozenset[str]
+    updates: frozenset[str]
 
     @classmethod
-    def read(cls, note: UplinkHeader, sent: Tensors) -> "Layout":
-        """Takes a note, trusted or not."""
-        changed = dtypes_in(note.dtypes, sent)
-        dtypes = {name: changed.get(name, sent[name].dtype) for name in names_in(note.twins, sent)}
-        lossy, updates = (frozenset(names_in(mask, sent)) for mask in (note.lossy, note.updates))
-        if not all(
-            are_comparable(dtype, sent[name].dtype) for name, dtype in dtypes.items()
-        ) or any(name not in dtypes or wide(dtypes[name]).kind not in "fc" for name in lossy):
+    def from_header(cls, header: UplinkHeader, sent: Tensors) -> "ReplyLayout":
+        """Reads an untrusted header, and checks it against the tensors that were sent."""
+        changed = decode_dtypes(header.dtypes, sent)
+        matched = decode_names(header.twins, sent)
+        dtypes = {name: changed.get(name, sent[name].dtype) for name in matched}
+        lossy = frozenset(decode_names(header.lossy, sent))
+        can_subtract = all(are_comparable(dtypes[name], sent[name].dtype) for name in matched)
+        are_floats = all(n in dtypes and compute_dtype(dtypes[n]).kind in "fc" for n in lossy)
+        if not (can_subtract and are_floats):
             raise CorruptPacket("the note does not fit the server's model")
-        return cls(dtypes, lossy, updates)
+        return cls(dtypes, lossy, frozenset(decode_names(header.updates, sent)))
 
-    def fields(self, sent: Tensors) -> dict[str, str | dict[str, str]]:
-        """Gives the fields of the note that `read` takes."""
+    def header_fields(self, sent: Tensors) -> dict[str, Any]:
+        """Gives the fields of an `UplinkHeader` that describe this layout."""
         return {
-            "twins": mask_of(self.dtypes, sent),
-            "lossy": mask_of(self.lossy, sent),
-            "updates": mask_of(self.updates, sent),
-            "dtypes": dtype_masks(self.dtypes, sent),
+            "twins": encode_names(self.dtypes, sent),
+            "lossy": encode_names(self.lossy, sent),
+            "updates": encode_names(self.updates, sent),
+            "dtypes": encode_dtypes(self.dtypes, sent),
         }
 
     def lossy_base(self, sent: Tensors) -> Tensors:
-        """Gives what the lossy packet is a difference from."""
+        """Gives the base of the packet that holds the lossy tensors."""
         names = (name for name in self.dtypes if name in self.lossy)
-        return self._base({n: _packed_as(self.dtypes[n], sent[n].dtype) for n in names}, sent)
+        return self._base({n: _lossy_dtype(self.dtypes[n], sent[n].dtype) for n in names}, sent)
 
     def exact_base(self, sent: Tensors) -> Tensors:
-        """Gives what the other twins' packet is a difference from."""
+        """Gives the base of the packet that holds the other matched tensors."""
         return self._base({n: d for n, d in self.dtypes.items() if n not in self.lossy}, sent)
 
     def _base(self, dtypes: dict[str, DType], sent: Tensors) -> Tensors:
@@ -54,10 +70,11 @@ class ReplyLayout(NamedTuple):
         }
 
 
-def _packed_as(own: DType, sent: DType) -> DType:
-    """Bfloat16 is widened, or the mean would lose the steps that are under half its unit.
+def _lossy_dtype(own: DType, sent: DType) -> DType:
+    """Gives the dtype in which a lossy tensor is packed.
 
-    Float64 is narrowed where the replica is, since the residual would take twice the memory.
+    Bfloat16 is widened, or the mean would lose the steps that are under half its unit. Float64 is
+    narrowed where the replica is narrower, since the residual would take twice the memory.
     """
-    is_narrow = wide(sent).kind == "f" and sent.itemsize < 8
-    return np.dtype(np.float32) if own == np.float64 and is_narrow else wide(own)
+    is_narrow = compute_dtype(sent).kind == "f" and sent.itemsize < 8
+    return np.dtype(np.float32) if own == np.float64 and is_narrow else compute_dtype(own)

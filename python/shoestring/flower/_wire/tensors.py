@@ -1,23 +1,25 @@
-"""Matching a model's tensors with the replica's. Servers and nodes must do this alike."""
+"""Tests and casts of tensors, which the server and the nodes must do alike."""
 
 import math
 from collections.abc import Collection
 from typing import Any, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
-from shoestring._cli.compare.distortion import distance
+from shoestring import NonFinite
+from shoestring._cli.compare.distortion import distance as _distance
 from shoestring._views import is_extension
-from shoestring.flower._wire.records import Tensors, Values
 
 DType: TypeAlias = np.dtype[Any]
+Values: TypeAlias = npt.NDArray[Any]
+Tensors: TypeAlias = dict[str, Values]
 
-# In these roles a reply holds an update, and not new values for the tensor that was sent.
-UPDATE_ROLES = ("gradient", "control_variate")
+OBSERVER_EXTREMES = ("min_val", "max_val")  # how torch's quantization observers end these names
 
 
 def is_same_list(one: Tensors, other: Tensors) -> bool:
-    """Whether positions mean the same in both. One shape that agrees by chance does not tell.
+    """Whether two lists hold the same tensors by position. All shapes must agree for that.
 
     A tensor of at most one value may take any shape, as an observer's buffers do on first use.
     """
@@ -34,15 +36,15 @@ def are_comparable(one: DType, other: DType) -> bool:
 
 
 def cast(values: Values, dtype: DType) -> Values:
-    """Gives the same bits on every CPU, where NumPy's cast of a float out of range does not."""
+    """Casts with the same bits on every CPU, which NumPy does not for floats out of range."""
     with np.errstate(invalid="ignore", over="ignore"):
-        if wide(dtype).kind in "fc" or not is_float(values):
+        if compute_dtype(dtype).kind in "fc" or not is_float(values):
             return values.astype(dtype, copy=False)
         whole = np.rint(values.astype(np.float64))
         return np.where(np.abs(whole) < 2.0**62, whole, 0).astype(np.int64).astype(dtype)
 
 
-def at_most_one(replica: Tensors, names: Collection[str]) -> Tensors:
+def clip_to_one(replica: Tensors, names: Collection[str]) -> Tensors:
     """Gives the replica with the named tensors cut off at 1."""
     return {
         name: np.asarray(np.minimum(values, np.ones((), values.dtype))) if name in names else values
@@ -50,14 +52,14 @@ def at_most_one(replica: Tensors, names: Collection[str]) -> Tensors:
     }
 
 
-def wide(dtype: DType) -> DType:
-    """Gives float32 for the floats that Flower cannot compute with."""
+def compute_dtype(dtype: DType) -> DType:
+    """Gives the dtype itself, or float32 for bfloat16 and float8, which Flower cannot use."""
     return np.dtype(np.float32) if is_extension(dtype) else dtype
 
 
 def is_float(values: Values) -> bool:
-    """Says so for any width, and for complex numbers."""
-    return wide(values.dtype).kind in "fc"
+    """Whether the values are floats of any width, real or complex."""
+    return compute_dtype(values.dtype).kind in "fc"
 
 
 def is_finite(values: Values) -> bool:
@@ -66,9 +68,23 @@ def is_finite(values: Values) -> bool:
         return not is_float(values) or bool(np.isfinite(values).all())
 
 
+def check_finite(name: str, values: Values, sent: Values | None) -> None:
+    """Raises `NonFinite` for a NaN or an infinity that the tensor `sent` does not account for."""
+    if is_finite(values):
+        return
+    if np.isnan(values).any():
+        is_expected = sent is not None and bool(np.isnan(sent).any())
+    else:
+        is_expected = (
+            sent is None or name.endswith(OBSERVER_EXTREMES) or not (sent.size and is_finite(sent))
+        )
+    if not is_expected:
+        raise NonFinite(f"tensor {name!r} holds a NaN or an infinity")
+
+
 def is_fraction(values: Values) -> bool:
     """Whether these are real floats from 0 to 1, as probabilities are."""
-    if wide(values.dtype).kind != "f" or not values.size:
+    if compute_dtype(values.dtype).kind != "f" or not values.size:
         return False
     with np.errstate(invalid="ignore"):
         return bool(values.min() >= 0 and values.max() <= 1)
@@ -82,7 +98,7 @@ def zeros_like(values: Values, dtype: DType) -> Values:
 def gap(tensors: Tensors, others: Tensors) -> float:
     """Gives the Euclidean distance over the float tensors of `tensors`."""
     floats = (name for name, values in tensors.items() if is_float(values))
-    return math.hypot(*(distance(tensors[name], others[name]) for name in floats))
+    return math.hypot(*(_distance(tensors[name], others[name]) for name in floats))
 
 
 def length(tensors: Tensors) -> float:

@@ -1,139 +1,116 @@
-"""Replies that stay packets in the message API, and the FedAvg that averages them so."""
+"""Letting Flower's own strategies use the mean of the packets, so that no reply is decoded.
 
-from abc import abstractmethod
-from collections.abc import Callable, Collection, ItemsView, Iterable, ValuesView
-from typing import Any
+FedAvg needs nothing of the replies' arrays but their weighted mean, and FedAdam and its like only
+take a step towards that mean. Such a strategy is therefore given one reply, which holds the mean.
+That is done only where `aggregate_train` is known to be Flower's. Any other code may read the
+replies, so it gets them all, and each is decoded when it is read.
+"""
 
-from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
-from flwr.serverapp.strategy import FedAvg
+import copy
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, TypeAlias
 
-from shoestring.flower._server.packed_reply import PackedReply
-from shoestring.flower._server.packet_mean import Reply, mean_of
-from shoestring.flower._wire.records import make_array, record_of, to_arrays
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import strategy as flower
+from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 
-_PLACEHOLDER = make_array("", (), "", b"")
+from shoestring.flower._server.message_api.lazy_arrays import find_packed_reply, make_lazy_record
+from shoestring.flower._server.packet_mean import PacketMean
+from shoestring.flower._server.strategies import StrategyView, find_definers
+from shoestring.flower._wire.records import make_record, to_arrays
 
+Outcome: TypeAlias = tuple[ArrayRecord | None, MetricRecord | None]
 
-class _Undecoded(ArrayRecord):
-    """A record that knows its keys, and asks `_decoded` for its arrays."""
-
-    def __init__(self, keys: Iterable[str]) -> None:
-        super().__init__()
-        for key in keys:
-            ArrayRecord.__setitem__(self, key, _PLACEHOLDER)
-
-    def values(self) -> ValuesView[Array]:
-        """As `ArrayRecord.values`."""
-        return self._decoded().values()
-
-    def items(self) -> ItemsView[str, Array]:
-        """As `ArrayRecord.items`."""
-        return self._decoded().items()
-
-    def __getitem__(self, key: str) -> Array:
-        return self._decoded()[key]
-
-    @abstractmethod
-    def _decoded(self) -> ArrayRecord:
-        """Gives a plain record."""
+# These get the mean from FedAvg through `super()`, and never look at the replies.
+_OPTIMIZERS = (flower.FedAdagrad, flower.FedAdam, flower.FedAvgM, flower.FedYogi)
+# These hand the replies to the strategy that they wrap, and read no arrays.
+_WRAPPERS = (
+    flower.DifferentialPrivacyClientSideAdaptiveClipping,
+    flower.DifferentialPrivacyClientSideFixedClipping,
+)
 
 
-class LazyRecord(_Undecoded):
-    """A reply's arrays. When one is touched or copied, all are decoded and this turns plain."""
-
-    def __init__(self, unread: Reply) -> None:
-        super().__init__(unread.update.keys)
-        self.unread = unread
-
-    def copy(self) -> ArrayRecord:
-        """As `ArrayRecord.copy`."""
-        return self._decoded().copy()
-
-    def __setitem__(self, key: str, value: Array) -> None:
-        self._decoded()[key] = value
-
-    def __delitem__(self, key: str) -> None:
-        del self._decoded()[key]
-
-    def __eq__(self, other: object) -> bool:
-        return self._decoded() == (other.copy() if isinstance(other, LazyRecord) else other)
-
-    def __repr__(self) -> str:
-        return repr(self._decoded())
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """`copy` and `pickle` call this."""
-        return ArrayRecord, (), None, None, iter(self._decoded().items())
-
-    def deflate(self) -> bytes:
-        """As `ArrayRecord.deflate`, which writes the name of the class."""
-        return self._decoded().deflate()
-
-    def _decoded(self) -> ArrayRecord:
-        if (unread := vars(self).get("unread")) is not None:  # A bound method may outlive it.
-            arrays = unread.update.arrays()
-            del self.unread
-            self.__class__ = ArrayRecord
-            self.update(arrays)
-        return self
+def aggregate_train(
+    strategy: Any, mean: PacketMean, server_round: int, replies: list[Message]
+) -> Outcome:
+    """Gives what `strategy.aggregate_train` gives, using `mean` where that is safe."""
+    definers = find_definers(strategy, "aggregate_train")
+    reader = next((kind for kind in definers if kind not in _OPTIMIZERS), None)
+    if reader in _WRAPPERS:
+        inner = strategy.strategy
+        inner_view = StrategyView(inner, aggregate_train=partial(aggregate_train, inner, mean))
+        view = StrategyView(strategy, strategy=inner_view)
+    elif reader is flower.FedAvg:
+        merger = _ReplyMerger(strategy, mean)
+        view = StrategyView(
+            strategy,
+            _check_and_log_replies=merger.check_and_merge,
+            train_metrics_aggr_fn=merger.aggregate_metrics,
+        )
+    else:
+        mean.clear()
+        return strategy.aggregate_train(server_round, replies)
+    return type(strategy).aggregate_train(view, server_round, replies)
 
 
-class _StreamedRecord(_Undecoded):
-    """The arrays that the packets' mean leaves out. It keeps none, so FedAvg holds one reply."""
-
-    def __init__(self, update: PackedReply, averaged: Collection[str]) -> None:
-        super().__init__(key for key in update.keys if key not in averaged)
-        self._update, self._averaged = update, averaged
-
-    def _decoded(self) -> ArrayRecord:
-        return record_of(self._update.arrays_without(self._averaged) if self.keys() else {})
-
-
-class PacketFedAvg(FedAvg):
-    """Takes the lossy tensors' mean from their packets, and leaves all else to FedAvg."""
-
-    train_metrics_aggr_fn: Callable[[list[RecordDict], str], MetricRecord]
-
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """As `FedAvg.aggregate_train`."""
-        replies = list(replies)
-        checks = (getattr(kind, "_check_and_log_replies", None) for kind in (type(self), FedAvg))
-        if len(set(checks)) > 1:  # The strategy may read or drop replies there.
-            return super().aggregate_train(server_round, replies)
-        sound = [reply for reply in replies if reply.has_content()]
-        contents = [reply.content for reply in sound]
-        unread = [_unread(content) for content in contents]
-        weights = [weight_of(content, self.weighted_by_key) for content in contents]
-        mean = to_arrays(mean_of(zip(unread, weights, strict=True)))
-
-        own_metrics = self.train_metrics_aggr_fn
-        try:
-            self.train_metrics_aggr_fn = lambda _, key: own_metrics(contents, key)
-            for reply, content, each in zip(sound, contents, unread, strict=True):
-                if each is not None:
-                    streamed = dict.fromkeys(
-                        content.array_records, _StreamedRecord(each.update, mean)
-                    )
-                    reply.content = RecordDict({**content, **streamed})
-            arrays, metrics = super().aggregate_train(server_round, replies)
-        finally:
-            self.train_metrics_aggr_fn = own_metrics
-            for reply, content in zip(sound, contents, strict=True):
-                reply.content = content
-        if mean and arrays is not None and unread[0] is not None:
-            keys = unread[0].update.keys
-            arrays = record_of({key: mean[key] if key in mean else arrays[key] for key in keys})
-        return arrays, metrics
-
-
-def weight_of(content: RecordDict, key: str | None) -> float:
-    """Gives 0 if there is no such metric, which the strategy is left to complain of."""
+def read_weight(content: RecordDict, key: str | None) -> float:
+    """Gives a reply's weight, or 0 if it has none. The strategy is left to complain of that."""
     weight = next((r[key] for r in content.metric_records.values() if key and key in r), 0)
     return 0 if isinstance(weight, list) else weight
 
 
-def _unread(content: RecordDict) -> Reply | None:
-    records = list(content.array_records.values())
-    return records[0].unread if len(records) == 1 and isinstance(records[0], LazyRecord) else None
+class _ReplyMerger:
+    """The steps of `FedAvg.aggregate_train` that come before and after it averages the arrays.
+
+    Both may be the user's code, so both see the real replies. Only the average sees the merged one.
+    """
+
+    def __init__(self, strategy: Any, mean: PacketMean) -> None:
+        self._strategy, self._mean = strategy, mean
+        self._contents: list[RecordDict] = []
+
+    def check_and_merge(
+        self, replies: Iterable[Message], **options: Any
+    ) -> tuple[list[Message], list[Message]]:
+        """Has the strategy sort valid replies from failures, and merges the valid ones."""
+        valid, failed = self._strategy._check_and_log_replies(replies, **options)
+        self._contents = [reply.content for reply in valid]
+        weight_key = self._strategy.weighted_by_key
+        if (arrays := _average_packets(self._contents, self._mean, weight_key)) is None:
+            self._mean.clear()
+            return valid, failed
+        merged = copy.copy(valid[0])
+        merged.content = RecordDict({"arrays": arrays, "metrics": MetricRecord({weight_key: 1})})
+        return [merged], failed
+
+    def aggregate_metrics(self, contents: list[RecordDict], weight_key: str) -> MetricRecord:
+        """Has the strategy aggregate the metrics of the real replies."""
+        return self._strategy.train_metrics_aggr_fn(self._contents or contents, weight_key)
+
+
+def _average_packets(
+    contents: list[RecordDict], mean: PacketMean, weight_key: str
+) -> ArrayRecord | None:
+    """Gives the mean of the contents' arrays, or None if they must be decoded for that."""
+    replies = []
+    for content in contents:
+        records = list(content.array_records.values())
+        if len(records) != 1 or (reply := find_packed_reply(records[0])) is None:
+            return None
+        replies.append(reply)
+    weights = [read_weight(content, weight_key) for content in contents]
+    if not (arrays := to_arrays(mean.finish(replies, weights))):
+        return None
+    # Flower's own code averages what travelled exactly, so integers come out as they do there.
+    exact = [
+        RecordDict(
+            {
+                "arrays": make_lazy_record(reply, exact_only=True),
+                "metrics": MetricRecord({weight_key: weight}),
+            }
+        )
+        for reply, weight in zip(replies, weights, strict=True)
+    ]
+    arrays.update(aggregate_arrayrecords(exact, weight_key))
+    return make_record({key: arrays[key] for key in replies[0].keys})

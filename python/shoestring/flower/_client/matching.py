@@ -1,0 +1,59 @@
+"""Deciding how each tensor of a trained model travels."""
+
+from collections.abc import Mapping
+
+from shoestring.flower._wire.model_arrays import ModelArrays
+from shoestring.flower._wire.reply_layout import ReplyLayout
+from shoestring.flower._wire.tensors import (
+    Tensors,
+    are_comparable,
+    check_finite,
+    gap,
+    is_finite,
+    is_float,
+    is_same_list,
+    length,
+)
+
+# In these roles a reply holds an update, and not new values for the tensor that was sent.
+_UPDATE_ROLES = ("gradient", "control_variate")
+
+
+def match_reply(
+    reply: ModelArrays, sent: Tensors, roles: Mapping[str, str], *, is_lossy: bool, is_private: bool
+) -> ReplyLayout:
+    """Matches the reply's tensors with those that the node was sent.
+
+    Raises:
+        NonFinite: Training has put a NaN or an infinity in a tensor that would be lossy.
+    """
+    tensors, matched, lossy = reply.tensors, {}, set()
+    can_match = reply.form != "list" or is_same_list(tensors, sent)
+    for name, start in sent.items() if can_match else ():
+        values = tensors.get(name)
+        if values is None or values.shape != start.shape:
+            continue
+        if not are_comparable(values.dtype, start.dtype):
+            continue
+        if is_lossy and is_float(values) and values.size > 1:
+            if not is_finite(values):
+                check_finite(name, values, start)
+            elif is_finite(start):
+                lossy.add(name)
+            else:
+                continue  # An observer starts infinite, so its first values must travel whole.
+        matched[name] = values
+
+    updates = {name for name in matched if roles.get(name) in _UPDATE_ROLES}
+    floats = {name: v for name, v in matched.items() if is_float(v) and name not in updates}
+    trained = {name: values for name, values in floats.items() if roles.get(name) != "buffer"}
+    # Clipping bounds the distance from the model, so a private reply keeps the model as its base.
+    if not is_private and _looks_like_update(trained, sent):
+        updates.update(floats)
+    dtypes = {name: values.dtype for name, values in matched.items()}
+    return ReplyLayout(dtypes, frozenset(lossy), frozenset(updates))
+
+
+def _looks_like_update(trained: Tensors, sent: Tensors) -> bool:
+    """Whether the tensors are less than half as far from zero as from the model."""
+    return 2 * length(trained) < gap(trained, sent)
