@@ -9,7 +9,8 @@ from typing import Literal
 from shoestring import _core
 from shoestring._arguments import unpack_options
 from shoestring._checkpoint.base.pairing import model_base, view_for_core
-from shoestring._checkpoint.files.inputs import Inputs, errors_naming
+from shoestring._checkpoint.errors import errors_naming
+from shoestring._checkpoint.files.inputs import Inputs
 from shoestring._checkpoint.model.contents import Contents
 from shoestring._checkpoint.packet.first_manifest import FirstManifest
 from shoestring._checkpoint.packet.manifest import Manifest

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shoestring import ByName, ByRole, BySize, Error, Policy
-from shoestring._checkpoint.files.inputs import errors_naming
+from shoestring._checkpoint.errors import errors_naming
 
 if sys.version_info >= (3, 11):
     import tomllib

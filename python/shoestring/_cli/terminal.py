@@ -1,8 +1,6 @@
 """Lines of text for a person at a terminal."""
 
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 
 import click
 
@@ -31,16 +29,3 @@ def say_files(files: Mapping[str, int | None], links: Mapping[str, str]) -> None
         say(f"{'' if nbytes is None else format_size(nbytes):>9}  {name}")
     for name, target in links.items():
         say(f"{'link':>9}  {name} -> {target}")
-
-
-@contextmanager
-def progress_bar(description: str) -> Iterator[Callable[[float], None]]:
-    """Gives a function for the share that is done, which a terminal shows on standard error."""
-    if not sys.stderr.isatty():
-        yield lambda _share: None  # Python handles SIGTERM only while it runs code of its own.
-        return
-    from shoestring._cli.display import steps  # A script need not wait for rich.
-
-    with steps(1) as progress:
-        progress.start(description)
-        yield progress.reach

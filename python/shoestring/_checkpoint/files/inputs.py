@@ -3,8 +3,7 @@
 import os
 import stat
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -12,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from shoestring import _core
+from shoestring._checkpoint.errors import changed_error
 from shoestring._errors import Error
 
 ByteArray: TypeAlias = npt.NDArray[np.uint8]
@@ -23,11 +23,6 @@ NO_BYTES: ByteArray = np.frombuffer(b"", np.uint8)
 def stamp_of(status: os.stat_result) -> Stamp:
     """Gives what changes when a file is written to or replaced. `cp -p` keeps the first time."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def changed_error(path: Path) -> Error:
-    """Gives the error for an input that did not hold still."""
-    return Error(f"{path} changed while it was being read; try again once nothing writes to it")
 
 
 class Inputs:
@@ -82,16 +77,6 @@ class Inputs:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if isinstance(error, Exception):
             self.verify()
-
-
-@contextmanager
-def errors_naming(path: Path) -> Iterator[None]:
-    """Puts the file's name in front of any error, which keeps its class."""
-    try:
-        yield
-    except Error as error:
-        error.args = (f"{path}: {error}",)
-        raise
 
 
 def spool(write: Callable[[BinaryIO], object], folder: Path | None = None) -> ByteArray:

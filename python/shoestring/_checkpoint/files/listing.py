@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shoestring._checkpoint.files.inputs import Stamp, changed_error, stamp_of
+from shoestring._checkpoint.errors import changed_error
+from shoestring._checkpoint.files.inputs import Stamp, stamp_of
 
 
 @dataclass

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from shoestring._arguments import text_of
+from shoestring._checkpoint.errors import malformed_error
 from shoestring._checkpoint.files.regions import Array
 from shoestring._checkpoint.model.contents import Contents
 from shoestring._checkpoint.model.weights import INDEX_SUFFIX
 from shoestring._checkpoint.packet import first_trees
-from shoestring._checkpoint.packet.manifest import malformed_error
 from shoestring._checkpoint.writing import formats
 from shoestring._checkpoint.writing.sources import Source
 from shoestring._errors import WrongBase

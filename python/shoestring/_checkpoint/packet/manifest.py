@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from shoestring._checkpoint.base.pairing import Pairing, ShardSlice, ShardSlices
 from shoestring._checkpoint.base.references import Reference
+from shoestring._checkpoint.errors import malformed_error
 from shoestring._checkpoint.files.regions import Layout, Range, Region
 from shoestring._checkpoint.model.shards import Box
-from shoestring._errors import CorruptPacket
 
 _RAW_DEFLATE = -15
 # The JSON may take this much, or this many times its deflated size.
@@ -135,11 +135,6 @@ def read_manifest(manifest: bytes) -> Manifest:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, zlib.error):
         raise malformed_error() from None
     return found
-
-
-def malformed_error() -> CorruptPacket:
-    """Gives the error for a manifest that makes no sense."""
-    return CorruptPacket("the packet's description of its files is malformed")
 
 
 def _file_to_json(file: File) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from shoestring._checkpoint.base.pairing import (
     models_to_try,
     view_for_core,
 )
-from shoestring._checkpoint.files.inputs import Inputs, errors_naming
+from shoestring._checkpoint.errors import errors_naming
+from shoestring._checkpoint.files.inputs import Inputs
 from shoestring._checkpoint.model.contents import Contents
 from shoestring._checkpoint.packet.first_manifest import FirstManifest, read_first_manifest
 from shoestring._checkpoint.packet.manifest import Manifest, is_first_manifest, read_manifest

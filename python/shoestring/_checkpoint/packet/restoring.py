@@ -8,9 +8,10 @@ from shoestring._checkpoint import containers
 from shoestring._checkpoint.base.references import read_reference
 from shoestring._checkpoint.containers import compressed, safetensors_files
 from shoestring._checkpoint.containers.scan_result import ScanResult
-from shoestring._checkpoint.files.inputs import NO_BYTES, ByteArray, errors_naming, spool
+from shoestring._checkpoint.errors import errors_naming, malformed_error
+from shoestring._checkpoint.files.inputs import NO_BYTES, ByteArray, spool
 from shoestring._checkpoint.files.regions import plain_ranges
-from shoestring._checkpoint.packet.manifest import File, Manifest, PlaceCoder, malformed_error
+from shoestring._checkpoint.packet.manifest import File, Manifest, PlaceCoder
 from shoestring._checkpoint.packet.packet_file import PacketFile
 from shoestring._checkpoint.writing.assembly import FileParts, PlacedTensor
 from shoestring._checkpoint.writing.sources import PacketSource

@@ -10,9 +10,9 @@ import numpy as np
 from shoestring import _core
 from shoestring._checkpoint.containers import zips
 from shoestring._checkpoint.containers.scan_result import Malformed
+from shoestring._checkpoint.errors import malformed_error
 from shoestring._checkpoint.files.inputs import ByteArray
 from shoestring._checkpoint.files.regions import Range, Region, fill, plain_ranges
-from shoestring._checkpoint.packet.manifest import malformed_error
 from shoestring._checkpoint.writing.sources import Source
 
 # Hands the bytes that no dense region covers, in order, to the function that it is given.

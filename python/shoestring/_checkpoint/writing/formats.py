@@ -13,7 +13,7 @@ import numpy as np
 from shoestring import _extra_state
 from shoestring._checkpoint.containers import safetensors_files
 from shoestring._checkpoint.containers.scan_result import Kind
-from shoestring._checkpoint.files.inputs import errors_naming
+from shoestring._checkpoint.errors import errors_naming
 from shoestring._checkpoint.files.regions import Array, Region
 from shoestring._checkpoint.model.weights import INDEX_SUFFIX
 from shoestring._checkpoint.writing.sources import Source

@@ -12,8 +12,9 @@ from shoestring._arguments import Effort, Roles
 from shoestring._cli import quantities
 from shoestring._cli.options import PATH, base_option, threads_option
 from shoestring._cli.policies import read_policy
+from shoestring._cli.progress import progress_bar
 from shoestring._cli.quantities import Ratio, format_ratio, format_size
-from shoestring._cli.terminal import progress_bar, say, say_files, say_notes
+from shoestring._cli.terminal import say, say_files, say_notes
 from shoestring._output import check_output
 
 

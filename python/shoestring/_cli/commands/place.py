@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from shoestring import Error, _core, placement
-from shoestring._checkpoint.files.inputs import errors_naming
+from shoestring._checkpoint.errors import errors_naming
 from shoestring._checkpoint.model.reading import read_model
 from shoestring._checkpoint.report import list_in_note
 from shoestring._cli.display import console

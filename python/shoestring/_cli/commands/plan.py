@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from shoestring import recompute
-from shoestring._checkpoint.files.inputs import errors_naming
+from shoestring._checkpoint.errors import errors_naming
 from shoestring._cli.options import PATH
 from shoestring._cli.plan.profiles import read_profile
 from shoestring._cli.plots import can_plot, check_plot_output, plot_option, save_plot

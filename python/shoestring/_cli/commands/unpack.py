@@ -12,8 +12,9 @@ from shoestring._cli.options import (
     model_output_option,
     threads_option,
 )
+from shoestring._cli.progress import progress_bar
 from shoestring._cli.quantities import format_size
-from shoestring._cli.terminal import progress_bar, say, say_notes
+from shoestring._cli.terminal import say, say_notes
 
 
 @click.command()
