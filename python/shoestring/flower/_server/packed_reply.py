@@ -68,7 +68,7 @@ class PackedReply:
         base, layout = self.base, self.layout
         _, exact_packet, whole_packet = self._header.split_packets(self._data)
         matched = _unpack(exact_packet, layout.exact_base(base.sent))
-        if not exact_only:
+        if layout.lossy and not exact_only:
             matched |= self._unpack_lossy()
         matched, whole = base.rebase(matched, layout), self._unpack_whole(whole_packet)
         if not self.is_plain:
@@ -84,7 +84,7 @@ class PackedReply:
         return [key for key in self.keys if not (exact_only and key in self.layout.lossy)]
 
     def _unpack_lossy(self) -> Tensors:
-        return _unpack(self.lossy_packet, self.base.lossy_base(self.layout))
+        return shoestring.unpack(self.lossy_packet, self.base.lossy_base(self.layout))
 
     def _unpack_whole(self, packet: bytes) -> dict[str, Item]:
         model_bytes = sum(values.nbytes for values in self.base.sent.values())
