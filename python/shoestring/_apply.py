@@ -16,20 +16,31 @@ from shoestring._views import host_view, is_torch, naming, view_key
 
 
 def apply(data: Data, tensors: Arrays | Any, *, threads: int | None = None) -> None:
-    """Writes a packet's values into the tensors, with no second copy of them. All or nothing.
+    """Writes a packet's values into existing tensors, without making a second copy of them.
+
+    If it raises, no tensor has changed. Nothing else may use the tensors during the call.
 
     Args:
-        data: A packet, trusted or not. With no base, it is a full copy and replaces the values.
-        tensors: The packet's base, as writable NumPy arrays or torch tensors, such as a model's
-            `state_dict()`. Tied ones are patched once. Those on a GPU go by way of host memory.
-            A layer's extra state that no longer fits its place is replaced in the dict. Give the
-            torch module itself, and its layers get theirs through `set_extra_state`.
-        threads: As for `pack`. The result does not depend on it.
+        data: A packet, which need not be trusted. A packet that has no base, such as a full copy,
+            replaces the values of the tensors that it names.
+        tensors: The packet's whole base, as a dict or list of writable NumPy arrays or torch
+            tensors, or as a torch module. Tied tensors are patched once, and tensors on a GPU go
+            by way of host memory. A module's layers get their extra state through
+            `set_extra_state`. In a dict, extra state that no longer fits its place is replaced.
+        threads: As for `pack`.
 
     Raises:
         WrongBase: The tensors are not the packet's base, as after a missed or repeated patch.
         Unsupported: A tensor cannot be written to.
-        CorruptPacket: The bytes are cut, damaged or foreign.
+        CorruptPacket: The bytes are cut short or damaged, or are not a packet.
+
+    Examples:
+        >>> import numpy as np, shoestring
+        >>> weights = {"w": np.zeros(3)}
+        >>> patch = shoestring.pack({"w": np.array([0.0, 5.0, 0.0])}, base=weights)
+        >>> shoestring.apply(patch, weights)
+        >>> weights["w"]
+        array([0., 5., 0.])
     """
     module: Any = tensors if hasattr(tensors, "set_extra_state") else None
     state: Any = tensors if module is None else module.state_dict()

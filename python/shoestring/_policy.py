@@ -16,16 +16,44 @@ PolicyLike: TypeAlias = "Policy | str"
 
 
 class Choice(NamedTuple):
-    """A tensor's recipe, and the size of its values' codes alone over its own."""
+    """What a policy chooses for one tensor.
+
+    Attributes:
+        recipe: The recipe, as text.
+        ratio: The size of the values' codes as a share of the tensor's own size, without headers or
+            positions. So it is 0.25 for 8-bit codes of float32.
+
+    Examples:
+        >>> import shoestring
+        >>> shoestring.Policy("uniform8").choose("w", (300, 200))
+        Choice(recipe='uniform8', ratio=0.25)
+    """
 
     recipe: str
     ratio: float
 
 
 class Policy:
-    """One recipe for all tensors, such as "fp16" or "topk(0.01)+signsplit8".
+    """A policy that gives all tensors the same recipe. It is the base class of all policies.
 
-    Wherever a policy is taken, the text of a recipe will do. Policies are immutable, and pickle.
+    Wherever a policy is expected, you may give the text of a recipe instead. Policies are
+    immutable, and they pickle.
+
+    Args:
+        recipe: A codec such as `"fp16"`, a selection such as `"topk(0.01)"`, or both, as in
+            `"topk(0.01)+signsplit8"`. With `"auto"`, shoestring chooses how to meet the budget.
+
+    Raises:
+        Error: The text is not a recipe.
+
+    Examples:
+        >>> import numpy as np, shoestring
+        >>> tensors = {"w": np.linspace(-1, 1, 1000, dtype=np.float32)}
+        >>> policy = shoestring.Policy("fp16")
+        >>> policy.choose("w", (1000,)).ratio
+        0.5
+        >>> policy.estimate(tensors) == len(shoestring.pack(tensors, policy=policy))
+        True
     """
 
     def __init__(self, recipe: str = "auto") -> None:
@@ -40,13 +68,22 @@ class Policy:
         dtype: Any = "float32",
         role: str | None = None,
     ) -> Choice:
-        """Says which branch a tensor of this name or position takes.
+        """Says which recipe the policy gives to a tensor.
 
-        With no role, `ByRole` takes its default. Packing may still send a tensor exactly: a scalar,
-        a running statistic, or one that the codec would not shrink.
+        Packing may still send that tensor exactly: if it is a scalar or a running statistic, for
+        instance, or if the codec would not shrink it.
+
+        Args:
+            key: The tensor's name, or its position in a list.
+            shape: Its shape.
+            dtype: Its dtype.
+            role: Its role. With None, `ByRole` takes its default branch.
+
+        Returns:
+            The recipe, and the share of the tensor's size that its codes take.
 
         Raises:
-            Error: The policy has no entry for it, and no default.
+            Error: The policy has no entry for the tensor, and no default.
         """
         position = None if isinstance(key, str) else count("a tensor's position", key)
         lengths = [count(f"an axis of tensor {key!r}", length) for length in shape]
@@ -56,11 +93,22 @@ class Policy:
     def estimate(
         self, tensors: Arrays, base: Arrays | None = None, *, roles: Roles | None = None
     ) -> int:
-        """Gives the size of a packet with no extras, from dtypes and shapes alone.
+        """Predicts the size of a packet from dtypes and shapes alone, before anything is coded.
 
-        It is exact for value codecs without a selection, unless a tensor is unchanged, tied or not
-        finite. It errs a little high for top-k, and counts tensors that are left to "auto",
-        "lossless" or "nonzero" at their own size. It is no bound.
+        The result is exact for codecs with no selection, unless a tensor is unchanged, tied or not
+        finite. It is a little high for top-k. Tensors with the recipe "auto", "lossless" or
+        "nonzero" count at their own size.
+
+        It is not an upper bound. `fp16(scaled)` takes a byte more, and global top-k is counted as
+        if it fell evenly on all tensors.
+
+        Args:
+            tensors: As for `pack`.
+            base: As for `pack`.
+            roles: As for `pack`.
+
+        Returns:
+            The bytes of a packet with no extras.
         """
         return self._policy.estimate(to_core(tensors), base_to_core(base), role_names(roles))
 
@@ -75,7 +123,19 @@ class Policy:
 
 
 class BySize(Policy):
-    """`less` for tensors of fewer than `threshold` elements, and `greater_equal` for the others."""
+    """A policy that chooses by a tensor's number of elements.
+
+    Args:
+        threshold: The number of elements from which a tensor counts as large.
+        less: The recipe or policy for smaller tensors.
+        greater_equal: The recipe or policy for the others.
+
+    Examples:
+        >>> import shoestring
+        >>> policy = shoestring.BySize(1000, less="fp16", greater_equal="uniform8")
+        >>> policy.choose("bias", (300,)).recipe, policy.choose("weight", (300, 200)).recipe
+        ('fp16', 'uniform8')
+    """
 
     def __init__(self, threshold: int, less: PolicyLike, greater_equal: PolicyLike) -> None:
         branches = _branch("less", less), _branch("greater_equal", greater_equal)
@@ -84,7 +144,22 @@ class BySize(Policy):
 
 
 class ByRole(Policy):
-    """A policy for each role, as in `ByRole(gradient="uniform8", default="fp16")`."""
+    """A policy that chooses by a tensor's role.
+
+    Args:
+        roles: A mapping from roles to recipes or policies.
+        default: The recipe or policy for all other roles.
+        **more: Further roles, as keywords.
+
+    Raises:
+        Error: A role is unknown.
+
+    Examples:
+        >>> import shoestring
+        >>> policy = shoestring.ByRole(gradient="uniform8", default="fp16")
+        >>> policy.choose("w", (300, 200), role="gradient").recipe
+        'uniform8'
+    """
 
     def __init__(
         self,
@@ -100,10 +175,22 @@ class ByRole(Policy):
 
 
 class ByName(Policy):
-    """A policy for each name or glob, or in a list for each position.
+    """A policy that chooses by a tensor's name, or by its position in a list.
 
-    A tensor's own name comes first, and then the first glob that matches it. A tensor that matches
-    nothing takes `default`, and is an error if there is none.
+    A tensor takes the entry with its own name if there is one, and else the first glob that
+    matches. To catch typing mistakes, packing fails if a key matches no tensor.
+
+    Args:
+        names: A mapping from names or globs to recipes or policies. For a list of tensors, give a
+            mapping from positions, or a list.
+        default: The recipe or policy for a tensor that matches nothing. With None, such a tensor
+            makes packing fail.
+
+    Examples:
+        >>> import shoestring
+        >>> policy = shoestring.ByName({"*.bias": "raw"}, default="uniform8")
+        >>> policy.choose("fc.bias", (300,)).recipe, policy.choose("fc.weight", (300, 200)).recipe
+        ('raw', 'uniform8')
     """
 
     def __init__(
@@ -126,7 +213,23 @@ class ByName(Policy):
 
 
 class Indices(Policy):
-    """Just the elements at these flat, strictly ascending positions, with a value codec."""
+    """A policy that sends only the elements at the positions that you list.
+
+    The other elements decode as their base, or as zero if there is no base.
+
+    Args:
+        positions: A vector of positions in the flattened tensor, strictly ascending.
+        codec: The codec for the values at those positions, such as `"fp16"`.
+
+    Raises:
+        Error: The positions are not whole numbers that ascend from 0 or more.
+
+    Examples:
+        >>> import numpy as np, shoestring
+        >>> packet = shoestring.pack([np.arange(1.0, 6.0)], policy=shoestring.Indices([1, 3]))
+        >>> shoestring.unpack(packet)
+        [array([0., 2., 0., 4., 0.])]
+    """
 
     def __init__(self, positions: Any, codec: str = "raw") -> None:
         array = np.asarray(positions.cpu() if hasattr(positions, "cpu") else positions)

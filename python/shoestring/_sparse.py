@@ -13,10 +13,32 @@ from shoestring._views import to_numpy, to_torch
 
 @dataclass(frozen=True, eq=False)
 class Sparse:
-    """A tensor that is zero but for `values`, each at a row of the int64 matrix `indices`.
+    """A tensor that is zero except at the positions that it lists.
 
-    It may stand for any array that is packed, and is never made dense on the way. Its indices may
-    come in any order, and come back in row-major order.
+    It may stand for any array that you pack. It travels exactly under any budget, and is never made
+    dense on the way.
+
+    Args:
+        values: A vector of the listed elements.
+        indices: An int64 matrix with one row of coordinates for each value. The rows may be in any
+            order, and come back from a packet in row-major order.
+        shape: The shape of the whole tensor.
+
+    Raises:
+        Error: The values, indices and shape do not fit each other.
+
+    Examples:
+        >>> import numpy as np, shoestring
+        >>> sparse = shoestring.Sparse(np.array([7.0]), np.array([[1, 0]]), shape=(2, 2))
+        >>> shoestring.unpack(shoestring.pack([sparse]))[0].to_dense()
+        array([[0., 0.],
+               [7., 0.]])
+        >>> sparse.nbytes
+        8
+        >>> shoestring.Sparse.from_dense(np.array([0, 3, 0, 4])).values
+        array([3, 4])
+        >>> shoestring.Sparse.from_torch(sparse.to_torch()).indices
+        array([[1, 0]])
     """
 
     values: npt.NDArray[Any]
@@ -46,14 +68,28 @@ class Sparse:
 
     @classmethod
     def from_dense(cls, array: Any) -> "Sparse":
-        """Takes the elements that are not zero, NaN among them, from an array or a torch tensor."""
+        """Lists the elements of a dense array that are not zero. A NaN counts as not zero.
+
+        Args:
+            array: A NumPy array or a torch tensor.
+
+        Returns:
+            The same tensor in sparse form.
+        """
         dense = to_numpy("array", array)
         kept = np.asarray(dense != 0)
         return cls(dense[kept], np.argwhere(kept), dense.shape)
 
     @classmethod
     def from_torch(cls, tensor: Any) -> "Sparse":
-        """Takes a sparse tensor of any layout. Values at one place are summed, as torch does."""
+        """Converts a sparse torch tensor. Values at the same position are summed, as in torch.
+
+        Args:
+            tensor: A sparse tensor of any layout.
+
+        Returns:
+            The same tensor, held in NumPy arrays.
+        """
         tensor = tensor.detach().cpu().to_sparse_coo().coalesce()
         values, places = to_numpy("values", tensor.values()), tensor.indices().numpy().T
         # Each place of a hybrid tensor holds a dense block.
@@ -62,14 +98,28 @@ class Sparse:
         return cls(values.reshape(-1), indices, tuple(tensor.shape))
 
     def to_dense(self) -> npt.NDArray[Any]:
-        """Gives a NumPy array."""
+        """Fills in the zeros.
+
+        Returns:
+            A NumPy array of the whole shape.
+
+        Raises:
+            Error: A position is listed twice.
+        """
         values, positions = flattened(self)
         dense = np.zeros(self.shape, values.dtype)
         dense.reshape(-1)[positions] = values
         return dense
 
     def to_torch(self) -> Any:
-        """Gives a coalesced `torch.sparse_coo_tensor`."""
+        """Converts it for torch.
+
+        Returns:
+            A coalesced `torch.sparse_coo_tensor`.
+
+        Raises:
+            Error: A position is listed twice.
+        """
         ordered = unflattened(*flattened(self), self.shape)
         values, indices = to_torch(ordered.values.copy()), to_torch(ordered.indices.T.copy())
         import torch

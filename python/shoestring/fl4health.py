@@ -28,7 +28,21 @@ _Coo: TypeAlias = tuple[list[_Array], list[_Array], list[str]]
 
 
 class ParameterPackerWithControlVariates:
-    """`size_of_model_params` weights, and then any number of SCAFFOLD's control variates."""
+    """Puts a model's weights and any number of SCAFFOLD's control variates into one list.
+
+    The list has no header. So if `size_of_model_params` is wrong but within the list, unpacking
+    cannot notice.
+
+    Args:
+        size_of_model_params: The number of weight arrays.
+
+    Examples:
+        >>> import numpy as np
+        >>> from shoestring.fl4health import ParameterPackerWithControlVariates
+        >>> packer = ParameterPackerWithControlVariates(size_of_model_params=1)
+        >>> packer.unpack_parameters(packer.pack_parameters([np.ones(2)], [np.zeros(2)]))
+        ([array([1., 1.])], [array([0., 0.])])
+    """
 
     def __init__(self, size_of_model_params: int) -> None:
         size = size_of_model_params
@@ -39,7 +53,18 @@ class ParameterPackerWithControlVariates:
     def pack_parameters(
         self, model_weights: Sequence[_Array], additional_parameters: Sequence[_Array]
     ) -> list[_Array]:
-        """Appends the variates."""
+        """Appends the control variates to the weights.
+
+        Args:
+            model_weights: The weight arrays.
+            additional_parameters: The control variates.
+
+        Returns:
+            One list of arrays.
+
+        Raises:
+            Error: The number of weight arrays is not `size_of_model_params`.
+        """
         weights = _numeric("model_weights", model_weights)
         if len(weights) != self.size_of_model_params:
             raise Error(f"expected {self.size_of_model_params} weight arrays, not {len(weights)}")
@@ -48,7 +73,17 @@ class ParameterPackerWithControlVariates:
     def unpack_parameters(
         self, packed_parameters: Sequence[_Array]
     ) -> tuple[list[_Array], list[_Array]]:
-        """Gives the weights and the variates."""
+        """Splits the control variates off again.
+
+        Args:
+            packed_parameters: A list from `pack_parameters`.
+
+        Returns:
+            The weights and the control variates.
+
+        Raises:
+            Error: The list has fewer than `size_of_model_params` arrays.
+        """
         packed, split = _numeric("packed_parameters", packed_parameters), self.size_of_model_params
         if len(packed) < split:
             raise Error(
@@ -59,7 +94,17 @@ class ParameterPackerWithControlVariates:
 
 class _NumberPacker:
     def unpack_parameters(self, packed_parameters: Sequence[_Array]) -> tuple[list[_Array], float]:
-        """Gives the weights and the number."""
+        """Splits the number off again.
+
+        Args:
+            packed_parameters: A list from `pack_parameters`.
+
+        Returns:
+            The weights and the number.
+
+        Raises:
+            Error: The last array is not a 0-d float64.
+        """
         weights, last = _split_last(packed_parameters)
         if last.shape != () or last.dtype != np.float64:
             raise Error(f"the last array should be a 0-d float64, but is {last.dtype} {last.shape}")
@@ -67,50 +112,136 @@ class _NumberPacker:
 
 
 class ParameterPackerWithClippingBit(_NumberPacker):
-    """The weights, and then a clipping bit or bound."""
+    """Puts a model's weights and a clipping bit or bound into one list.
+
+    Examples:
+        >>> import numpy as np
+        >>> from shoestring.fl4health import ParameterPackerWithClippingBit
+        >>> packer = ParameterPackerWithClippingBit()
+        >>> packer.unpack_parameters(packer.pack_parameters([np.ones(2)], 1.0))
+        ([array([1., 1.])], 1.0)
+    """
 
     def pack_parameters(
         self, model_weights: Sequence[_Array], additional_parameters: float
     ) -> list[_Array]:
-        """Appends the number as a 0-d float64 array."""
+        """Appends the number to the weights, as a 0-d float64 array.
+
+        Args:
+            model_weights: The weight arrays.
+            additional_parameters: The clipping bit or bound.
+
+        Returns:
+            One list of arrays.
+        """
         return _append_number(model_weights, additional_parameters)
 
 
 class ParameterPackerAdaptiveConstraint(_NumberPacker):
-    """The weights, and then FedProx's constraint or a loss."""
+    """Puts a model's weights and FedProx's constraint, or a loss, into one list.
+
+    Examples:
+        >>> import numpy as np
+        >>> from shoestring.fl4health import ParameterPackerAdaptiveConstraint
+        >>> packer = ParameterPackerAdaptiveConstraint()
+        >>> packer.unpack_parameters(packer.pack_parameters([np.ones(2)], 0.1))
+        ([array([1., 1.])], 0.1)
+    """
 
     def pack_parameters(
         self, model_weights: Sequence[_Array], extra_adaptive_variable: float
     ) -> list[_Array]:
-        """Appends the number as a 0-d float64 array."""
+        """Appends the number to the weights, as a 0-d float64 array.
+
+        Args:
+            model_weights: The weight arrays.
+            extra_adaptive_variable: The constraint or the loss.
+
+        Returns:
+            One list of arrays.
+        """
         return _append_number(model_weights, extra_adaptive_variable)
 
 
 class ParameterPackerWithLayerNames:
-    """Some layers, and then an array of their names."""
+    """Puts some of a model's layers and their names into one list.
+
+    Examples:
+        >>> import numpy as np
+        >>> from shoestring.fl4health import ParameterPackerWithLayerNames
+        >>> packer = ParameterPackerWithLayerNames()
+        >>> packer.unpack_parameters(packer.pack_parameters([np.ones(2)], ["fc.bias"]))
+        ([array([1., 1.])], ['fc.bias'])
+    """
 
     def pack_parameters(
         self, model_weights: Sequence[_Array], weights_names: Sequence[str]
     ) -> list[_Array]:
-        """Appends the names."""
+        """Appends the names to the layers, as one array of strings.
+
+        Args:
+            model_weights: The layers' arrays.
+            weights_names: A name for each.
+
+        Returns:
+            One list of arrays.
+
+        Raises:
+            Error: A name comes twice, or there are more or fewer names than arrays.
+        """
         weights = _numeric("model_weights", model_weights)
         return [*weights, _names_array(weights_names, len(weights))]
 
     def unpack_parameters(
         self, packed_parameters: Sequence[_Array]
     ) -> tuple[list[_Array], list[str]]:
-        """Gives the layers and their names."""
+        """Splits the names off again.
+
+        Args:
+            packed_parameters: A list from `pack_parameters`.
+
+        Returns:
+            The layers and their names.
+
+        Raises:
+            Error: The last array does not have one name for each of the others.
+        """
         weights, last = _split_last(packed_parameters)
         return weights, _names_in(last, len(weights))
 
 
 class SparseCooParameterPacker:
-    """Every tensor's values, then all their coordinates, all their shapes, and their names."""
+    """Puts sparse tensors into one list.
+
+    The list has every tensor's values, then every tensor's coordinates, then their shapes, and last
+    one array of their names.
+
+    Examples:
+        >>> import numpy as np
+        >>> from shoestring.fl4health import SparseCooParameterPacker
+        >>> packer = SparseCooParameterPacker()
+        >>> values, indices, shape = packer.extract_coo_info_from_dense(np.array([0.0, 7.0]))
+        >>> packed = packer.pack_parameters([values], ([indices], [shape], ["fc.bias"]))
+        >>> packer.unpack_parameters(packed)
+        ([array([7.])], ([array([[1]])], [array([2])], ['fc.bias']))
+    """
 
     def pack_parameters(
         self, model_parameters: Sequence[_Array], additional_parameters: _Coo
     ) -> list[_Array]:
-        """Takes the values, and a tuple of coordinates, shapes and names."""
+        """Appends the coordinates, shapes and names to the values.
+
+        Args:
+            model_parameters: Each tensor's vector of values.
+            additional_parameters: A tuple of three lists: the tensors' coordinates, their shapes
+                and their names.
+
+        Returns:
+            One list of arrays.
+
+        Raises:
+            Error: The lists differ in length, or coordinates do not fit their values or shape.
+        """
         if not isinstance(additional_parameters, tuple | list) or len(additional_parameters) != 3:
             raise TypeError("additional_parameters must be a tuple of indices, shapes and names")
         values = _numeric("model_parameters", model_parameters)
@@ -121,7 +252,17 @@ class SparseCooParameterPacker:
         return [*values, *indices, *shapes, names]
 
     def unpack_parameters(self, packed_parameters: Sequence[_Array]) -> tuple[list[_Array], _Coo]:
-        """Gives the values, and a tuple of coordinates, shapes and names."""
+        """Splits the coordinates, shapes and names off again.
+
+        Args:
+            packed_parameters: A list from `pack_parameters`.
+
+        Returns:
+            The values, and a tuple of the coordinates, the shapes and the names.
+
+        Raises:
+            Error: The list does not have that layout.
+        """
         arrays, last = _split_last(packed_parameters)
         count, left_over = divmod(len(arrays), 3)
         if left_over:
@@ -135,7 +276,14 @@ class SparseCooParameterPacker:
 
     @staticmethod
     def extract_coo_info_from_dense(x: Any) -> tuple[_Array, _Array, _Array]:
-        """Gives a tensor's values that are not zero, their coordinates, and its shape."""
+        """Lists the elements of a dense tensor that are not zero.
+
+        Args:
+            x: A NumPy array or a torch tensor.
+
+        Returns:
+            Those values, a row of coordinates for each, and the tensor's shape.
+        """
         sparse = Sparse.from_dense(x)
         return sparse.values, sparse.indices, np.array(sparse.shape, np.int64)
 

@@ -25,7 +25,19 @@ _Method: TypeAlias = Literal["balanced", "greedy", "exact"]
 
 
 class Block(NamedTuple):
-    """A tile of a parameter's merged shape, and the rank that owns it."""
+    """One block of a parameter, and the rank that owns it.
+
+    Attributes:
+        parameter: The parameter's position among the shapes that `place` was given.
+        offsets: Where the block starts along each axis of the parameter's merged shape.
+        shape: The block's length along each of those axes.
+        owner: The rank that holds the block's state and computes its update.
+
+    Examples:
+        >>> from shoestring import placement
+        >>> placement.place([(8, 4)], ranks=2, limit=4, method="greedy").blocks[1]
+        Block(parameter=0, offsets=(4, 0), shape=(4, 4), owner=1)
+    """
 
     parameter: int
     offsets: _Shape
@@ -34,7 +46,18 @@ class Block(NamedTuple):
 
 
 class Load(NamedTuple):
-    """The bytes of updates, the sum of the cubes of the blocks' axes, and the bytes of state."""
+    """What the blocks of one rank cost.
+
+    Attributes:
+        nbytes: The bytes of their updates, with each block's rounded up to a multiple of 64.
+        work: The cost of refreshing their preconditioners: the sum of the cubes of their axes.
+        state: The bytes of their state.
+
+    Examples:
+        >>> from shoestring import placement
+        >>> placement.place([(8, 4)], ranks=2, limit=4).loads[0]
+        Load(nbytes=64, work=128, state=384)
+    """
 
     nbytes: int
     work: int
@@ -43,13 +66,20 @@ class Load(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
-    """What `place` gives.
+    """How parameters are cut into blocks, and which rank owns each block.
 
     Attributes:
-        limit: On a block's axes.
-        merged: Each parameter's shape, after merging.
-        loads: By rank.
-        bound: No placement of these blocks has a largest load below this.
+        limit: The longest axis that a block may have. A budget may have lowered it.
+        merged: Each parameter's shape after `merge_axes`. The blocks are cut from these shapes.
+        blocks: All the blocks.
+        loads: Each rank's load.
+        bound: A lower bound on `largest`, for any placement of these blocks.
+
+    Examples:
+        >>> from shoestring import placement
+        >>> found = placement.place([(8, 4)], ranks=2, limit=4)
+        >>> found.largest.state, found.excess
+        (384, (1.0, 1.0, 1.0))
     """
 
     limit: int
@@ -60,12 +90,12 @@ class Placement:
 
     @property
     def largest(self) -> Load:
-        """Each cost on the rank that has the most of it."""
+        """For each of the three costs, its value on the rank that has the most of it."""
         return Load(*map(max, zip(*self.loads, strict=True)))
 
     @property
     def excess(self) -> tuple[float, ...]:
-        """`largest` over `bound`, for each cost."""
+        """For each of the three costs, `largest` divided by `bound`. 1.0 is the best possible."""
         pairs = zip(self.largest, self.bound, strict=True)
         return tuple(largest / bound if bound else 1.0 for largest, bound in pairs)
 
@@ -83,25 +113,36 @@ def place(
     copies: int | Sequence[int] = 2,
     dtype: Any = "float32",
 ) -> Placement:
-    """Merges and cuts each shape, and gives each block an owner. It is deterministic.
+    """Cuts parameters into blocks, and gives each block an owner.
+
+    The result is the same on every machine, so each rank can compute it for itself.
 
     Args:
-        shapes: Of the parameters.
-        ranks: How many.
-        budget: On each rank's state, in bytes or like "2GB". The limit is then the largest that
-            fits, from `limit` down to 16.
-        method: "balanced" evens out all three costs. "greedy" is Meta's, by bytes alone. "exact"
-            searches all placements of at most 20 blocks.
-        limit: As in `merge_axes` and `cut`.
-        min_axes: Likewise. `Shampoo` gives 2.
-        from_first: Likewise.
-        even: Likewise. `Shampoo` gives True.
-        copies: A block's state is two square matrices for each axis, and this many arrays of its
-            own shape. It may be given for each parameter.
-        dtype: Of the state and the updates.
+        shapes: The shape of each parameter.
+        ranks: The number of ranks.
+        budget: The most state that one rank may hold, in bytes or like "2GB". The block limit is
+            then the largest that fits, from `limit` down to 16.
+        method: "balanced" evens out all three costs of a `Load`. "greedy" is Meta's method, which
+            goes by bytes alone. "exact" tries all placements, of at most 20 blocks.
+        limit: The longest axis that a block may have.
+        min_axes: As for `merge_axes`. `Shampoo` uses 2.
+        from_first: As for `merge_axes`.
+        even: As for `cut`. `Shampoo` uses True.
+        copies: A block's state is two square matrices for each axis, plus this many arrays of its
+            own shape. Give one number, or one for each parameter.
+        dtype: The dtype of the state and the updates.
+
+    Returns:
+        The blocks, their owners, and each rank's load.
 
     Raises:
-        BudgetTooSmall: Its `minimum` is the least that works.
+        BudgetTooSmall: No block limit fits. Its `minimum` is the least budget that works.
+
+    Examples:
+        >>> from shoestring import placement
+        >>> found = placement.place([(2048, 1024), (1024, 1024)], ranks=3, budget="30MB")
+        >>> sorted(block.owner for block in found.blocks)
+        [0, 1, 2]
     """
     lengths = [_counts("a shape", shape) for shape in _listed("shapes", shapes)]
     each = _counts("copies", copies if isinstance(copies, Iterable) else [copies] * len(lengths))
@@ -120,34 +161,105 @@ def place(
 
 
 def assign(costs: Iterable[int], ranks: int, *, method: _Method = "balanced") -> list[int]:
-    """Gives each item's rank, by one cost alone."""
+    """Shares items among ranks, so that the largest total cost on a rank is small.
+
+    Args:
+        costs: Each item's cost.
+        ranks: The number of ranks.
+        method: As for `place`.
+
+    Returns:
+        Each item's rank.
+
+    Examples:
+        >>> from shoestring import placement
+        >>> placement.assign([5, 3, 2], ranks=2, method="greedy")
+        [0, 1, 1]
+    """
     return _core.assign(_counts("costs", costs), count("ranks", ranks), text_of(method))
 
 
 def merge_axes(
     shape: Sequence[int], limit: int, *, min_axes: int = 1, from_first: bool = False
 ) -> _Shape:
-    """Drops axes of length 1, and multiplies neighbours while that stays within the limit.
+    """Drops axes of length 1, and merges neighbouring axes while their product is within a limit.
 
-    It scans from the last axis or the first, and stops once only `min_axes` are left.
+    Args:
+        shape: A parameter's shape.
+        limit: The longest axis that merging may make.
+        min_axes: Merging stops once only this many axes are left. With 2, a small matrix does not
+            become a vector.
+        from_first: Whether to start from the first axis. By default merging starts from the last.
+
+    Returns:
+        A shape with the same number of elements.
+
+    Examples:
+        >>> from shoestring import placement
+        >>> placement.merge_axes((256, 256, 3, 3), 1024)
+        (256, 256, 9)
     """
     blocking = _blocking(limit, min_axes, from_first)
     return tuple(_core.merge_axes(_counts("a shape", shape), blocking))
 
 
 def cut(shape: Sequence[int], limit: int, *, even: bool = False) -> list[tuple[_Shape, _Shape]]:
-    """Gives each tile's offsets and shape. With `even`, an axis has nearly equal pieces."""
+    """Cuts a shape into blocks whose axes are no longer than a limit.
+
+    Args:
+        shape: The shape to cut. Its axes are not merged first.
+        limit: The longest axis that a block may have.
+        even: Whether to cut an axis into nearly equal pieces. By default it is cut at multiples of
+            the limit, which may leave a sliver.
+
+    Returns:
+        Each block's offsets and shape.
+
+    Examples:
+        >>> from shoestring import placement
+        >>> placement.cut((1025,), 1024)
+        [((0,), (1024,)), ((1024,), (1,))]
+        >>> placement.cut((1025,), 1024, even=True)
+        [((0,), (513,)), ((513,), (512,))]
+    """
     tiles = _core.cut(_counts("a shape", shape), _blocking(limit, even=even))
     return [(tuple(offsets), tuple(lengths)) for offsets, lengths in tiles]
 
 
 def split(array: Any, limit: int, *, even: bool = False) -> list[Any]:
-    """Gives those tiles as views of a NumPy array or a torch tensor."""
+    """Cuts an array into the blocks that `cut` gives for its shape.
+
+    Args:
+        array: A NumPy array or a torch tensor.
+        limit: As for `cut`.
+        even: As for `cut`.
+
+    Returns:
+        A view of each block.
+
+    Examples:
+        >>> import numpy as np
+        >>> from shoestring import placement
+        >>> placement.split(np.arange(5), 3)
+        [array([0, 1, 2]), array([3, 4])]
+    """
     return [array[_slices_of(*tile)] for tile in cut(array.shape, limit, even=even)]
 
 
 def aligned_slots(sizes: Iterable[int]) -> list[tuple[int, int]]:
-    """Gives the half-open ranges of a buffer's slots, each rounded up to a multiple of 64 bytes."""
+    """Lays out slots one after another in a buffer, each rounded up to a multiple of 64 bytes.
+
+    Args:
+        sizes: The bytes that each slot must hold.
+
+    Returns:
+        Each slot's first byte, and the byte after its last.
+
+    Examples:
+        >>> from shoestring import placement
+        >>> placement.aligned_slots([100, 8])
+        [(0, 128), (128, 192)]
+    """
     return _core.aligned_slots(_counts("sizes", sizes))
 
 

@@ -18,15 +18,31 @@ _IS_EXACT = {"auto": None, "exact": True, "fast": False}
 
 @dataclass(frozen=True)
 class Chain:
-    """Stages 0 to n - 1, and the loss as stage n. Sizes are in bytes, and times in any one unit.
+    """A model as the planner sees it: the times and sizes of stages that run one after another.
 
-    Attributes:
-        ftime: Each stage's forward time; n values.
-        btime: Its backward time; n + 1.
-        x: Its input, and also that input's gradient; n + 1.
-        xbar: All that the stage before it keeps for backward, this input included; n + 1.
-        ftmp: Its forward scratch; n.
-        btmp: Its backward scratch, the gradient that it makes included; n + 1.
+    The stages are 0 to n - 1, and the loss is stage n. Sizes are in bytes, and times are in any one
+    unit. Under `fit_memory`, a model's own chain is `model.memory_plan.chain`.
+
+    Args:
+        ftime: The time of each stage's forward pass; n values.
+        btime: The time of each stage's backward pass; n + 1 values.
+        x: The size of each stage's input, which is also that of the input's gradient; n + 1 values.
+        xbar: Item i is all that stage i - 1 keeps for its backward pass, its output included;
+            n + 1 values, of which the first is unused.
+        ftmp: The temporary memory of each forward pass; n values.
+        btmp: The temporary memory of each backward pass, including the gradient that it makes;
+            n + 1 values.
+
+    Raises:
+        Error: The lengths do not fit, a number is negative or not finite, or an `xbar` is less
+            than its `x`.
+        Unsupported: There are over 4,000 stages.
+
+    Examples:
+        >>> from shoestring.recompute import Chain
+        >>> chain = Chain(ftime=[4], btime=[8, 0], x=[3, 3], xbar=[3, 9], ftmp=[3], btmp=[3, 3])
+        >>> chain.xbar
+        (3, 9)
     """
 
     ftime: Sequence[float]
@@ -43,10 +59,33 @@ class Chain:
 
 
 class Schedule:
-    """Operations in order, as text such as "CF_0 Fe_1 L B_1 Fe_0 B_0" or as a list of their names.
+    """The forward and backward passes of a training step, in order. It is immutable.
 
-    Square brackets, or a list or a Schedule within the list, nest. It is immutable. `str` and
-    iteration give the operations flat.
+    `Fe_i` runs stage i forward and keeps all that its backward pass needs. `CF_i` keeps only the
+    stage's input, and `Fn_i` keeps nothing. `L` is the loss, and `B_i` runs stage i backward.
+
+    `str` and iteration give the operations, without any nesting.
+
+    Args:
+        ops: The operations, as text with spaces between them or as a list of their names. To nest
+            a schedule, put it in square brackets, or put a list or a Schedule into the list.
+
+    Raises:
+        Error: An operation is unknown, or the brackets do not match.
+
+    Examples:
+        >>> from shoestring.recompute import Schedule
+        >>> schedule = Schedule("CF_0 Fe_1 L B_1 [Fe_0 B_0]")
+        >>> list(schedule)
+        ['CF_0', 'Fe_1', 'L', 'B_1', 'Fe_0', 'B_0']
+        >>> schedule.makespan()
+        5.0
+        >>> print(schedule.shifted(10))
+        CF_10 Fe_11 L B_11 Fe_10 B_10
+        >>> schedule.without_suffix()
+        (Schedule('CF_0 L [Fe_0 B_0]'), 1)
+        >>> print(Schedule("WM_0 Fe_0 L B_0").without_leading_write())
+        Fe_0 L B_0
     """
 
     def __init__(self, ops: "str | Iterable[Any]" = "") -> None:
@@ -56,21 +95,54 @@ class Schedule:
             raise Error("the schedule's lists are nested too deeply") from None
 
     def makespan(self, chain: Chain | None = None) -> float:
-        """Gives the time of all but the loss. With no chain, each pass of a stage counts 1."""
+        """Adds up the times of all operations but the loss.
+
+        Args:
+            chain: The stages' times. With None, each pass of a stage counts as 1.
+
+        Returns:
+            The total time.
+
+        Raises:
+            Error: The schedule has a stage that the chain lacks.
+        """
         return self._schedule.makespan(None if chain is None else _to_core(chain))
 
     def shifted(self, by: int) -> "Schedule":
-        """Adds to every stage's number."""
+        """Renumbers the stages.
+
+        Args:
+            by: What to add to every stage's number.
+
+        Returns:
+            A new schedule.
+
+        Raises:
+            Error: A stage's number would be negative, or would not fit 32 bits.
+        """
         if not isinstance(by, numbers.Integral) or abs(int(by)) >= 2**32:
             raise Error(f"a schedule is shifted by a whole number of 32 bits, not {by!r}")
         return _wrapped(self._schedule.shifted(int(by)))
 
     def without_leading_write(self) -> "Schedule":
-        """Drops the first element if it is a WM, and not a nested schedule."""
+        """Drops the first operation if it is a `WM` marker that is not inside a nested schedule.
+
+        Returns:
+            A new schedule.
+        """
         return _wrapped(self._schedule.without_leading_write())
 
     def without_suffix(self) -> "tuple[Schedule, int | None]":
-        """Removes the Fe's just before L and their B's after it. Also gives their first stage."""
+        """Removes the last stages, which plain autograd can run because they recompute nothing.
+
+        Those are the `Fe` operations just before `L`, and their `B` operations just after it.
+
+        Returns:
+            The rest of the schedule, and the first stage that was removed, or None if none was.
+
+        Raises:
+            Error: There is no `L`, or the `B` operations after it do not match.
+        """
         rest, start = self._schedule.without_suffix()
         return _wrapped(rest), start
 
@@ -95,14 +167,23 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Plan:
-    """A schedule that has been replayed.
+    """A schedule that fits a budget, with what it costs.
 
     Attributes:
-        peak: Its memory in bytes.
+        chain: The stages that it was made for.
+        schedule: The passes to run.
+        peak: The most memory that it holds at once, in bytes.
         time: Its time, the loss included.
-        overhead: The share of time on top of that with no recomputation.
-        mode: The planner that ran.
-        slot_bytes: What that planner rounded sizes up to.
+        overhead: Its extra time, as a share of the time with no recomputation.
+        mode: Which planner made it.
+        slot_bytes: That planner rounded sizes up to multiples of this.
+
+    Examples:
+        >>> from shoestring.recompute import Chain, plan
+        >>> chain = Chain([4, 4], [8, 8, 0], [3, 3, 3], [3, 9, 9], [3, 3], [3, 3, 3])
+        >>> found = plan(chain, budget=22)
+        >>> found.peak, found.time, round(found.overhead, 2), found.mode
+        (21, 28.0, 0.17, 'exact')
     """
 
     chain: Chain
@@ -115,7 +196,20 @@ class Plan:
 
 
 class Replay(NamedTuple):
-    """A schedule's peak and time; for each operation, when it ends and the bytes while it runs."""
+    """The memory and time of a schedule, as `simulate` works them out.
+
+    Attributes:
+        peak: The most memory that is held at once, in bytes.
+        time: The whole time, the loss included.
+        ends: For each operation, the time at which it ends.
+        nbytes: For each operation, the memory that is held while it runs.
+
+    Examples:
+        >>> from shoestring.recompute import Chain, simulate
+        >>> chain = Chain([4], [8, 0], [3, 3], [3, 9], [3], [3, 3])
+        >>> simulate(chain, "Fe_0 L B_0").ends
+        [4.0, 4.0, 12.0]
+    """
 
     peak: int
     time: float
@@ -124,16 +218,30 @@ class Replay(NamedTuple):
 
 
 def plan(chain: Chain, budget: int | str, *, mode: _Mode = "auto", slots: int = 500) -> Plan:
-    """Gives the fastest persistent schedule that it finds within the budget.
+    """Finds the fastest schedule whose memory stays within a budget.
+
+    It considers only persistent schedules, in which a stored value stays until its backward pass.
 
     Args:
         chain: The stages.
-        budget: In bytes or like "2GB". It includes `chain.x[0]`.
-        mode: "auto" is "exact" up to 500 stages, and "fast" beyond.
-        slots: How finely the budget is cut. Time and memory grow in proportion.
+        budget: The most memory to hold, in bytes or like "2GB". It includes `chain.x[0]`.
+        mode: "exact" searches all those schedules. "fast" searches those that recompute no stage
+            twice, if one of them fits. "auto" is "exact" up to 500 stages, and "fast" beyond.
+        slots: The planner rounds sizes up to multiples of the budget divided by this. Its own time
+            and memory grow in proportion.
+
+    Returns:
+        The schedule, with its peak and its time.
 
     Raises:
-        BudgetTooSmall: Its `minimum` is the least that works.
+        BudgetTooSmall: No schedule fits. Its `minimum` is the least budget that works.
+        Unsupported: The planner's own table would take over 2 GiB.
+
+    Examples:
+        >>> from shoestring.recompute import Chain, plan
+        >>> chain = Chain([4, 4], [8, 8, 0], [3, 3, 3], [3, 9, 9], [3, 3], [3, 3, 3])
+        >>> print(plan(chain, budget=22).schedule)
+        CF_0 Fe_1 L B_1 Fe_0 B_0
     """
     found = _core.plan(_to_core(chain), size("budget", budget), *_options(mode, slots))
     schedule, peak, time, overhead, is_exact, unit = found
@@ -142,12 +250,44 @@ def plan(chain: Chain, budget: int | str, *, mode: _Mode = "auto", slots: int = 
 
 
 def tradeoff(chain: Chain, *, mode: _Mode = "auto", slots: int = 500) -> list[tuple[int, float]]:
-    """Gives peaks and times, from the least budget to that of no recomputation."""
+    """Works out how the time of a step falls as its budget grows.
+
+    Args:
+        chain: The stages.
+        mode: As for `plan`.
+        slots: As for `plan`.
+
+    Returns:
+        Pairs of a peak and a time, from the least budget to the one that needs no recomputation.
+
+    Examples:
+        >>> from shoestring.recompute import Chain, tradeoff
+        >>> tradeoff(Chain([4, 4], [8, 8, 0], [3, 3, 3], [3, 9, 9], [3, 3], [3, 3, 3]))
+        [(21, 28.0), (27, 24.0)]
+    """
     return _core.tradeoff(_to_core(chain), *_options(mode, slots))
 
 
 def simulate(chain: Chain, schedule: Schedule | str) -> Replay:
-    """Replays a schedule. Raises `Error` if it cannot run, or leaves anything behind."""
+    """Works out the memory and time of a schedule, one operation after another.
+
+    Args:
+        chain: The stages.
+        schedule: A Schedule, or its text.
+
+    Returns:
+        The peak and the time, in all and for each operation.
+
+    Raises:
+        Error: An operation needs a value that is not in memory. Or something other than the
+            gradient of the first input is left at the end.
+
+    Examples:
+        >>> from shoestring.recompute import Chain, simulate
+        >>> chain = Chain([4, 4], [8, 8, 0], [3, 3, 3], [3, 9, 9], [3, 3], [3, 3, 3])
+        >>> simulate(chain, "Fe_0 Fe_1 L B_1 B_0").peak
+        27
+    """
     schedule = schedule if isinstance(schedule, Schedule) else Schedule(schedule)
     return Replay(*_core.simulate(_to_core(chain), schedule._schedule))
 

@@ -38,20 +38,41 @@ def pack_path(
     """Packs any file or folder into a packet file, which is written whole or not at all.
 
     With no budget and no policy, `unpack_path` gives back every byte. A budget changes the values
-    of tensors and nothing else. The arguments not listed here are those of `shoestring.pack`.
+    of tensors and nothing else. It prints nothing.
 
     Args:
         path: A checkpoint in any format. Nothing in it is executed.
-        output: The packet to write.
-        base: An earlier checkpoint that the receiver holds too.
-        exclude: Shell patterns for what to leave out of a folder, such as "*.log" or "data/raw".
-        progress: Is told the share of the work that is done, from 0 to 1, on any thread.
+        output: The packet file to write.
+        base: An earlier checkpoint that the receiver holds too. Keep it, since the packet cannot be
+            unpacked without it.
+        max_bytes: A cap on the whole packet, in bytes or like "50MB".
+        ratio: A cap of the bytes of all files' tensors divided by this.
+        bits: A cap of this many bits for each element of those tensors.
+        snr: As for `pack`.
+        effort: As for `pack`.
+        policy: As for `pack`.
+        roles: As for `pack`.
+        extras: As for `pack`.
+        threads: As for `pack`.
+        exclude: Shell patterns for what to leave out of a folder. One with no slash, such as
+            "*.log", matches a name at any depth. One like "data/raw" matches a path from the top.
+        progress: A function that is called with the share of the work that is done, from 0 to 1.
+            It may be called on any thread.
+
+    Returns:
+        The files that were packed, the packet's size, and any notes.
 
     Raises:
         BudgetTooSmall: What must travel exactly exceeds the cap.
         WrongBase: The base has no tensor in common with the model.
-        Error: An input changed meanwhile, or the output cannot be written.
+        Error: An input changed during the call, or the output cannot be written.
         OSError: An input cannot be read.
+
+    Examples:
+        >>> import numpy as np, shoestring
+        >>> np.savez("model.npz", w=np.random.default_rng(0).standard_normal((300, 200)))
+        >>> shoestring.pack_path("model.npz", "model.shoe", max_bytes="50kB").packet_nbytes <= 50000
+        True
     """
     options = pack_options(
         max_bytes=max_bytes,

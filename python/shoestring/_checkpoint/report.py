@@ -15,9 +15,18 @@ class PathReport:
 
     Attributes:
         files: The size of each file that was packed or written, by its path within the folder.
-        links: The target of each symbolic link among them.
+        links: The target of each symbolic link, by its path within the folder.
         packet_nbytes: The size of the packet.
-        notes: Sentences for a person, such as on what was left out.
+        notes: Sentences for a person to read, such as on what was left out.
+
+    Examples:
+        >>> import pathlib, shoestring
+        >>> pathlib.Path("run").mkdir()
+        >>> for name in "config.json", "train.log":
+        ...     _ = pathlib.Path("run", name).write_text("{}")
+        >>> report = shoestring.pack_path("run", "run.shoe", exclude="*.log")
+        >>> report.files, report.nbytes, report.notes
+        ({'config.json': 2}, 2, ["left out: 'train.log'"])
     """
 
     files: dict[str, int]
@@ -27,7 +36,7 @@ class PathReport:
 
     @property
     def nbytes(self) -> int:
-        """The size of all the files."""
+        """The size of all the files together."""
         return sum(self.files.values())
 
 

@@ -33,26 +33,36 @@ def unpack_path(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> PathReport:
-    """Writes the file or folder that a packet holds, whole or not at all.
+    """Writes the file or folder that a packet holds, whole or not at all. It prints nothing.
 
     Args:
-        packet: A file from `pack_path`, or one that holds the bytes of any other packet. It need
-            not be trusted: nothing is written outside `output`.
-        output: A folder must be new or empty, and a final slash asks for one. If the
-            extension names another format than was packed (.safetensors, .npz, or .pt and its
-            like), the model's tensors are converted.
+        packet: A file from `pack_path`, or a file that holds any other packet. It need not be
+            trusted: nothing is written outside `output`.
+        output: Where to write. A folder must be new or empty, and a final slash asks for a folder.
+            If the extension names another format than was packed (.safetensors, .npz, .pt, .pth,
+            .bin or .ckpt), the model's tensors are converted to that format.
         base: The checkpoint that the packet was made against, if it had one.
-        max_decoded_bytes: The most that the packet may unpack to beyond what the base has. By
-            default 8 GiB, or a thousand times the packet if that is more.
-        threads: As for `shoestring.pack`. The result does not depend on it.
-        progress: Is told the share of the work that is done, from 0 to 1, on any thread.
+        max_decoded_bytes: The most that the packet may unpack to, beyond what the base has. The
+            default is 8 GiB, or a thousand times the packet's size if that is more.
+        threads: As for `pack`.
+        progress: As for `pack_path`.
+
+    Returns:
+        The files that were written, the packet's size, and any notes.
 
     Raises:
-        CorruptPacket: The bytes are cut, damaged or foreign.
-        WrongBase: The base is missing, or is not the packet's own.
-        Unsupported: The packet is over the limit, or from a newer shoestring.
-        Error: An input changed meanwhile, or the output cannot be written.
+        CorruptPacket: The bytes are cut short or damaged, or are not a packet.
+        WrongBase: The base is missing, or is not the one that the packet was made against.
+        Unsupported: The packet is over the limit, or is from a newer shoestring.
+        Error: An input changed during the call, or the output cannot be written.
         OSError: An input cannot be read.
+
+    Examples:
+        >>> import numpy as np, shoestring
+        >>> np.savez("model.npz", w=np.arange(3.0))
+        >>> _ = shoestring.pack_path("model.npz", "model.shoe")
+        >>> list(shoestring.unpack_path("model.shoe", "model.safetensors").files)
+        ['model.safetensors']
     """
     target = to_path("output", output)
     check_progress(progress)
