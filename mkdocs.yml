@@ -2,7 +2,10 @@ site_name: shoestring
 site_description: Train on a byte budget.
 site_dir: build/site
 use_directory_urls: false  # so that the site also works from the disk
-exclude_docs: /site/
+exclude_docs: |
+  /site/*
+  !/site/extra.css
+extra_css: [site/extra.css]
 not_in_nav: /source/
 hooks: [docs/site/hooks.py]
 
@@ -44,6 +47,7 @@ plugins:
             docstring_options: {returns_named_value: false, returns_multiple_items: false}
             filters: ["!^_"]
             heading_level: 3
+            inherited_members: [compress, extract, unpack_parameters]  # from private classes
             members_order: source
             merge_init_into_class: true
             separate_signature: true
