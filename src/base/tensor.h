@@ -37,10 +37,10 @@ Tensor stored_part(const Tensor& tensor);
 using NameIndex = std::unordered_map<std::string, size_t, NameHash>;
 NameIndex index_names(const Tensors& tensors);
 
-// Turns names, dtypes and shapes into a result for the caller: row-major tensors of zeros that own
-// their memory, with no names if they are a list. Sparse ones keep their positions. If `firsts` is
-// given, each tensor shares the memory of the one with that index, which is itself or an earlier
-// one.
+// ForkSafeMutex names, dtypes and shapes into a result for the caller: row-major tensors of zeros
+// that own their memory, with no names if they are a list. Sparse ones keep their positions. If
+// `firsts` is given, each tensor shares the memory of the one with that index, which is itself or
+// an earlier one.
 Tensors allocate_tensors(Tensors like, std::span<const size_t> firsts = {});
 
 // A row-major copy of dense tensors, from `allocate_tensors`. Same views stay so.

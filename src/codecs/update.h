@@ -42,10 +42,10 @@ Reference in_domain(Reference reference);
 struct Update {
   Reference reference{};
   Values values{};
-  Values residual{};        // owed from earlier packets, as Reals
-  bool hurried = false;     // speed is worth a few percent of the bytes
-  bool is_checked = false;  // lossless tiles with a base carry a hash of their result
-  bool finite = true;       // the values and the base both are
+  Values residual{};           // owed from earlier packets, as Reals
+  bool prefers_speed = false;  // speed is worth a few percent of the bytes
+  bool is_checked = false;     // lossless tiles with a base carry a hash of their result
+  bool finite = true;          // the values and the base both are
 };
 
 // Reads an Update a block at a time. The pointers hold until the next call.

@@ -42,21 +42,21 @@ void take_any(int mantissa_bits, const void* values, size_t count, uint8_t lowes
   take(values, count, lowest, last, bands);
 }
 
-// A swath's members, group by group. Counting first, with no branch, is far quicker than stopping
+// A chunk's members, group by group. Counting first, with no branch, is far quicker than stopping
 // at each member that is sought.
 struct Census {
-  static constexpr size_t kGroups = Swath::kMost / Swath::kGroup;
+  static constexpr size_t kGroups = BandChunk::kMost / BandChunk::kGroup;
 
-  Census(const Swath& swath, Members& members) {
+  Census(const BandChunk& chunk, Members& members) {
     const hn::CappedTag<uint8_t, 32> u8;
     const auto band = hn::Set(u8, members.band);
-    const uint8_t* HWY_RESTRICT bands = swath.bands.data();
-    const size_t groups = swath.bands.size() / Swath::kGroup;
+    const uint8_t* HWY_RESTRICT bands = chunk.bands.data();
+    const size_t groups = chunk.bands.size() / BandChunk::kGroup;
     uint32_t seen = members.seen;
     HWY_UNROLL(4)
-    for (size_t group = 0; group < groups; ++group, bands += Swath::kGroup) {
+    for (size_t group = 0; group < groups; ++group, bands += BandChunk::kGroup) {
       uint64_t found = 0;
-      for (size_t lane = 0; lane < Swath::kGroup; lane += hn::Lanes(u8)) {
+      for (size_t lane = 0; lane < BandChunk::kGroup; lane += hn::Lanes(u8)) {
         std::array<uint8_t, 8> bits{};
         hn::StoreMaskBits(u8, hn::LoadU(u8, bands + lane) == band, bits.data());
         found |= uint64_t{load<uint32_t>(bits.data())} << lane;
@@ -86,21 +86,22 @@ HWY_INLINE size_t find_bit(uint64_t flags, size_t rank) {
   return place;
 }
 
-void rank_pending(const Swath& swath, Members& members) {
-  const Census census(swath, members);
+void rank_pending(const BandChunk& chunk, Members& members) {
+  const Census census(chunk, members);
   auto pending = members.pending;
-  for (; !pending.empty() && pending[0] < swath.end; pending = pending.subspan(1)) {
-    const size_t place = pending[0] - swath.first;
-    const size_t group = place / Swath::kGroup;
-    const uint64_t earlier = census.flags[group] & ((uint64_t{1} << (place % Swath::kGroup)) - 1);
+  for (; !pending.empty() && pending[0] < chunk.end; pending = pending.subspan(1)) {
+    const size_t place = pending[0] - chunk.first;
+    const size_t group = place / BandChunk::kGroup;
+    const uint64_t earlier =
+        census.flags[group] & ((uint64_t{1} << (place % BandChunk::kGroup)) - 1);
     pending[0] = census.before[group] + static_cast<uint32_t>(hwy::PopCount(earlier));
   }
   members.pending = pending;
 }
 
 // The search and the finding of bits are loops apart, so that several of each run at once.
-void place_pending(const Swath& swath, Members& members) {
-  const Census census(swath, members);
+void place_pending(const BandChunk& chunk, Members& members) {
+  const Census census(chunk, members);
   size_t count = 0;
   for (uint32_t& rank : members.pending) {
     if (rank >= members.seen) break;
@@ -109,13 +110,13 @@ void place_pending(const Swath& swath, Members& members) {
     for (size_t half = Census::kGroups / 2; half > 0; half /= 2) {
       group += half & (0 - static_cast<size_t>(census.before[group + half] <= rank));
     }
-    rank = static_cast<uint32_t>(group * Swath::kGroup) + (rank - census.before[group]);
+    rank = static_cast<uint32_t>(group * BandChunk::kGroup) + (rank - census.before[group]);
     ++count;
   }
   for (uint32_t& rank : members.pending.first(count)) {
-    const size_t group = rank / Swath::kGroup;
-    const size_t bit = find_bit(census.flags[group], rank % Swath::kGroup);
-    rank = swath.first + static_cast<uint32_t>((group * Swath::kGroup) + bit);
+    const size_t group = rank / BandChunk::kGroup;
+    const size_t bit = find_bit(census.flags[group], rank % BandChunk::kGroup);
+    rank = chunk.first + static_cast<uint32_t>((group * BandChunk::kGroup) + bit);
   }
   members.pending = members.pending.subspan(count);
 }
@@ -137,19 +138,19 @@ void take_bands(DType dtype, const void* values, size_t count, uint8_t lowest, u
   HWY_DYNAMIC_DISPATCH(take_any)(mantissa_bits, values, count, lowest, last, bands);
 }
 
-void rank_members(const Swath& swath, Members& members) {
-  HWY_DYNAMIC_DISPATCH(rank_pending)(swath, members);
+void rank_members(const BandChunk& chunk, Members& members) {
+  HWY_DYNAMIC_DISPATCH(rank_pending)(chunk, members);
 }
 
-void place_members(const Swath& swath, Members& members) {
-  HWY_DYNAMIC_DISPATCH(place_pending)(swath, members);
+void place_members(const BandChunk& chunk, Members& members) {
+  HWY_DYNAMIC_DISPATCH(place_pending)(chunk, members);
 }
 
 namespace {
 
-void convert_members(const Swath& swath, Members& members, bool to_ranks) {
-  for (uint32_t place = swath.first; place < swath.end; ++place) {
-    if (swath.bands[place - swath.first] != members.band) continue;
+void convert_members(const BandChunk& chunk, Members& members, bool to_ranks) {
+  for (uint32_t place = chunk.first; place < chunk.end; ++place) {
+    if (chunk.bands[place - chunk.first] != members.band) continue;
     const uint32_t rank = members.seen++;
     if (members.pending.empty() || members.pending[0] != (to_ranks ? place : rank)) continue;
     members.pending[0] = to_ranks ? rank : place;
@@ -159,12 +160,12 @@ void convert_members(const Swath& swath, Members& members, bool to_ranks) {
 
 }  // namespace
 
-void scalar::rank_members(const Swath& swath, Members& members) {
-  convert_members(swath, members, true);
+void scalar::rank_members(const BandChunk& chunk, Members& members) {
+  convert_members(chunk, members, true);
 }
 
-void scalar::place_members(const Swath& swath, Members& members) {
-  convert_members(swath, members, false);
+void scalar::place_members(const BandChunk& chunk, Members& members) {
+  convert_members(chunk, members, false);
 }
 
 }  // namespace shoestring

@@ -14,8 +14,8 @@ namespace shoestring {
 void take_bands(DType dtype, const void* values, size_t count, uint8_t lowest, uint8_t last,
                 uint8_t* bands);
 
-// A long sequence of bands is gone through a swath at a time, while that is in the fastest cache.
-struct Swath {
+// A long sequence of bands is gone through a chunk at a time, while that is in the fastest cache.
+struct BandChunk {
   static constexpr size_t kGroup = 64;
   static constexpr size_t kMost = 256 * kGroup;
 
@@ -28,18 +28,18 @@ struct Swath {
 struct Members {
   uint8_t band;
   std::span<uint32_t> pending;  // some of them, ascending strictly
-  uint32_t seen = 0;            // of all, in the swaths so far
+  uint32_t seen = 0;            // of all, in the chunks so far
 };
 
-// Turns the pending places in this swath into ranks, and drops them from `pending`.
-void rank_members(const Swath& swath, Members& members);
+// Turns the pending places in this chunk into ranks, and drops them from `pending`.
+void rank_members(const BandChunk& chunk, Members& members);
 
 // The same from ranks to places.
-void place_members(const Swath& swath, Members& members);
+void place_members(const BandChunk& chunk, Members& members);
 
 namespace scalar {
-void rank_members(const Swath& swath, Members& members);
-void place_members(const Swath& swath, Members& members);
+void rank_members(const BandChunk& chunk, Members& members);
+void place_members(const BandChunk& chunk, Members& members);
 }  // namespace scalar
 
 }  // namespace shoestring

@@ -58,20 +58,20 @@ class Joined {
   std::vector<size_t> starts_{0};
 };
 
-Bytes compress(ByteSpan bytes, ByteSpan prefix, bool at_leisure) {
+Bytes compress(ByteSpan bytes, ByteSpan prefix, bool uses_best_level) {
   const std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> context(ZSTD_createCCtx(),
                                                                      ZSTD_freeCCtx);
   if (!context) throw std::bad_alloc();
   const auto set = [&](ZSTD_cParameter parameter, int value) {
     ZSTD_CCtx_setParameter(context.get(), parameter, value);
   };
-  set(ZSTD_c_compressionLevel, at_leisure ? 19 : 3);
+  set(ZSTD_c_compressionLevel, uses_best_level ? 19 : 3);
   set(ZSTD_c_contentSizeFlag, 0);
   if (!prefix.empty()) {
     // The checksum tells a reader that has another reference.
     set(ZSTD_c_checksumFlag, 1);
     set(ZSTD_c_windowLog, static_cast<int>(std::bit_width(4 * kFrameBytes - 1)));
-    set(ZSTD_c_enableLongDistanceMatching, at_leisure ? 0 : 1);
+    set(ZSTD_c_enableLongDistanceMatching, uses_best_level ? 0 : 1);
     ZSTD_CCtx_refPrefix(context.get(), prefix.data(), prefix.size());
   }
   const size_t room = ZSTD_compressBound(bytes.size());
@@ -99,15 +99,15 @@ Bytes decompress(ByteSpan frame, ByteSpan prefix, size_t size) {
 
 }  // namespace
 
-void encode_blob(std::span<const ByteSpan> pieces, ByteSpan reference, bool at_leisure, int threads,
-                 const std::function<void(ByteSpan)>& emit) {
+void encode_blob(std::span<const ByteSpan> pieces, ByteSpan reference, bool uses_best_level,
+                 int threads, const std::function<void(ByteSpan)>& emit) {
   const Joined joined(pieces);
   const auto make = [&](size_t index) {
     Bytes scratch;
     const ByteSpan bytes = joined.frame(index, scratch);
     if (std::ranges::equal(bytes, clip(reference, index * kFrameBytes, bytes.size())))
       return Bytes();
-    return compress(bytes, prefix_for(reference, index), at_leisure);
+    return compress(bytes, prefix_for(reference, index), uses_best_level);
   };
   parallel_in_order(joined.frames(), threads, make, [&](size_t /*index*/, const Bytes& frame) {
     ByteWriter length;

@@ -17,10 +17,10 @@ struct Blob {
   ByteSpan frames{};
 };
 
-// Codes the pieces as if they were joined, and hands `emit` the result in order. At leisure it
-// takes a hundred times as long, for a tenth fewer bytes.
-void encode_blob(std::span<const ByteSpan> pieces, ByteSpan reference, bool at_leisure, int threads,
-                 const std::function<void(ByteSpan)>& emit);
+// Codes the pieces as if they were joined, and hands `emit` the result in order. At
+// best_level_bytes_left it takes a hundred times as long, for a tenth fewer bytes.
+void encode_blob(std::span<const ByteSpan> pieces, ByteSpan reference, bool uses_best_level,
+                 int threads, const std::function<void(ByteSpan)>& emit);
 
 // Hands `take` the bytes in order. Takes untrusted frames, and throws CorruptPacket.
 void decode_blob(const Blob& blob, ByteSpan reference, int threads,

@@ -73,7 +73,7 @@ void read_identity(ByteReader& in, uint8_t features, const Packet& packet, NameC
 }
 
 // An entry whose payload has yet to be found.
-struct Unpaid {
+struct PendingPayload {
   ReadEntry* entry;
   uint64_t size;
 };
@@ -119,7 +119,8 @@ uint64_t read_entry(ByteReader& in, bool has_features, Packet& packet, NameCode&
 }
 
 // Returns the entries that have a payload of their own.
-std::vector<Unpaid> read_section(ByteReader& in, uint8_t flags, const Base* base, Packet& packet) {
+std::vector<PendingPayload> read_section(ByteReader& in, uint8_t flags, const Base* base,
+                                         Packet& packet) {
   constexpr uint8_t kKnown = Header::kHasBase | Header::kIsList | Header::kHasManifest |
                              Header::kHasTies | Header::kHasFeatures | Header::kHasOutline;
   if ((flags & ~kKnown) != 0) throw_newer("packet flags " + std::to_string(flags));
@@ -134,11 +135,11 @@ std::vector<Unpaid> read_section(ByteReader& in, uint8_t flags, const Base* base
   for (size_t left = read_count(in, base); left > 0; --left) {
     sizes.push_back(read_entry(in, (flags & Header::kHasFeatures) != 0, packet, names));
   }
-  std::vector<Unpaid> unpaid;
+  std::vector<PendingPayload> pending;
   for (size_t i = 0; i < sizes.size(); ++i) {
-    if (!packet.entries[i].tied_to) unpaid.push_back({&packet.entries[i], sizes[i]});
+    if (!packet.entries[i].tied_to) pending.push_back({&packet.entries[i], sizes[i]});
   }
-  return unpaid;
+  return pending;
 }
 
 void finish_section(Packet& packet) {
@@ -164,9 +165,9 @@ Contents read_checkpoint(ByteReader& in, const Base* base) {
   ByteReader heap(table.raw(in.fixed<uint64_t>()));
 
   Contents contents{{{.is_in_checkpoint = true}, {}}, {{.is_in_checkpoint = true}, {}}};
-  std::vector<Unpaid> unpaid = read_section(table, table.byte(), base, contents.model);
+  std::vector<PendingPayload> pending = read_section(table, table.byte(), base, contents.model);
   std::ranges::copy(read_section(table, table.byte(), base, contents.companions),
-                    std::back_inserter(unpaid));
+                    std::back_inserter(pending));
   contents.blobs.resize(table.count());
   for (Blob& blob : contents.blobs) {
     blob.size = table.varint();
@@ -174,8 +175,9 @@ Contents read_checkpoint(ByteReader& in, const Base* base) {
   }
   table.expect_end();
 
-  std::ranges::stable_sort(unpaid, {}, [](const Unpaid& each) { return each.entry->wave; });
-  for (const auto& [entry, size] : unpaid) take_payload(*entry, heap.raw(size));
+  std::ranges::stable_sort(pending, {},
+                           [](const PendingPayload& each) { return each.entry->wave; });
+  for (const auto& [entry, size] : pending) take_payload(*entry, heap.raw(size));
   heap.expect_end();
   finish_section(contents.companions);
   return contents;

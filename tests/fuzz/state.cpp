@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "base/tensor.h"
-#include "exchange/sender_state.h"
 #include "fuzz.h"
 #include "packet/envelope.h"
+#include "stream/sender_state.h"
 
 namespace shoestring {
 namespace {

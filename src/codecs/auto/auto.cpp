@@ -8,13 +8,13 @@
 #include "base/dtype.h"
 #include "codecs/arithmetic.h"
 #include "codecs/auto/adaptive.h"
+#include "codecs/auto/baseline.h"
 #include "codecs/auto/contexts.h"
-#include "codecs/auto/delivery.h"
 #include "codecs/auto/dense.h"
 #include "codecs/auto/grid.h"
+#include "codecs/auto/reconstruction.h"
 #include "codecs/auto/rice.h"
 #include "codecs/auto/scale.h"
-#include "codecs/baseline.h"
 
 namespace shoestring {
 namespace {
@@ -26,11 +26,11 @@ constexpr size_t kVerbatim = 4;
 constexpr size_t kKnownFeatures = kFormMask | kVerbatim;
 
 // The adaptive form is the smallest by a few percent, but ten times slower for each nonzero.
-Form choose_form(const Grid& grid, bool hurried, bool shuns_dense) {
+Form choose_form(const Grid& grid, bool prefers_speed, bool avoids_dense) {
   const size_t nonzeros = grid.nonzeros();
-  const size_t many = std::max<size_t>(hurried ? 2048 : 16384, grid.tile.count / 8);
-  if (nonzeros >= many && !shuns_dense) return kDense;
-  return hurried && nonzeros >= 128 ? kRice : kAdaptive;
+  const size_t many = std::max<size_t>(prefers_speed ? 2048 : 16384, grid.tile.count / 8);
+  if (nonzeros >= many && !avoids_dense) return kDense;
+  return prefers_speed && nonzeros >= 128 ? kRice : kAdaptive;
 }
 
 // Quantizes the tile, and returns the values that travel verbatim.
@@ -75,7 +75,7 @@ class Auto final : public Codec {
   void decode(ByteSpan bytes, const Reference& reference, const Tile& tile,
               Sink& sink) const override {
     if (bytes.empty()) {
-      Delivery(reference, tile, 1, {}, sink).put(Nonzeros(0));
+      Reconstruction(reference, tile, 1, {}, sink).put(Nonzeros(0));
       return;
     }
     RangeDecoder in(bytes);
@@ -84,8 +84,8 @@ class Auto final : public Codec {
     if (features > kKnownFeatures || form > kDense)
       throw_newer("a further stage of the auto codec");
     const Scale scale = read_scale(in);
-    Delivery delivery(reference, tile, scale.step,
-                      (features & kVerbatim) != 0 ? in.section() : ByteSpan(), sink);
+    Reconstruction reconstruction(reference, tile, scale.step,
+                                  (features & kVerbatim) != 0 ? in.section() : ByteSpan(), sink);
     const Contexts contexts = read_contexts(in, tile, form == kAdaptive);
 
     if (form == kDense) {
@@ -93,14 +93,14 @@ class Auto final : public Codec {
       alignas(64) std::array<float, kBlock> steps;
       tile.for_each_run([&](const Run& run) {
         dense.read(run, steps.data());
-        delivery.put(run, steps.data());
+        reconstruction.put(run, steps.data());
       });
       dense.finish();
     } else {
-      delivery.put(
+      reconstruction.put(
           (form == kRice ? read_rice : read_adaptive)(in, tile, contexts, scale.centroids));
     }
-    delivery.finish();
+    reconstruction.finish();
     in.finish();
   }
 };
@@ -112,14 +112,14 @@ const Codec& auto_codec() {
   return kCodec;
 }
 
-Bytes encode_auto(const Update& update, const Tile& tile, double step, Tweaks tweaks) {
+Bytes encode_auto(const Update& update, const Tile& tile, double step, AutoOptions options) {
   step = std::clamp(step, std::ldexp(1.0, -kMaxStepExponent), std::ldexp(1.0, kMaxStepExponent));
   Grid grid(tile);
-  Bytes verbatim = fill_grid(grid, update, step, tweaks.verbatim_count);
+  Bytes verbatim = fill_grid(grid, update, step, options.verbatim_count);
   if (grid.nonzeros() == 0) return {};
 
   RangeEncoder out;
-  const Form form = choose_form(grid, update.hurried, tweaks.shuns_dense_form);
+  const Form form = choose_form(grid, update.prefers_speed, options.avoids_dense_form);
   out.number(form | (verbatim.empty() ? 0 : kVerbatim));
   write_scale(out, step, grid);
   if (!verbatim.empty()) out.section(std::move(verbatim));

@@ -15,9 +15,9 @@ namespace {
 using Distances = std::array<int64_t, kBlock>;
 using NarrowDistances = std::array<int32_t, kBlock>;  // for values of at most four bytes
 
-// What both forms start with: the ruler, and each place's band.
+// What both forms start with: the metric, and each place's band.
 struct Preamble {
-  Ruler ruler;
+  UlpDistance metric;
   size_t band_count;
   Bytes bands;
 };
@@ -41,13 +41,13 @@ Preamble read_preamble(RangeDecoder& in, const Reference& reference, const Place
 }
 
 template <class Visit>
-void for_each_distance(const Update& update, const Places& places, const Ruler& ruler,
+void for_each_distance(const Update& update, const Places& places, const UlpDistance& metric,
                        const Visit& visit) {
   UpdateReader reader(update);
   Distances distances;
   places.for_each_batch([&](const Batch& batch) {
     batch.load(reader);
-    ruler.measure(reader.goal, reader.base, batch.count, distances.data());
+    metric.measure(reader.goal, reader.base, batch.count, distances.data());
     for (size_t i = 0; i < batch.count; ++i) visit(batch.first + i, distances[i]);
   });
 }
@@ -71,7 +71,7 @@ size_t mark_idle_rows(const Places& places, Preamble& preamble, const IsIdle& is
   return tables;
 }
 
-void write_narrow_tokens(const Update& update, const Places& places, const Ruler& ruler,
+void write_narrow_tokens(const Update& update, const Places& places, const UlpDistance& metric,
                          uint8_t* symbols, BitWriter& bits) {
   UpdateReader reader(update);
   NarrowDistances distances;
@@ -79,7 +79,7 @@ void write_narrow_tokens(const Update& update, const Places& places, const Ruler
   std::array<uint32_t, kBlock> rests;
   places.for_each_batch([&](const Batch& batch) {
     batch.load(reader);
-    ruler.measure(reader.goal, reader.base, batch.count, distances.data());
+    metric.measure(reader.goal, reader.base, batch.count, distances.data());
     take_tokens(distances.data(), batch.count, symbols + batch.first, low_bits.data(),
                 rests.data());
     bits.put_all(rests.data(), low_bits.data(), batch.count);
@@ -141,7 +141,7 @@ void write_running(RangeEncoder& out, const Update& update, const Places& places
       write_preamble(out, update.reference, places, shift, (places.count() + 3) / 4);
   RunningCode magnitudes;
   BitModel signs;
-  for_each_distance(update, places, preamble.ruler, [&](size_t i, int64_t distance) {
+  for_each_distance(update, places, preamble.metric, [&](size_t i, int64_t distance) {
     magnitudes.follow(preamble.bands[i]);
     magnitudes.write(out, magnitude_of(distance) - 1);
     out.bit(signs, distance < 0);
@@ -157,7 +157,7 @@ Producer read_running(RangeDecoder& in, const Reference& reference, const Places
       const uint64_t magnitude = magnitudes.read(in, 63) + 1;
       distances[i] = with_sign(magnitude, in.bit(signs));
     }
-    preamble.ruler.move(base, distances.data(), batch.count, values);
+    preamble.metric.move(base, distances.data(), batch.count, values);
   };
 }
 
@@ -177,9 +177,9 @@ void write_tokens(RangeEncoder& out, const Update& update, const Places& places,
   const auto symbols = allocate<uint8_t>(count);
   BitWriter bits(8 * size * count);
   if (size <= sizeof(int32_t)) {
-    write_narrow_tokens(update, places, preamble.ruler, symbols.get(), bits);
+    write_narrow_tokens(update, places, preamble.metric, symbols.get(), bits);
   } else {
-    for_each_distance(update, places, preamble.ruler, [&](size_t i, int64_t distance) {
+    for_each_distance(update, places, preamble.metric, [&](size_t i, int64_t distance) {
       const Token token = Token::of(distance, Token::precision(sizeof(int64_t)));
       symbols[i] = token.symbol;
       bits.put_wide(token.rest, token.low_bits);
@@ -199,14 +199,14 @@ Producer read_tokens(RangeDecoder& in, const Reference& reference, const Places&
   read_symbols(in, 256, tables, preamble.bands.data(), symbols.size(), symbols.data());
 
   const size_t size = size_of(reference.dtype);
-  return [ruler = preamble.ruler, symbols = std::move(symbols), rest = BitReader(in.section()),
+  return [metric = preamble.metric, symbols = std::move(symbols), rest = BitReader(in.section()),
           buckets = buckets_of(Token::precision(size)),
           size](const Batch& batch, const void* base, void* values) mutable {
     const std::span own(&symbols[batch.first], batch.count);
     if (size <= sizeof(int32_t) && rest.has(32 * batch.count)) {
-      ruler.move(base, read_narrow_distances(own, buckets, rest).data(), batch.count, values);
+      metric.move(base, read_narrow_distances(own, buckets, rest).data(), batch.count, values);
     } else {
-      ruler.move(base, read_distances(own, buckets, rest).data(), batch.count, values);
+      metric.move(base, read_distances(own, buckets, rest).data(), batch.count, values);
     }
     if (batch.first + batch.count == symbols.size()) rest.finish();
   };

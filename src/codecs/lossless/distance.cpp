@@ -26,7 +26,7 @@ Word high_bits(Word bits, int shift) {
   return static_cast<Word>((bits & kMagnitude<Word>) >> shift);
 }
 
-// Past zero, a float's place on its base's ruler is the complement of its magnitude.
+// Past zero, a float's place on its base's metric is the complement of its magnitude.
 template <class Word>
 auto float_distance(Word value, Word base, int shift) {
   const Word place = high_bits(value, shift) ^ spread_sign<Word>(value ^ base);
@@ -71,7 +71,8 @@ void move_all(const void* base, const Distance* distances, size_t count, int shi
 }  // namespace
 
 template <class Distance>
-void Ruler::measure(const void* values, const void* base, size_t count, Distance* distances) const {
+void UlpDistance::measure(const void* values, const void* base, size_t count,
+                          Distance* distances) const {
   with_word(size_of(dtype), [&]<class Word>(Word) {
     const auto measure =
         is_float(dtype) ? measure_all<Word, true, Distance> : measure_all<Word, false, Distance>;
@@ -80,7 +81,8 @@ void Ruler::measure(const void* values, const void* base, size_t count, Distance
 }
 
 template <class Distance>
-void Ruler::move(const void* base, const Distance* distances, size_t count, void* values) const {
+void UlpDistance::move(const void* base, const Distance* distances, size_t count,
+                       void* values) const {
   with_word(size_of(dtype), [&]<class Word>(Word) {
     const auto move =
         is_float(dtype) ? move_all<Word, true, Distance> : move_all<Word, false, Distance>;
@@ -88,9 +90,9 @@ void Ruler::move(const void* base, const Distance* distances, size_t count, void
   });
 }
 
-template void Ruler::measure(const void*, const void*, size_t, int32_t*) const;
-template void Ruler::measure(const void*, const void*, size_t, int64_t*) const;
-template void Ruler::move(const void*, const int32_t*, size_t, void*) const;
-template void Ruler::move(const void*, const int64_t*, size_t, void*) const;
+template void UlpDistance::measure(const void*, const void*, size_t, int32_t*) const;
+template void UlpDistance::measure(const void*, const void*, size_t, int64_t*) const;
+template void UlpDistance::move(const void*, const int32_t*, size_t, void*) const;
+template void UlpDistance::move(const void*, const int64_t*, size_t, void*) const;
 
 }  // namespace shoestring

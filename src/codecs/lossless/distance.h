@@ -11,7 +11,7 @@ namespace shoestring {
 
 // A bijection between values and signed distances, given the base. For floats, a distance is
 // positive away from zero. The lowest `shift` bits of each value must be those of its base.
-struct Ruler {
+struct UlpDistance {
   DType dtype;
   int shift;
 

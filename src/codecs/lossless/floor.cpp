@@ -66,8 +66,8 @@ double bits_as_planes(const Sample& sample, bool is_unbiased = false) {
 
 double bits_as_distances(const Sample& sample, bool is_unbiased = false) {
   std::array<int64_t, kSample> distances;
-  const Ruler ruler{sample.dtype, std::countr_zero(sample.flipped)};
-  ruler.measure(sample.values.data(), sample.base.data(), sample.count, distances.data());
+  const UlpDistance metric{sample.dtype, std::countr_zero(sample.flipped)};
+  metric.measure(sample.values.data(), sample.base.data(), sample.count, distances.data());
   std::array<uint8_t, kSample> exponents{};
   if (is_float(sample.dtype)) {
     take_exponents(sample.dtype, sample.base.data(), sample.count, exponents.data());

@@ -65,7 +65,7 @@ Comparison compare(const Update& update, const Tile& tile) {
 }
 
 // Whether the values lie so far from the base that it may be of no use.
-bool are_far(const Update& update, const Places& places, const Ruler& ruler) {
+bool are_far(const Update& update, const Places& places, const UlpDistance& metric) {
   constexpr size_t kSample = 32;
   const Tile& tile = places.tile;
   std::array<size_t, kSample> positions{};
@@ -77,17 +77,17 @@ bool are_far(const Update& update, const Places& places, const Ruler& ruler) {
   UpdateReader reader(update);
   reader.gather(positions.data(), kSample);
   std::array<int64_t, kSample> distances{};
-  ruler.measure(reader.goal, reader.base, kSample, distances.data());
+  metric.measure(reader.goal, reader.base, kSample, distances.data());
   int bits = 0;
   int changed = 0;
   for (const int64_t distance : distances) {
-    bits += static_cast<int>(std::bit_width(magnitude_of(distance))) + ruler.shift;
+    bits += static_cast<int>(std::bit_width(magnitude_of(distance))) + metric.shift;
     changed += distance != 0 ? 1 : 0;
-    if (distance == 0) bits -= ruler.shift;
+    if (distance == 0) bits -= metric.shift;
   }
-  const DTypeTraits& type = traits(ruler.dtype);
+  const DTypeTraits& type = traits(metric.dtype);
   const int far =
-      is_float(ruler.dtype) ? type.format.mantissa_bits : 4 * static_cast<int>(type.size);
+      is_float(metric.dtype) ? type.format.mantissa_bits : 4 * static_cast<int>(type.size);
   return bits > changed * far;
 }
 
@@ -99,7 +99,7 @@ Bytes encode_tile(const Update& update, const Tile& tile) {
   // Up to these counts, tables cost more than they are worth.
   constexpr size_t kFew = 2048;
   constexpr size_t kFewAtLeisure = 16384;
-  const size_t few = is_sparse && !update.hurried ? kFewAtLeisure : kFew;
+  const size_t few = is_sparse && !update.prefers_speed ? kFewAtLeisure : kFew;
   const bool are_few = has_base && found.changed <= few;
 
   Places places{tile};
@@ -112,7 +112,7 @@ Bytes encode_tile(const Update& update, const Tile& tile) {
   start.raw(found.check ? 1 : 0, 1);
   if (found.check) start.raw(*found.check, 32);
   start.raw(places.are_listed() ? 1 : 0, 1);
-  if (places.are_listed()) write_list(start, update.reference, places, update.hurried);
+  if (places.are_listed()) write_list(start, update.reference, places, update.prefers_speed);
 
   const int shift = std::countr_zero(found.flipped);
   const auto finish_as = [&](Form form) {
@@ -126,7 +126,7 @@ Bytes encode_tile(const Update& update, const Tile& tile) {
   if (!has_base) return finish_as(Form::kPlanes);
   const Form distances = are_few ? Form::kRunning : Form::kTokens;
   if (!are_far(update, places, {update.reference.dtype, shift})) return finish_as(distances);
-  if (update.hurried && !places.are_listed()) {
+  if (update.prefers_speed && !places.are_listed()) {
     if (const std::optional<bool> alone = are_smaller_alone(update, tile))
       return finish_as(*alone ? Form::kPlanes : distances);
   }

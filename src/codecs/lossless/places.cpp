@@ -15,17 +15,17 @@ namespace {
 
 // Takes each band's members through the tile with `convert`. Returns whether none is left pending.
 bool convert_all(const Reference& reference, const Tile& tile, const Bands& bands,
-                 std::span<Members> all, void (*convert)(const Swath&, Members&)) {
-  alignas(64) std::array<uint8_t, Swath::kMost> map;
+                 std::span<Members> all, void (*convert)(const BandChunk&, Members&)) {
+  alignas(64) std::array<uint8_t, BandChunk::kMost> map;
   size_t first = 0;
   size_t count = 0;
   const auto flush = [&] {
-    const size_t padded = round_up(count, Swath::kGroup);
+    const size_t padded = round_up(count, BandChunk::kGroup);
     std::fill_n(map.data() + count, padded - count, UINT8_MAX);
-    const Swath swath{
+    const BandChunk chunk{
         {map.data(), padded}, static_cast<uint32_t>(first), static_cast<uint32_t>(first + count)};
     for (Members& members : all) {
-      if (!members.pending.empty()) convert(swath, members);
+      if (!members.pending.empty()) convert(chunk, members);
     }
     first += std::exchange(count, 0);
   };
@@ -90,11 +90,12 @@ Bytes Places::exponents(const Reference& reference) const {
   return exponents;
 }
 
-void write_list(RangeEncoder& out, const Reference& reference, const Places& places, bool hurried) {
+void write_list(RangeEncoder& out, const Reference& reference, const Places& places,
+                bool prefers_speed) {
   Bytes keys = places.exponents(reference);
   // Each band takes a pass over the tile. The spare one holds the values too large to have changed.
   constexpr size_t kMostInAHurry = 11;
-  const size_t most = std::min((keys.size() + 3) / 4, hurried ? kMostInAHurry : Bands::kMost);
+  const size_t most = std::min((keys.size() + 3) / 4, prefers_speed ? kMostInAHurry : Bands::kMost);
   const Bands bands = Bands::fit(keys, has_exponents(reference) ? most : 1, 1);
   bands.write(out);
   bands.classify(keys);
@@ -114,7 +115,7 @@ void write_list(RangeEncoder& out, const Reference& reference, const Places& pla
     std::vector<uint32_t>& gaps = ranks[band];
     if (gaps.empty()) continue;
     // A Rice code takes a bit at least, which is too much where nearly every member has changed.
-    const bool is_rice = hurried && gaps.size() >= 256 && gaps.back() > 3 * gaps.size() / 2;
+    const bool is_rice = prefers_speed && gaps.size() >= 256 && gaps.back() > 3 * gaps.size() / 2;
     for (uint32_t next = 0; uint32_t& gap : gaps) gap -= std::exchange(next, gap + 1);
     out.raw(is_rice ? 1 : 0, 1);
     if (is_rice) {

@@ -55,7 +55,8 @@ struct Places {
 };
 
 // A list is coded band by band, as gaps that skip only values of that band.
-void write_list(RangeEncoder& out, const Reference& reference, const Places& places, bool hurried);
+void write_list(RangeEncoder& out, const Reference& reference, const Places& places,
+                bool prefers_speed);
 Places read_list(RangeDecoder& in, const Reference& reference, const Tile& tile);
 
 }  // namespace shoestring

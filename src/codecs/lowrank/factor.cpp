@@ -93,19 +93,19 @@ double step_under(double wanted) {
 }
 
 Factor write_factor(RangeEncoder& out, const Matrix& matrix, std::span<const double> weights,
-                    std::span<const double> steps, bool hurried) {
+                    std::span<const double> steps, bool prefers_speed) {
   const std::vector<int16_t> whole_steps = write_steps(out, steps);
   std::vector<float> scales(steps.size());
   for (size_t k = 0; k < scales.size(); ++k)
     scales[k] = static_cast<float>(weights[k] / whole_steps[k]);
 
-  const Predictor predictor = choose_predictor(matrix, scales, hurried);
+  const Predictor predictor = choose_predictor(matrix, scales, prefers_speed);
   write_predictor(out, predictor);
   Spread spread = measure_spread(matrix, scales, predictor);
   Factor values(matrix.rows(), scales.size());
   const Factor levels = quantize_lines(matrix, scales, whole_steps, predictor, spread, values);
-  fit_bells(spread, levels, hurried);
-  write_levels(out, spread, levels, hurried);
+  fit_bells(spread, levels, prefers_speed);
+  write_levels(out, spread, levels, prefers_speed);
   return values;
 }
 

@@ -17,7 +17,7 @@ double step_under(double wanted);
 // Codes the first columns of `matrix`, each times its weight and with about its own of `steps`.
 // Returns what that decodes to. No weighted line may be much longer than 2^14.
 Factor write_factor(RangeEncoder& out, const Matrix& matrix, std::span<const double> weights,
-                    std::span<const double> steps, bool hurried);
+                    std::span<const double> steps, bool prefers_speed);
 
 Factor read_factor(RangeDecoder& in, size_t lines, size_t rank);
 

@@ -82,7 +82,7 @@ struct Fit {
   }
 
   Matrix second;
-  double energy = 0;                    // that the two account for
+  double energy = 0;                    // that the two total for
   std::vector<double> squared_lengths;  // of the first factor's columns
 };
 
@@ -98,7 +98,8 @@ size_t next_rank(RangeDecoder& in, const Tiling& tiling) {
 
 }  // namespace
 
-CodedFactors encode_factors(const Subspace& subspace, size_t rank, double step, bool hurried) {
+CodedFactors encode_factors(const Subspace& subspace, size_t rank, double step,
+                            bool prefers_speed) {
   const auto [first_axis, second_axis] =
       in_order(subspace.vectors[kRows].rows(), subspace.vectors[kColumns].rows());
   RangeEncoder out;
@@ -112,7 +113,7 @@ CodedFactors encode_factors(const Subspace& subspace, size_t rank, double step, 
   std::vector<double> steps(rank, step_under(step * most));
   const double scale = std::min(steps[0] / step, most);
   for (double& weight : weights) weight *= scale;
-  Factor first = write_factor(out, vectors, weights, steps, hurried);
+  Factor first = write_factor(out, vectors, weights, steps, prefers_speed);
 
   const Fit fit(subspace, as_reals(first, weights), first_axis, second_axis);
   for (double& weight : weights) weight = 1 / weight;
@@ -122,7 +123,7 @@ CodedFactors encode_factors(const Subspace& subspace, size_t rank, double step, 
     weights[k] = std::ldexp(weights[k], shift);
     steps[k] = step * weights[k] / std::sqrt(fit.squared_lengths[k]);
   }
-  Factor second = write_factor(out, fit.second, weights, steps, hurried);
+  Factor second = write_factor(out, fit.second, weights, steps, prefers_speed);
   const double noise = fit.noise(second, weights);
 
   const int exponent =

@@ -23,7 +23,7 @@ struct CodedFactors {
 
 // Codes the first `rank` components. An error of `step` in any one value of a factor adds the
 // square of that to the error of the product.
-CodedFactors encode_factors(const Subspace& subspace, size_t rank, double step, bool hurried);
+CodedFactors encode_factors(const Subspace& subspace, size_t rank, double step, bool prefers_speed);
 
 // Both take untrusted bytes, and throw CorruptPacket.
 size_t read_rank(ByteSpan bytes, const Tiling& tiling);

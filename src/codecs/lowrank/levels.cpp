@@ -109,9 +109,9 @@ std::array<float, kRansTotal + 1> bits_by_frequency() {
 
 }  // namespace
 
-void fit_bells(Spread& spread, const Factor& levels, bool hurried) {
+void fit_bells(Spread& spread, const Factor& levels, bool prefers_speed) {
   const size_t count = levels.lines * levels.rank;
-  size_t stride = divide_up(count, hurried ? 512 : 4096);
+  size_t stride = divide_up(count, prefers_speed ? 512 : 4096);
   while (std::gcd(stride, levels.rank) != 1) ++stride;
   std::vector<std::pair<int, int16_t>> sample;
   for (size_t i = 0; i < count; i += stride) {
@@ -154,7 +154,8 @@ void fit_bells(Spread& spread, const Factor& levels, bool hurried) {
   }
 }
 
-void write_levels(RangeEncoder& out, const Spread& spread, const Factor& levels, bool hurried) {
+void write_levels(RangeEncoder& out, const Spread& spread, const Factor& levels,
+                  bool prefers_speed) {
   write_spread(out, spread);
   const Codings codings(spread);
   const size_t count = levels.lines * levels.rank;
@@ -173,7 +174,7 @@ void write_levels(RangeEncoder& out, const Spread& spread, const Factor& levels,
   out.section(raw.finish());
 
   // rANS is several times faster, but its states take a hundred bytes.
-  const bool interleaved = count >= (hurried ? 1 << 13 : 1 << 17);
+  const bool interleaved = count >= (prefers_speed ? 1 << 13 : 1 << 17);
   out.raw(interleaved ? 1 : 0, 1);
   if (interleaved) {
     out.section(rans_encode(codings.tables(), codings.contexts(), symbols.get(), count));

@@ -10,9 +10,10 @@
 namespace shoestring {
 
 // Chooses the shape, and shifts all widths, to suit a sample of the levels.
-void fit_bells(Spread& spread, const Factor& levels, bool hurried);
+void fit_bells(Spread& spread, const Factor& levels, bool prefers_speed);
 
-void write_levels(RangeEncoder& out, const Spread& spread, const Factor& levels, bool hurried);
+void write_levels(RangeEncoder& out, const Spread& spread, const Factor& levels,
+                  bool prefers_speed);
 Factor read_levels(RangeDecoder& in, size_t lines, size_t rank);
 
 }  // namespace shoestring

@@ -109,8 +109,9 @@ void Predictor::subtract(const Matrix& matrix, size_t line, size_t rank, float* 
   }
 }
 
-Predictor choose_predictor(const Matrix& matrix, std::span<const float> scales, bool hurried) {
-  const Sample sample(matrix, scales, hurried ? 1 << 13 : 1 << 16);
+Predictor choose_predictor(const Matrix& matrix, std::span<const float> scales,
+                           bool prefers_speed) {
+  const Sample sample(matrix, scales, prefers_speed ? 1 << 13 : 1 << 16);
   Regression regression(sample.correlate());
   // A tap must save more than its own bits, and more than chance would in a sample of this size.
   const double least_gain = std::max(30 / static_cast<double>(sample.values.size()), 0.004);

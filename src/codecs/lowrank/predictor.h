@@ -32,7 +32,7 @@ struct Predictor {
 };
 
 // The taps that pay for themselves, often none. `scales` turn each column into steps.
-Predictor choose_predictor(const Matrix& matrix, std::span<const float> scales, bool hurried);
+Predictor choose_predictor(const Matrix& matrix, std::span<const float> scales, bool prefers_speed);
 
 void write_predictor(RangeEncoder& out, const Predictor& predictor);
 Predictor read_predictor(RangeDecoder& in);

@@ -57,7 +57,7 @@ std::unique_ptr<const Subspace> find_subspace(const Update& update, const Tiling
   if (!has_structure(right, gram)) return nullptr;
 
   // A sketch that holds every row has nothing to gain from further rounds.
-  const bool is_settled = update.hurried || matrix.live_rows().size() <= size;
+  const bool is_settled = update.prefers_speed || matrix.live_rows().size() <= size;
   Matrix left;
   for (int rounds = is_settled ? 1 : 2; rounds > 0; --rounds) {
     transform(right, whitener_of(gram));

@@ -15,9 +15,9 @@ constexpr int kVariantShift = 3;
 constexpr uint8_t kUpstreamGaps = 64;
 
 // Hands a sink the values of one tile.
-class Courier {
+class TileWriter {
  public:
-  Courier(const NamedValues& values, const Reference& reference, const Tile& tile, Sink& sink)
+  TileWriter(const NamedValues& values, const Reference& reference, const Tile& tile, Sink& sink)
       : values_(values), reference_(reference), tile_(tile), sink_(sink) {}
 
   void put_all() {
@@ -150,15 +150,15 @@ Head read_head(ByteReader& in) {
 }
 
 void NamedValues::decode(const Reference& reference, const Tile& tile, Sink& sink) const {
-  Courier courier(*this, reference, tile, sink);
+  TileWriter writer(*this, reference, tile, sink);
   if (!positions) {
-    courier.put_all();
+    writer.put_all();
   } else if (is_sparse && (reference.base.present() || !is_float(reference.dtype))) {
-    courier.put_among_zeros();
+    writer.put_among_zeros();
   } else {
-    courier.put_changes();
+    writer.put_changes();
     if (!reference.nonnegative || !reference.base.present()) return;
-    with_real(reference.dtype, [&]<class Real>(Real) { courier.raise_the_rest<Real>(); });
+    with_real(reference.dtype, [&]<class Real>(Real) { writer.raise_the_rest<Real>(); });
   }
 }
 

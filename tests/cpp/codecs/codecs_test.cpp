@@ -17,12 +17,12 @@ namespace {
 
 // One tensor through one codec, tile by tile.
 struct Trip {
-  Trip(const Tensor& tensor, const Tensor* base, bool hurried = false)
+  Trip(const Tensor& tensor, const Tensor* base, bool prefers_speed = false)
       : tensor(tensor), tiling(tensor.dtype, tensor.shape) {
     update.reference.dtype = value_type(tensor.dtype);
     if (base != nullptr) update.reference.base = Values(*base);
     update.values = Values(tensor);
-    update.hurried = hurried;
+    update.prefers_speed = prefers_speed;
   }
 
   std::vector<Bytes> encode(CodecId codec, double tolerance) const {
@@ -111,8 +111,8 @@ TEST(EveryCodec, DecodesOrRefusesDamagedTiles) {
   for (const CodecRow& row : tile_codecs()) {
     int refused = 0;
     for (const double tolerance : {1e-7, 0.05, 1.0, 8.0}) {
-      for (const bool hurried : {false, true}) {
-        const Trip trip(tensor, &base, hurried);
+      for (const bool prefers_speed : {false, true}) {
+        const Trip trip(tensor, &base, prefers_speed);
         const Bytes good = trip.encode(row.id, tolerance)[0];
         for (int trial = 0; trial < 60; ++trial) {
           Bytes bad = good;
@@ -175,8 +175,8 @@ TEST(Auto, StaysWithinAStepInEveryForm) {
   const std::vector<double> wanted = doubles_of(tensor);
   std::set<size_t> openings;
   for (const double step : {1e-6, 1e-3, 0.3, 4.0, 20.0}) {
-    for (const bool hurried : {false, true}) {
-      const Trip trip(tensor, &base, hurried);
+    for (const bool prefers_speed : {false, true}) {
+      const Trip trip(tensor, &base, prefers_speed);
       const std::vector<Bytes> tiles = trip.encode(CodecId::kAuto, step);
       openings.insert(RangeDecoder(tiles[0]).number(SIZE_MAX));
       const std::vector<double> found = doubles_of(trip.decode(CodecId::kAuto, tiles));

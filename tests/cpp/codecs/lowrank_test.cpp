@@ -16,9 +16,10 @@ namespace {
 
 // A matrix and its leading components.
 struct Analysed {
-  Analysed(size_t rows, size_t columns, std::vector<float> floats, bool hurried)
+  Analysed(size_t rows, size_t columns, std::vector<float> floats, bool prefers_speed)
       : values(std::move(floats)), tiling(DType::kFloat32, {rows, columns}) {
-    const Update update{.values = Values(values.data(), sizeof(float)), .hurried = hurried};
+    const Update update{.values = Values(values.data(), sizeof(float)),
+                        .prefers_speed = prefers_speed};
     const float peak = std::abs(std::ranges::max(values, {}, [](float x) { return std::abs(x); }));
     const auto found = find_subspace(update, tiling, peak, 32, 1);
     if (found) subspace = *found;
@@ -57,7 +58,7 @@ TEST(Bells, AreTheFormatsTables) {
 
 TEST(Levels, RoundTripAtAnyWidth) {
   Random random(1);
-  for (const bool hurried : {false, true}) {
+  for (const bool prefers_speed : {false, true}) {
     Factor levels(1200, 7);
     Spread spread{{{0, 9}, Bytes(levels.lines)}, {-100, 0, 18, 30, 45, 70, 128}};
     for (size_t line = 0; line < levels.lines; ++line) {
@@ -67,7 +68,7 @@ TEST(Levels, RoundTripAtAnyWidth) {
       }
     }
     RangeEncoder out;
-    write_levels(out, spread, levels, hurried);
+    write_levels(out, spread, levels, prefers_speed);
     const Bytes bytes = out.finish();
     RangeDecoder in(bytes);
     EXPECT_EQ(read_levels(in, levels.lines, levels.rank).values, levels.values);
@@ -77,14 +78,15 @@ TEST(Levels, RoundTripAtAnyWidth) {
 
 TEST(Subspace, HoldsTheStrongComponentsAndNoneOfNoise) {
   Random random(2);
-  for (const bool hurried : {false, true}) {
-    const Analysed low(300, 1100, low_rank_floats(300, 1100, 4, random), hurried);
+  for (const bool prefers_speed : {false, true}) {
+    const Analysed low(300, 1100, low_rank_floats(300, 1100, 4, random), prefers_speed);
     const std::vector<double>& strengths = low.subspace.strengths;
     ASSERT_GT(strengths.size(), 4U);
     EXPECT_GT(std::inner_product(strengths.begin(), strengths.begin() + 4, strengths.begin(), 0.0),
               0.999 * low.subspace.energy);
-    EXPECT_THAT(Analysed(300, 1100, normal_floats(330'000, random), hurried).subspace.strengths,
-                testing::IsEmpty());
+    EXPECT_THAT(
+        Analysed(300, 1100, normal_floats(330'000, random), prefers_speed).subspace.strengths,
+        testing::IsEmpty());
   }
 }
 

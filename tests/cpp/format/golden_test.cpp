@@ -11,9 +11,9 @@
 #include <stdexcept>
 
 #include "base/dtype.h"
-#include "exchange/sender_state.h"
 #include "samples.h"
 #include "shoestring/shoestring.h"
+#include "stream/sender_state.h"
 
 namespace shoestring {
 namespace {

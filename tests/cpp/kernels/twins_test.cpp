@@ -76,15 +76,15 @@ TEST(Twins, TakeBandsOfEveryCode) {
 
 TEST(Twins, RankAndPlaceMembers) {
   Random random(1);
-  for (const size_t count : {size_t{1}, size_t{64}, size_t{1000}, Swath::kMost}) {
-    Bytes bands(round_up(count, Swath::kGroup), UINT8_MAX);
+  for (const size_t count : {size_t{1}, size_t{64}, size_t{1000}, BandChunk::kMost}) {
+    Bytes bands(round_up(count, BandChunk::kGroup), UINT8_MAX);
     std::vector<uint32_t> places;
     for (uint32_t i = 0; i < count; ++i) {
       bands[i] =
           i / 200 % 3 == 0 ? 1 : static_cast<uint8_t>(random() % (i / 200 % 3 == 1 ? 4 : 80));
       if (bands[i] == 1 && random() % 2 == 0) places.push_back(500 + i);
     }
-    places.push_back(UINT32_MAX);  // beyond the swath, as a place and as a rank
+    places.push_back(UINT32_MAX);  // beyond the chunk, as a place and as a rank
     const auto converted = [&](auto convert, std::vector<uint32_t> numbers) {
       Members members{1, numbers, 70};
       convert({bands, 500, static_cast<uint32_t>(500 + count)}, members);

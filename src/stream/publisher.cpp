@@ -1,0 +1,271 @@
+#include "shoestring/publisher.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "base/dtype.h"
+#include "base/fork_safe_mutex.h"
+#include "base/names.h"
+#include "base/overlap.h"
+#include "base/parallel.h"
+#include "base/text.h"
+#include "codecs/lossless/lossless.h"
+#include "decode/apply.h"
+#include "decode/bind.h"
+#include "decode/tiles.h"
+#include "encode/packer.h"
+#include "policy/roles.h"
+#include "shoestring/error.h"
+#include "stream/feedback.h"
+#include "stream/feedback_check.h"
+#include "stream/publisher_state.h"
+
+namespace shoestring {
+namespace {
+
+PublisherState start(const Tensors& initial, const PublishOptions& options) {
+  check_options(options.pack);
+  PublisherState state{{options.pack}, options.error_feedback.value_or(false), options.history};
+  const Tensors named = checked(initial);
+  check_keys(options.pack.policy, [&] { return named.items; });
+  assign_roles(options.pack.roles, named, nullptr);  // for its errors
+  for (const Tensor& tensor : named.items) {
+    check_dense(tensor);
+    state.sender.residuals.emplace_back(tensor);
+  }
+  state.replica = copy_of(named);
+  state.ties = find_first_views(named.items);
+  for (size_t i = 0; i < state.ties.size(); ++i) {
+    if (is_extra_state(named.items[i].name) || is_extra_state(named.items[state.ties[i]].name))
+      state.ties[i] = i;
+  }
+  return state;
+}
+
+[[noreturn]] void refuse(const Tensor& tensor) {
+  throw WrongBase("the replica has no tensor " + quote(tensor.name) + " of " +
+                  describe(tensor.dtype, tensor.shape) +
+                  "; for another model, start a new Publisher");
+}
+
+// A size that a full copy is far from going under: half of what samples of it suggest.
+double least_full_copy(const Tensors& replica) {
+  std::set<double> floors;  // Equal tensors travel once, and have equal floors.
+  for (const Tensor& tensor : replica.items) {
+    const Tiling tiling(tensor.dtype, tensor.shape);
+    const Update update{{value_type(tensor.dtype)}, Values(tensor)};
+    double floor = 0;
+    for (size_t i = 0; i < tiling.size(); ++i) floor += lossless_floor(update, tiling[i]);
+    floors.insert(floor);
+  }
+  double sum = 0;
+  for (const double floor : floors) sum += floor;
+  return sum / 2;
+}
+
+}  // namespace
+
+struct Publisher::State : PublisherState {
+  explicit State(PublisherState state)
+      : PublisherState(std::move(state)), base(open_base(&replica, threads())) {
+    check_options(sender.options);
+  }
+
+  int threads() const { return sender.options.threads; }
+
+  // For each of the replica's tensors, the one in `model` that it is to become, or nullptr.
+  std::vector<const Tensor*> assign(const Tensors& model) const {
+    base->check_form(model.is_list);
+    std::vector<const Tensor*> sources(ties.size());
+    std::vector<const Tensor*> sources_by_tie(ties.size());
+    std::vector<size_t> unknown;
+    for (size_t i = 0; i < model.items.size(); ++i) {
+      const Tensor& tensor = model.items[i];
+      check_dense(tensor);
+      const std::optional<size_t> slot = base->find(tensor.name);
+      if (!slot) {
+        unknown.push_back(i);
+        continue;
+      }
+      if (!is_extra_state(tensor.name) && !have_same_layout((*base)[*slot], tensor)) refuse(tensor);
+      const size_t place = base->position(*slot);
+      sources[place] = &tensor;
+      if (!is_extra_state(tensor.name)) sources_by_tie[ties[place]] = &tensor;
+    }
+    if (!unknown.empty()) check_tied(model, unknown);
+    for (size_t i = 0; i < sources.size(); ++i) {
+      if (sources[i] == nullptr) sources[i] = sources_by_tie[ties[i]];
+    }
+    return sources;
+  }
+
+  // A name that the replica lacks may only be a second name for a tensor that it has.
+  void check_tied(const Tensors& model, std::span<const size_t> unknown) const {
+    const std::vector<size_t> firsts = find_ties(model.items);
+    std::set<size_t> known;
+    for (size_t i = 0; i < firsts.size(); ++i) {
+      if (base->find(model.items[i].name)) known.insert(firsts[i]);
+    }
+    for (const size_t i : unknown) {
+      if (model.is_list || !known.contains(firsts[i])) refuse(model.items[i]);
+    }
+  }
+
+  // The replica, with memory of their own for tied tensors that this patch tells apart. Nothing if
+  // there are none.
+  std::optional<Tensors> untied(const Packet& packet) const {
+    const std::vector<size_t> firsts = find_first_views(replica.items);
+    std::optional<Tensors> apart;
+    for (size_t i = 0; i < firsts.size(); ++i) {
+      if (are_alike(packet, firsts[i], i)) continue;
+      if (!apart) apart = replica;
+      apart->items[i] = copy_of({{replica.items[i]}}).items[0];
+    }
+    return apart;
+  }
+
+  // The replica takes the packet as any receiver does, and so cannot differ from theirs.
+  // `residuals_by_tensor` has a residual or nullptr for each tensor. If this throws, nothing has
+  // changed.
+  void take(ByteSpan bytes, std::span<const TensorJob> jobs,
+            std::vector<Residual*> residuals_by_tensor) {
+    Packet packet = read_packet(bytes);
+    const std::optional<Tensors> apart = untied(packet);
+    const auto own_base = open_base(apart ? &*apart : nullptr, threads());
+    const Base& target = apart ? *own_base : *base;
+    bind_base(packet, &target);
+    const Overwrite overwrite(packet, target, threads());
+    Shortfall shortfall(packet, jobs, std::move(residuals_by_tensor));
+
+    // Extra state may have changed its layout, which writing in place cannot follow.
+    Tensors next = apart.value_or(replica);
+    std::map<size_t, Residual> emptied;
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      if (!is_extra_state(jobs[i].entry.tensor.name)) continue;
+      next.items[i] = copy_of({{jobs[i].entry.tensor}}).items[0];
+      emptied.emplace(i, next.items[i]);
+    }
+    Patch patch{base->id().fingerprint, {bytes.begin(), bytes.end()}};
+
+    Commit commit(working_bytes(packet, overwrite.tiles()));
+    shortfall.keep(commit, overwrite.tiles(), threads());
+    overwrite.write(commit);
+    commit.run([&] { base = open_base(&next, commit.threads(threads())); });
+    commit.run([&] { history.push_back(std::move(patch)); });
+    replica = std::move(next);
+    for (auto& [i, residual] : emptied) sender.residuals[i] = std::move(residual);
+    extras = std::move(packet.header.extras);
+    release(copy);
+    forget_old_patches();
+  }
+
+  // Patches that outweigh the model would never be chosen over a full copy.
+  void forget_old_patches() {
+    uint64_t room = 64 << 10;  // for a tiny model's headers
+    for (const Tensor& tensor : replica.items) room += tensor.nbytes();
+    uint64_t held = 0;
+    for (const Patch& kept : history) held += kept.packet.size();
+    for (; history.size() > most_patches || held > room; history.pop_front()) {
+      held -= history.front().packet.size();
+    }
+  }
+
+  const Bytes& full_copy() {
+    if (copy.empty()) copy = pack(replica, nullptr, {.threads = threads()}, extras);
+    return copy;
+  }
+
+  std::unique_ptr<const Base> base;  // the replica
+  Bytes copy;                        // of the replica, once a receiver has needed it
+  Feedback feedback = error_feedback ? Feedback::kOn : Feedback::kOff;
+  FeedbackCheck check;
+  ForkSafeMutex mutex;
+};
+
+Publisher::Publisher(const Tensors& initial, const PublishOptions& options)
+    : Publisher(std::make_unique<State>(start(initial, options))) {
+  if (!options.error_feedback) state_->feedback = Feedback::kOffByDefault;
+}
+Publisher::Publisher(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Publisher::Publisher(Publisher&&) noexcept = default;
+Publisher& Publisher::operator=(Publisher&&) noexcept = default;
+Publisher::~Publisher() = default;
+
+Bytes Publisher::publish(const Tensors& model, const Extras& extras) {
+  Bytes patch;
+  publish_into(resizing(patch), model, extras);
+  return patch;
+}
+
+void Publisher::publish_into(const PacketAllocator& allocate, const Tensors& model,
+                             const Extras& extras) {
+  State& state = *state_;
+  const std::scoped_lock lock(state.mutex);
+  const DefaultFloatMode mode;
+  const Tensors given = checked(model);
+  const std::vector<const Tensor*> sources = state.assign(given);
+  Tensors all = state.base->tensors();
+  std::vector<Residual*> residuals_by_tensor(sources.size());
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (sources[i] == nullptr) continue;
+    all.items[i] = *sources[i];
+    all.items[i].name = state.base->tensors().items[i].name;
+    if (state.error_feedback) residuals_by_tensor[i] = &state.sender.residuals[i];
+  }
+  PackOptions options = state.sender.options;
+  options.max_bytes = cap_of(options, given.items);
+  options.ratio = options.bits = std::nullopt;
+  const std::vector<const Residual*> residuals(
+      residuals_by_tensor.begin(),
+      state.error_feedback ? residuals_by_tensor.end() : residuals_by_tensor.begin());
+  Packer packer(all, state.base.get(), options, residuals);
+  FeedbackCheck check = state.check.after(packer.jobs(), state.feedback);
+  state.take(packer.write(extras, allocate), packer.jobs(), std::move(residuals_by_tensor));
+  state.check = std::move(check);
+}
+
+Tensors Publisher::replica() const {
+  const std::scoped_lock lock(state_->mutex);
+  return copy_of(state_->replica);
+}
+
+Tensors Publisher::view() const { return state_->replica; }
+
+uint64_t Publisher::fingerprint() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->base->id().fingerprint;
+}
+
+std::vector<Bytes> Publisher::catch_up(std::optional<uint64_t> fingerprint) const {
+  State& state = *state_;
+  const std::scoped_lock lock(state.mutex);
+  if (fingerprint == state.base->id().fingerprint) return {};
+  uint64_t nbytes = 0;
+  for (auto first = state.history.end(); first != state.history.begin();) {
+    nbytes += (--first)->packet.size();
+    if (first->base != fingerprint) continue;
+    if (static_cast<double>(nbytes) > least_full_copy(state.replica) &&
+        nbytes > state.full_copy().size()) {
+      break;
+    }
+    std::vector<Bytes> packets;
+    for (; first != state.history.end(); ++first) packets.push_back(first->packet);
+    return packets;
+  }
+  return {state.full_copy()};
+}
+
+Bytes Publisher::save() const {
+  const std::scoped_lock lock(state_->mutex);
+  return save_state(*state_);
+}
+
+Publisher Publisher::load(ByteSpan saved, int threads) {
+  PublisherState state = load_publisher_state(saved);
+  state.sender.options.threads = threads;
+  return Publisher(std::make_unique<State>(std::move(state)));
+}
+
+}  // namespace shoestring
