@@ -54,11 +54,10 @@ class AllReduce {
   // if that is below the usual.
   // `residual` may be `mean` itself.
   //
-  // Returns false on every rank if any has a NaN or an infinity. `values` and `mean` are then of no
-  // use, and `residual` still holds. If one rank cannot pack, all throw Error.
-  [[nodiscard]] bool average(size_t bucket, std::span<float> values,
-                             std::span<const float> residual, std::span<float> mean,
-                             const AllToAll& exchange) const;
+  // Throws NonFinite on every rank if any has a NaN or an infinity, and Error on every rank if one
+  // cannot pack. `values` and `mean` are then of no use, and `residual` still holds.
+  void average(size_t bucket, std::span<float> values, std::span<const float> residual,
+               std::span<float> mean, const AllToAll& exchange) const;
 
  private:
   struct Plan;

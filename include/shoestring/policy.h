@@ -1,5 +1,6 @@
-// Choosing how each tensor is coded, for those who need a particular method. docs/codecs.md has the
-// recipes. Policies are immutable and cheap to copy, and their constructors throw Error.
+// Choosing how each tensor is coded, for those who need a particular method.
+// docs/reference/codecs.md has the recipes. Policies are immutable and cheap to copy, and their
+// constructors throw Error.
 #pragma once
 
 #include <cstddef>

@@ -44,6 +44,10 @@ class Publisher {
   void publish_into(const PacketAllocator& allocate, const Tensors& model,
                     const Extras& extras = {});
 
+  // As `Sender::error`: how far the latest patch has left the replica from its model, as a share of
+  // how far it was before.
+  double error() const;
+
   // A copy of what every receiver holds now, and its fingerprint.
   Tensors replica() const;
   uint64_t fingerprint() const;

@@ -6,6 +6,9 @@
 #include <string>
 #include <string_view>
 #include <variant>
+#include <vector>
+
+#include "shoestring/tensor.h"
 
 namespace shoestring {
 
@@ -23,6 +26,9 @@ enum class Role : uint8_t {
 // One role for all tensors, or roles by name (in a list, by position: "0", "1", ...). A tensor
 // left out is a buffer if it is recognised as a running statistic, and otherwise a parameter.
 using Roles = std::variant<std::map<std::string, Role>, Role>;
+
+// Each tensor's role if `Roles` leaves it out. Throws Error.
+std::vector<Role> default_roles(const Tensors& tensors);
 
 std::string_view role_name(Role role);
 // Throws Error, listing the valid names.

@@ -36,6 +36,14 @@ class Sender {
   // Throws CorruptPacket, and Error for a packet that is foreign, too old or already reclaimed.
   void reclaim(ByteSpan packet);
 
+  // How far the latest packet decodes from its tensors, as a share of how far those were from the
+  // base. Both are Euclidean distances over all floating-point values. It may exceed 1, since a
+  // packet also carries what earlier ones owed. It is 0 until a packet is made, and is not saved.
+  double error() const;
+
+  // A copy of what is owed for each name that has a residual, as float32 or float64, or as complex.
+  Tensors residuals() const;
+
   // Sets the budget and the rest for later packets. The residual stays. Throws as the constructor.
   void set_options(const PackOptions& options);
 
@@ -48,5 +56,12 @@ class Sender {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+// Error feedback for a caller that keeps the residual itself. `owed` is an update plus the last
+// residual, as writable row-major float32 or float64 tensors that do not overlap. This packs them,
+// and overwrites them with what the packet lacks.
+//
+// Throws as `pack` does, and NonFinite. They are then as they were.
+Bytes pack_and_subtract(const Tensors& owed, const PackOptions& options);
 
 }  // namespace shoestring

@@ -21,7 +21,7 @@ void construct(AllReduce* self, const std::vector<Shape>& shapes, size_t rank, s
       shapes, {rank, ranks, max_bytes, route, bucket_values, parse_effort(effort), threads});
 }
 
-bool average(const AllReduce& plan, size_t bucket, const Floats& values, const Floats& residual,
+void average(const AllReduce& plan, size_t bucket, const Floats& values, const Floats& residual,
              const Floats& mean, const nb::callable& all_to_all) {
   const auto exchange = [&](ByteSpan outgoing, Sizes sent, Sizes received) {
     const HeldGil held;
@@ -31,9 +31,8 @@ bool average(const AllReduce& plan, size_t bucket, const Floats& values, const F
     return Bytes(incoming.data(), incoming.data() + incoming.size());
   };
   const auto span_of = [](const Floats& array) { return std::span(array.data(), array.size()); };
-  return without_gil([&] {
-    return plan.average(bucket, span_of(values), span_of(residual), span_of(mean), exchange);
-  });
+  without_gil(
+      [&] { plan.average(bucket, span_of(values), span_of(residual), span_of(mean), exchange); });
 }
 
 }  // namespace

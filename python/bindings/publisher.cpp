@@ -40,6 +40,7 @@ void bind_publisher(nb::module_& module) {
   nb::class_<Publisher>(module, "Publisher")
       .def("__init__", construct, "initial"_a, "options"_a, "error_feedback"_a.none(), "history"_a)
       .def("publish", publish, "model"_a, "extras"_a, nb::call_guard<PostponedCtrlC>())
+      .def("error", &Publisher::error, unlocked)
       .def("replica", &Publisher::replica, unlocked)
       .def("view", &Publisher::view)
       .def("fingerprint", &Publisher::fingerprint, unlocked)

@@ -15,6 +15,10 @@ void reclaim(Sender& sender, const nb::bytes& packet) {
   without_gil([&, bytes = view(packet)] { sender.reclaim(bytes); });
 }
 
+nb::bytes pack_owed(const Tensors& owed, const PackOptions& options) {
+  return to_bytes(without_gil([&] { return pack_and_subtract(owed, options); }));
+}
+
 nb::bytes save(const Sender& sender) {
   return to_bytes(without_gil([&] { return sender.save(); }));
 }
@@ -33,8 +37,11 @@ void bind_sender(nb::module_& module) {
            nb::call_guard<PostponedCtrlC>())
       .def("reclaim", reclaim, "packet"_a, nb::call_guard<PostponedCtrlC>())
       .def("set_options", &Sender::set_options, "options"_a, nb::call_guard<ReleasedGil>())
+      .def("error", &Sender::error, nb::call_guard<ReleasedGil>())
+      .def("residuals", &Sender::residuals, nb::call_guard<ReleasedGil>())
       .def("save", save)
       .def_static("load", load, "saved"_a, "threads"_a);
+  module.def("pack_and_subtract", pack_owed, "owed"_a, "options"_a);
 }
 
 }  // namespace shoestring::python

@@ -23,16 +23,16 @@ _MAX_THREADS = 1024
 
 def pack_options(
     *,
-    max_bytes: int | str | None,
-    ratio: float | None,
-    bits: float | None,
-    snr: float | None,
-    effort: Effort,
-    roles: Roles | None,
-    policy: _core.Policy,
-    threads: int | None,
+    max_bytes: int | str | None = None,
+    ratio: float | None = None,
+    bits: float | None = None,
+    snr: float | None = None,
+    effort: Effort = "best",
+    roles: Roles | None = None,
+    policy: _core.Policy | None = None,
+    threads: int | None = None,
 ) -> _core.PackOptions:
-    """Gathers the arguments that `pack` and `Sender` share."""
+    """Gathers the arguments that `pack` and `Sender` share, and raises `Error` for a bad one."""
     return _core.PackOptions(
         None if max_bytes is None else size("max_bytes", max_bytes),
         None if ratio is None else real("ratio", ratio),
@@ -40,9 +40,14 @@ def pack_options(
         None if snr is None else real("snr", snr),
         text_of(effort),
         role_names(roles),
-        policy,
+        _core.Policy("auto") if policy is None else policy,
         thread_count(threads),
     )
+
+
+def to_budget(*, max_bytes: int | str | None = None, ratio: float | None = None) -> _core.Budget:
+    """Gives a cap, or no budget if both are None. Raises `Error` for a bad one."""
+    return _core.Budget(pack_options(max_bytes=max_bytes, ratio=ratio, threads=1))
 
 
 def role_names(roles: Roles | None) -> str | dict[str, str]:

@@ -86,6 +86,15 @@ class Publisher:
         return self._publisher.publish(to_core(model, "model", dense=True), to_extras(extras))
 
     @property
+    def error(self) -> float:
+        """How far the latest patch has left the replica from its model, as a share of the gap.
+
+        It is `‖model - new replica‖ / ‖model - old replica‖` over all floating-point values. It is
+        0 for an exact patch and until `publish` is called, and is not saved.
+        """
+        return self._publisher.error()
+
+    @property
     def replica(self) -> Any:
         """A fresh copy of what every receiver holds, in the framework and device of `initial`."""
         return Destination(self._like, self._framework)(self._publisher.replica())

@@ -13,7 +13,7 @@ from shoestring._arguments import (
     to_bytes,
     to_extras,
 )
-from shoestring._arrays import Arrays, base_to_core, to_core
+from shoestring._arrays import Arrays, Destination, base_to_core, to_core
 from shoestring._live_base import check_base_is_apart
 from shoestring._policy import Policy, policy_to_core
 
@@ -82,6 +82,16 @@ class Sender:
         """
         self._sender.reclaim(to_bytes(data))
 
+    @property
+    def error(self) -> float:
+        """How far the latest packet decodes from its tensors, as a share of their update.
+
+        It is `‖tensors - decoded‖ / ‖tensors - base‖` over all floating-point values. It may exceed
+        1, since a packet also carries what earlier ones owed. It is 0 until `pack` is called, and
+        is not saved.
+        """
+        return self._sender.error()
+
     def save(self) -> bytes:
         """Gives the budget and all state, for `load`."""
         return self._sender.save()
@@ -97,17 +107,14 @@ class Sender:
         sender.__setstate__((to_bytes(data), threads))
         return sender
 
+    def _residuals(self) -> Any:
+        """Gives NumPy copies of what is owed, by name. A tensor that owes nothing may be absent."""
+        return Destination(None, "numpy")(self._sender.residuals())
+
     def _set_budget(self, max_bytes: int | None, effort: Effort, roles: Roles) -> None:
         """Replaces all settings, and keeps the residual."""
         options = pack_options(
-            max_bytes=max_bytes,
-            ratio=None,
-            bits=None,
-            snr=None,
-            effort=effort,
-            roles=roles,
-            policy=policy_to_core(None),
-            threads=self._threads,
+            max_bytes=max_bytes, effort=effort, roles=roles, threads=self._threads
         )
         self._sender.set_options(options)
 

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <mutex>
 
+#include "aggregate/add_tile.h"
 #include "aggregate/extra_means.h"
 #include "aggregate/mean.h"
-#include "aggregate/staged_tile.h"
 #include "base/commit.h"
 #include "base/dtype.h"
 #include "base/fork_safe_mutex.h"
@@ -14,7 +14,6 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "decode/limits.h"
-#include "decode/unpack.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
@@ -61,12 +60,13 @@ struct Aggregator::State {
   bool is_averaged(const ReadEntry& entry) const { return !entry.repeats && !has_no_mean(entry); }
 
   // That which the base has no name for is left out.
-  std::vector<Tensor> decode_unaveraged(const Packet& packet) const {
+  std::vector<Tensor> decode_unaveraged(const Decoder& decoder) const {
+    const Packet& packet = decoder.packet();
     std::vector<Tensor> unaveraged;
     for (size_t i = 0; i < packet.entries.size(); ++i) {
       const ReadEntry& entry = packet.entries[i];
       if (!has_no_mean(entry) || (base && !names.contains(name_of(entry)))) continue;
-      unaveraged.emplace_back(decode_entry(packet, i, options.threads)).name = name_of(entry);
+      unaveraged.emplace_back(decoder.decode_entry(i)).name = name_of(entry);
     }
     return unaveraged;
   }
@@ -84,13 +84,15 @@ struct Aggregator::State {
   }
 
   // Counts tiles that have been checked. If this throws, nothing has changed.
-  void count(const Packet& packet, double weight, std::span<const CodedTile> tiles,
-             std::span<StagedTile> staged, std::vector<Tensor> unaveraged) {
+  void count(const Decoder& decoder, double weight, std::span<const CodedTile> tiles,
+             std::span<const KeptChanges> kept, std::vector<Tensor> unaveraged) {
+    const Packet& packet = decoder.packet();
     std::vector<std::unique_ptr<Mean>> fresh = make_means(packet);
     std::vector<Mean*> means(fresh.size());
+    std::vector<size_t> pieces_added(tiles.size());
 
     constexpr uint64_t kToGrowTheTables = 1024;  // for each name
-    Commit commit(working_bytes(packet, tiles) + (kToGrowTheTables * totals.size()) +
+    Commit commit(decoder.working_bytes(tiles) + (kToGrowTheTables * totals.size()) +
                   (2 * extras.nbytes()));
     for (size_t i = 0; i < means.size(); ++i) {
       const ReadEntry& entry = packet.entries[i];
@@ -105,7 +107,7 @@ struct Aggregator::State {
     for (Tensor& tensor : unaveraged)
       commit.run([&] { total_of(tensor).latest = std::move(tensor); });
     commit.for_each(tiles.size(), threads_for(values_in(tiles), options.threads), [&](size_t i) {
-      staged[i].count(packet.entries[tiles[i].entry], tiles[i], *means[tiles[i].entry]);
+      add_tile(tiles[i], kept[i], *means[tiles[i].entry], pieces_added[i]);
     });
     commit.run([&] { extras.add(packet.header.extras, weight); });
     if (!base) is_list = packet.header.is_list;
@@ -113,9 +115,8 @@ struct Aggregator::State {
   }
 
   // Throws unless the packet belongs with the base and the packets so far.
-  void admit(Packet& packet) const {
+  void admit(const Packet& packet) const {
     if (packet.header.base) {
-      bind_base(packet, base.get());
       for (size_t i = 0; i < packet.entries.size(); ++i) {
         const Entry& entry = packet.entries[i];
         check_repeat(packet, i);
@@ -178,7 +179,7 @@ struct Aggregator::State {
     if (divisor == Divisor::kAll) check_nothing_is_left_out(packet);
     check_tensor_count(count);
     check_decoded_size(nbytes, options.max_decoded_bytes);
-    check_decoding_work(packet, options.max_decoded_bytes);
+    check_decoding_work(packet.entries, options.max_decoded_bytes);
   }
 
   void finish_tile(const TensorTotal& total, const Tile& tile, const Tensor& out) const {
@@ -206,7 +207,7 @@ struct Aggregator::State {
   NameIndex names;
   double total_weight = 0;
   ExtraMeans extras;
-  Stage stage;
+  ChangeArena arena;
   ForkSafeMutex mutex;
 };
 
@@ -230,19 +231,18 @@ void Aggregator::add(ByteSpan packet, double weight) {
                 describe(weight));
   }
   if (!std::isfinite(state.total_weight + weight)) throw Error("the total weight would overflow");
-  Packet read = read_packet(packet, state.base.get());
-  state.admit(read);
-  check_finite(read.header.extras);
+  const Decoder decoder(packet, {state.base.get(), state.options.threads});
+  state.admit(decoder.packet());
+  check_finite(decoder.header().extras);
 
-  std::vector<CodedTile> tiles = open_tiles(read, SparseTiles::kDense, state.options.threads);
-  std::erase_if(tiles, [&](auto& coded) { return !state.is_averaged(read.entries[coded.entry]); });
-  std::vector<Tensor> unaveraged = state.decode_unaveraged(read);
-  std::vector<StagedTile> staged(tiles.size());
-  state.stage.reset(values_in(tiles));
-  for_each_tile(read, tiles, state.options.threads, [&](size_t i) {
-    staged[i].check(read.entries[tiles[i].entry], tiles[i], state.stage);
+  std::vector<CodedTile> tiles = decoder.open_tiles(SparseTiles::kDense);
+  std::erase_if(tiles, [&](const CodedTile& coded) {
+    return !state.is_averaged(decoder.entries()[coded.entry]);
   });
-  if (weight != 0) state.count(read, weight, tiles, staged, std::move(unaveraged));
+  std::vector<Tensor> unaveraged = state.decode_unaveraged(decoder);
+  state.arena.reset(values_in(tiles));  // a byte for each
+  const auto kept = check_tiles(decoder, tiles, Use::kAddDifferences, state.arena);
+  if (weight != 0) state.count(decoder, weight, tiles, kept, std::move(unaveraged));
 }
 
 Extras Aggregator::extras() const {

@@ -126,15 +126,16 @@ class FloatMean final : public Mean {
     });
   }
 
-  void add(const SparseDifferences& changed) override {
+  void add(const Changes& changes) override {
     // Nearly every one misses the cache. Asking ahead keeps many misses in flight.
     constexpr size_t kAhead = 32;
     const double weight = weights_.current();
-    for (size_t i = 0; i < changed.count; ++i) {
-      if (i + kAhead < changed.count) differences_.prefetch(changed.positions[i + kAhead]);
-      if (Differences::kCountsSenders && changed.amounts[i] == 0 && !changed.are_listed) continue;
-      differences_.add(changed.positions[i], changed.amounts[i], weight);
-    }
+    for_each_difference<Real>(
+        dtype_, changes.values, changes.base, changes.count, [&](size_t i, double difference) {
+          if (i + kAhead < changes.count) differences_.prefetch(changes.positions[i + kAhead]);
+          if (Differences::kCountsSenders && difference == 0 && !changes.are_listed) return;
+          differences_.add(changes.positions[i], difference, weight);
+        });
   }
 
   bool finish(const Run& run, const void* base, double total_weight, void* out) const override {
@@ -199,7 +200,7 @@ class IntegerMean final : public Mean {
   }
 
   // Scattered changes come for floats alone.
-  void add(const SparseDifferences& /*changed*/) override {}
+  void add(const Changes& /*changes*/) override {}
 
   bool finish(const Run& run, const void* base, double total_weight, void* out) const override {
     const double divisor = weights_.divisor(total_weight);
@@ -241,15 +242,6 @@ class IntegerMean final : public Mean {
 };
 
 }  // namespace
-
-void take_differences(DType dtype, const Changes& changes, const SparseDifferences& changed) {
-  std::copy_n(changes.positions, changes.count, changed.positions);
-  with_real(dtype, [&]<class Real>(Real) {
-    for_each_difference<Real>(
-        dtype, changes.values, changes.base, changes.count,
-        [amounts = changed.amounts](size_t i, double amount) { amounts[i] = amount; });
-  });
-}
 
 std::unique_ptr<Mean> make_mean(const Tensor& like, Divisor divisor) {
   const DType dtype = value_type(like.dtype);

@@ -9,17 +9,6 @@
 
 namespace shoestring {
 
-// Scattered differences from the base.
-struct SparseDifferences {
-  size_t count = 0;
-  size_t* positions = nullptr;
-  double* amounts = nullptr;
-  bool are_listed = false;  // as for Changes
-};
-
-// Fills `changed`, which has room for as many as there are changes.
-void take_differences(DType dtype, const Changes& changes, const SparseDifferences& changed);
-
 // Takes decoded values, which must be finite where they differ from the base. Calls for different
 // tiles may run at once.
 class Mean {
@@ -31,7 +20,7 @@ class Mean {
 
   virtual void add(const Run& run, const void* values, const void* base) = 0;
   // Only tensors of floats get these.
-  virtual void add(const SparseDifferences& changed) = 0;
+  virtual void add(const Changes& changes) = 0;
 
   // Writes a run of the mean, given the weight of all senders of any tensor. Returns whether it
   // stayed finite.

@@ -143,4 +143,15 @@ std::vector<size_t> find_ties(std::span<const Tensor> tensors) {
   return ties;
 }
 
+Tensors copy_of(const Tensors& tensors) {
+  const std::vector<size_t> firsts = find_first_views(tensors.items);
+  Tensors copy = allocate_tensors(tensors, firsts);
+  for (size_t i = 0; i < copy.items.size(); ++i) {
+    const Tensor& tensor = tensors.items[i];
+    if (tensor.size() == 0 || firsts[i] != i) continue;
+    Values(tensor).copy(0, count_values(tensor.dtype, tensor.shape), writable(copy.items[i]));
+  }
+  return copy;
+}
+
 }  // namespace shoestring

@@ -29,4 +29,7 @@ bool looks_constant(const Tensor& tensor);
 // constant do not count as copies: biases of zeros are equal without being tied.
 std::vector<size_t> find_ties(std::span<const Tensor> tensors);
 
+// A row-major copy of dense tensors, from `allocate_tensors`. Same views stay so.
+Tensors copy_of(const Tensors& tensors);
+
 }  // namespace shoestring

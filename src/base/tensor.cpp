@@ -5,7 +5,6 @@
 
 #include "base/dtype.h"
 #include "base/memory.h"
-#include "base/overlap.h"
 #include "base/text.h"
 #include "base/values.h"
 #include "shoestring/error.h"
@@ -114,17 +113,6 @@ Tensors allocate_tensors(Tensors like, std::span<const size_t> firsts) {
     like.items[i].data = like.items[firsts[i]].data;
   }
   return like;
-}
-
-Tensors copy_of(const Tensors& tensors) {
-  const std::vector<size_t> firsts = find_first_views(tensors.items);
-  Tensors copy = allocate_tensors(tensors, firsts);
-  for (size_t i = 0; i < copy.items.size(); ++i) {
-    const Tensor& tensor = tensors.items[i];
-    if (tensor.size() == 0 || firsts[i] != i) continue;
-    Values(tensor).copy(0, count_values(tensor.dtype, tensor.shape), writable(copy.items[i]));
-  }
-  return copy;
 }
 
 uint8_t* writable(const Tensor& tensor, size_t position) {

@@ -43,9 +43,6 @@ NameIndex index_names(const Tensors& tensors);
 // an earlier one.
 Tensors allocate_tensors(Tensors like, std::span<const size_t> firsts = {});
 
-// A row-major copy of dense tensors, from `allocate_tensors`. Same views stay so.
-Tensors copy_of(const Tensors& tensors);
-
 // Where value `position` lies in a tensor from `allocate_tensors`.
 uint8_t* writable(const Tensor& tensor, size_t position = 0);
 

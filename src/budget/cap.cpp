@@ -8,6 +8,8 @@
 #include <utility>
 
 #include "budget/distortion.h"
+#include "budget/fixed_codec.h"
+#include "budget/limit.h"
 #include "budget/rank_search.h"
 #include "budget/small_tensors.h"
 #include "budget/step_search.h"
@@ -154,21 +156,13 @@ void fit_roles(Jobs jobs, uint64_t limit, Effort effort, int threads) {
     if (!leaves_bytes_unused(cost_of(jobs), limit) ||
         std::ranges::all_of(group, &TensorJob::is_exact))
       continue;
-    if (std::ranges::all_of(group, &Bytes::empty, &TensorJob::factors))
+    if (std::ranges::all_of(group, &Bytes::empty, &TensorJob::context))
       fit_role(group, room_for(group), threads);
     LowRankTrial(group, room_for(group), threads).take_over_if_better();
   }
 }
 
 }  // namespace
-
-uint64_t fraction_of(uint64_t bytes, double fraction) {
-  return std::min(bytes, static_cast<uint64_t>(static_cast<double>(bytes) * fraction));
-}
-
-bool leaves_bytes_unused(uint64_t cost, uint64_t limit) {
-  return cost + 32 < fraction_of(limit, 0.96);
-}
 
 void fit_cap(Jobs jobs, uint64_t limit, Effort effort, int threads) {
   Group statistics;

@@ -4,8 +4,8 @@
 #include <cfloat>
 #include <numeric>
 
+#include "budget/tile_job.h"
 #include "codecs/arithmetic.h"
-#include "codecs/decode.h"
 
 namespace shoestring {
 namespace {
@@ -14,8 +14,7 @@ template <class Real>
 double squared_error(const TileJob& tile_job, double scale) {
   const TensorJob& job = *tile_job.job;
   const DType dtype = job.update.reference.dtype;
-  const DecodedTile decoded(job.entry.codec, tile_job.bytes(), job.update.reference,
-                            tile_job.tile());
+  const DecodedTile decoded = tile_job.decode();
   UpdateReader reader(job.update);
   Block goal_scratch;
   Block got_scratch;
@@ -30,14 +29,14 @@ double squared_error(const TileJob& tile_job, double scale) {
                                    return error * error;
                                  });
   });
-  return sum * job.uses;
+  return sum * job.weighting.uses;
 }
 
 }  // namespace
 
 double peak_of(Jobs jobs) {
   double peak = DBL_MIN;
-  for (const TensorJob* job : jobs) peak = std::max(peak, job->peak / job->scale);
+  for (const TensorJob* job : jobs) peak = std::max(peak, job->survey.peak / job->weighting.scale);
   return peak;
 }
 
@@ -48,7 +47,7 @@ double squared_error(Jobs jobs, int threads) {
   for_each_tile_job(tiles, threads, [&](size_t i) {
     const TensorJob& job = *tiles[i].job;
     sums[i] = with_real(job.update.reference.dtype, [&]<class Real>(Real) {
-      return squared_error<Real>(tiles[i], scale / job.scale);
+      return squared_error<Real>(tiles[i], scale / job.weighting.scale);
     });
   });
   return std::accumulate(sums.begin(), sums.end(), 0.0);

@@ -62,7 +62,7 @@ TensorJob job_in_domain(Entry entry, Update update, double uses) {
   update.reference = in_domain(update.reference);
   TensorJob logarithms(std::move(entry), std::move(update));
   logarithms.was_signed = true;  // so that the survey does not hold them above zero
-  logarithms.uses = uses;
+  logarithms.weighting.uses = uses;
   return logarithms;
 }
 
@@ -84,7 +84,7 @@ TensorJob in_logarithms(const TensorJob& job, Buffer<uint8_t>& room) {
 
   Update update = job.update;
   update.values = logarithms_of(goal, dtype, entry.domain.offset());
-  return job_in_domain(std::move(entry), std::move(update), job.uses);
+  return job_in_domain(std::move(entry), std::move(update), job.weighting.uses);
 }
 
 TensorJob above_floor(const TensorJob& job, double height) {
@@ -100,7 +100,7 @@ TensorJob above_floor(const TensorJob& job, double height) {
                         std::transform(logarithms, logarithms + count, static_cast<float*>(out),
                                        [](float above) { return std::max(above, 0.0F); });
                       });
-  return job_in_domain(std::move(entry), std::move(update), job.uses);
+  return job_in_domain(std::move(entry), std::move(update), job.weighting.uses);
 }
 
 void move_code(Jobs logarithms, Jobs originals) {
@@ -108,8 +108,8 @@ void move_code(Jobs logarithms, Jobs originals) {
     originals[i]->entry = logarithms[i]->entry;
     originals[i]->entry.nonnegative = true;
     std::swap(originals[i]->tiles, logarithms[i]->tiles);
-    std::swap(originals[i]->factors, logarithms[i]->factors);
-    logarithms[i]->forecasts = std::vector<Forecast>();
+    std::swap(originals[i]->context, logarithms[i]->context);
+    logarithms[i]->drop_forecasts();
   }
   clear(logarithms);
 }

@@ -4,14 +4,15 @@
 #include <array>
 #include <cmath>
 
-#include "budget/cap.h"
 #include "budget/distortion.h"
+#include "budget/fixed_codec.h"
+#include "budget/limit.h"
 #include "budget/log_jobs.h"
 #include "budget/rank_search.h"
 #include "budget/snr.h"
 #include "budget/step_search.h"
 #include "budget/survey.h"
-#include "codecs/auto/auto.h"
+#include "budget/tile_job.h"
 
 namespace shoestring {
 namespace {
@@ -33,16 +34,13 @@ uint64_t bytes_for_factors(Jobs jobs) {
 
 void code_with_step(Jobs jobs, double step, int threads) {
   const std::vector<TileJob> tiles = tile_jobs_of(jobs);
-  for_each_tile_job(tiles, threads, [&](size_t i) {
-    tiles[i].bytes() = auto_codec().encode(tiles[i].job->update, tiles[i].tile(), step);
-  });
+  for_each_tile_job(tiles, threads, [&](size_t i) { tiles[i].encode(step); });
 }
 
 void keep_only_factors(Jobs jobs) {
   for (TensorJob* job : jobs) {
     for (Bytes& tile : job->tiles) release(tile);
-    job->forecasts = std::vector<Forecast>();
-    job->remainders = std::vector<Forecast>();
+    job->drop_forecasts();
   }
 }
 
@@ -55,12 +53,12 @@ LogarithmicCoder::LogarithmicCoder(Jobs jobs, int threads) : originals_(jobs), t
   // byte to each value.
   batches_ = cut_into_batches(all_, values_in(all_));
   for (const Jobs batch : batches_) {
-    survey(batch, Purpose::kBudget, threads);
+    survey_jobs(batch, Forecasts::kTaken, threads);
     add_factors(batch, bytes_for_factors(batch), {}, threads);
     code_with_step(batch, kCoarsestStep, threads);
     least_ += coarsest_.emplace_back(cost_of(batch));
     keep_only_factors(batch);
-    for (TensorJob* job : batch) job->coarsest_step = kCoarsestStep;
+    for (TensorJob* job : batch) job->weighting.coarsest_step = kCoarsestStep;
   }
   least_ += jobs.size() * sizeof(int16_t);
 }
@@ -75,7 +73,7 @@ uint64_t LogarithmicCoder::code_within(uint64_t limit, bool must_fill, const Tak
         fraction_of(spare, static_cast<double>(own) / static_cast<double>(values));
     values -= own;
     if (extra > coarsest_[i] / (must_fill ? 32 : 2)) {
-      survey(batch, Purpose::kBudget, threads_);
+      survey_jobs(batch, Forecasts::kTaken, threads_);
       survey_remainders(batch, threads_);
       fill_tiles(batch, std::vector<double>(batch.size(), 1), coarsest_[i] + extra, threads_);
     }
@@ -96,7 +94,7 @@ void LogarithmicCoder::code_above_snr(double snr, const Take& take) {
     TensorJob trial = original[0]->uncoded();
     trial.entry.codec = alone[0]->entry.codec;
     trial.update.reference.domain = alone[0]->entry.domain;
-    trial.update.reference.product = alone[0]->update.reference.product;
+    trial.low_rank.product = alone[0]->low_rank.product;
     double step = kCoarsestStep;
     while (step >= kFinestStep) {
       code_with_step(alone, step, threads_);
@@ -142,8 +140,8 @@ uint64_t code_above_floors(Jobs jobs, uint64_t limit, int threads) {
     if (const double lower = height - std::ldexp(1.0, power); fits(lower)) height = lower;
   }
   fits(height);
-  for (TensorJob* job : all) job->coarsest_step = kCoarsestStep;
-  survey(all, Purpose::kBudget, threads);
+  for (TensorJob* job : all) job->weighting.coarsest_step = kCoarsestStep;
+  survey_jobs(all, Forecasts::kTaken, threads);
   clear(all);
   fill_tiles(all, std::vector<double>(all.size(), 1), limit - offsets, threads);
   const uint64_t cost = offsets + cost_of(all);

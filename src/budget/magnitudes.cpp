@@ -8,6 +8,8 @@
 #include "base/names.h"
 #include "base/text.h"
 #include "budget/cap.h"
+#include "budget/fixed_codec.h"
+#include "budget/limit.h"
 #include "budget/logarithmic.h"
 #include "budget/snr.h"
 #include "policy/optimizer_state.h"

@@ -38,8 +38,8 @@ std::vector<size_t> choose_max_ranks(Jobs jobs, uint64_t limit) {
     if (own == 0) continue;
     lines += own;
     matrices.push_back(i);
-    for (const Forecast& tile : jobs[i]->forecasts)
-      energy_per_line[i] += tile.error(HUGE_VAL, peak * jobs[i]->scale) / own;
+    for (const Forecast& tile : jobs[i]->survey.forecasts)
+      energy_per_line[i] += tile.error(HUGE_VAL, peak * jobs[i]->weighting.scale) / own;
   }
   // A value of a factor takes two or three bits, and some tensors want far more than their share.
   const double affordable =

@@ -18,10 +18,11 @@ constexpr double kBitsPerComponent = 10;
 
 std::unique_ptr<const Subspace> subspace_of(const TensorJob& job, size_t max_rank, int threads) {
   constexpr int kMaxExponent = kMaxProductExponent - 100;
-  if (max_rank == 0 || job.peak == 0 || std::abs(std::ilogb(job.peak)) > kMaxExponent) {
+  if (max_rank == 0 || job.survey.peak == 0 ||
+      std::abs(std::ilogb(job.survey.peak)) > kMaxExponent) {
     return nullptr;
   }
-  return find_subspace(job.update, job.tiling, job.peak, max_rank, threads);
+  return find_subspace(job.update, job.tiling, job.survey.peak, max_rank, threads);
 }
 
 Plan cheaper(const Plan& one, const Plan& other, double price) {
@@ -33,16 +34,18 @@ Plan cheaper(const Plan& one, const Plan& other, double price) {
 
 RankModel::RankModel(TensorJob& job, size_t max_rank, int threads)
     : job_(&job),
-      unit_(std::ldexp(1.0, std::ilogb(std::max(job.peak, DBL_MIN)))),
+      unit_(std::ldexp(1.0, std::ilogb(std::max(job.survey.peak, DBL_MIN)))),
       subspace_(subspace_of(job, max_rank, threads)),
-      whole_(job.forecasts, unit_, subspace_ ? subspace_->energy : 0, job.coarsest_step) {
+      whole_(job.survey.forecasts, unit_, subspace_ ? subspace_->energy : 0,
+             job.weighting.coarsest_step) {
   if (!subspace_) return;
   component_ = std::make_unique<ComponentTradeoff>(*subspace_);
   for (const double strength : subspace_->strengths) log_strengths_.push_back(std::log2(strength));
 }
 
 double RankModel::price_at(double fineness) const {
-  return std::exp2(-2 * std::clamp(fineness + std::log2(unit_ / job_->scale), -40.0, 60.0));
+  return std::exp2(-2 *
+                   std::clamp(fineness + std::log2(unit_ / job_->weighting.scale), -40.0, 60.0));
 }
 
 Plan RankModel::plan(double fineness) {
@@ -69,7 +72,8 @@ Plan RankModel::plan_factored(double price, std::optional<size_t> rank) {
 }
 
 void RankModel::skip_useless_tiles(const Plan& plan) {
-  skips_tiles_ = plan.rank != 0 && plan.tiles.error > 0.96 && std::isinf(job_->coarsest_step);
+  skips_tiles_ =
+      plan.rank != 0 && plan.tiles.error > 0.96 && std::isinf(job_->weighting.coarsest_step);
 }
 
 // Tiles remove part of the error that factors leave, and only the share that stays is worth the
@@ -123,8 +127,8 @@ void RankModel::encode(const Plan& plan) {
   CodedFactors coded =
       encode_factors(*subspace_, plan.rank, plan.factor_step, job_->update.prefers_speed);
   job_->entry.codec = CodecId::kLowRank;
-  job_->factors = std::move(coded.bytes);
-  job_->update.reference.product = std::move(coded.product);
+  job_->context = std::move(coded.bytes);
+  job_->low_rank.product = std::move(coded.product);
   encoded_.energy_left = coded.energy_left;
 
   // A forecast is linear in each correction.
@@ -145,11 +149,13 @@ void RankModel::encode(const Plan& plan) {
 void RankModel::learn_remainder() {
   if (encoded_.rank == 0) return;
   if (is_measurable(encoded_.energy_left)) {
-    remainder_.emplace(job_->remainders, unit_, encoded_.energy_left, job_->coarsest_step);
+    remainder_.emplace(job_->low_rank.remainders, unit_, encoded_.energy_left,
+                       job_->weighting.coarsest_step);
     return;
   }
   const double sampled =
-      remainder_.emplace(job_->remainders, unit_, 0, job_->coarsest_step).energy();
+      remainder_.emplace(job_->low_rank.remainders, unit_, 0, job_->weighting.coarsest_step)
+          .energy();
   double beyond = subspace_->energy;
   for (const double strength : std::span(subspace_->strengths).first(encoded_.rank))
     beyond -= strength * strength;

@@ -11,6 +11,7 @@
 #include "budget/rank_model.h"
 #include "budget/solve.h"
 #include "budget/survey.h"
+#include "budget/tile_job.h"
 #include "codecs/auto/auto.h"
 
 namespace shoestring {
@@ -87,7 +88,7 @@ class RankSearch {
   double error(std::span<const Plan> plans) const {
     double sum = 0;
     for (size_t i = 0; i < plans.size(); ++i) {
-      sum += plans[i].error() * std::pow(models_[i]->unit() / jobs_[i]->scale / peak_, 2);
+      sum += plans[i].error() * std::pow(models_[i]->unit() / jobs_[i]->weighting.scale / peak_, 2);
     }
     return sum;
   }
@@ -179,7 +180,8 @@ class RankSearch {
     for (size_t i = 0; i < plain.size(); ++i) {
       for (const TileJob& tile_job : tile_jobs_of(jobs_.subspan(i, 1))) {
         const double step = step_of(i, plain[i]);
-        samples.push_back({tile_job.job->forecasts[tile_job.index].bytes(step), tile_job, step});
+        samples.push_back(
+            {tile_job.job->survey.forecasts[tile_job.index].bytes(step), tile_job, step});
       }
     }
     std::ranges::stable_sort(samples, std::greater(), &Sample::bytes);
@@ -187,10 +189,9 @@ class RankSearch {
     double found = 1;
     for (size_t i = 0; i < samples.size() && samples[i].bytes > 0; i += 12) {
       const auto& [bytes, tile_job, step] = samples[i];
-      Update update = tile_job.job->update;
-      update.reference.product = nullptr;
       forecast += bytes;
-      found += static_cast<double>(auto_codec().encode(update, tile_job.tile(), step).size());
+      found += static_cast<double>(
+          auto_codec().encode(tile_job.job->update, tile_job.tile(), step).size());
     }
     return std::max(forecast / found, 1.0);
   }

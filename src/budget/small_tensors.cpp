@@ -6,7 +6,8 @@
 #include <cmath>
 #include <map>
 
-#include "budget/cap.h"
+#include "budget/fixed_codec.h"
+#include "budget/limit.h"
 #include "codecs/arithmetic.h"
 
 namespace shoestring {
@@ -25,7 +26,7 @@ std::vector<TensorJob*> find_small(Jobs jobs) {
   for (const TensorJob* job : jobs) most = std::max(most, size_of(job));
   std::vector<TensorJob*> small;
   std::ranges::copy_if(jobs, std::back_inserter(small), [&](const TensorJob* job) {
-    return job->peak > 0 && (job->is_vector() || size_of(job) <= most / 64);
+    return job->survey.peak > 0 && (job->is_vector() || size_of(job) <= most / 64);
   });
   std::ranges::stable_sort(small, {}, [](const TensorJob* job) { return size_of(job); });
   return small;
@@ -103,15 +104,15 @@ void limit_steps(Jobs jobs, uint64_t limit) {
       {{1, 1.0 / 24}, {0x1p-4, 1.0 / 128}, {0x1p-10, 1.0 / 512}}};
   constexpr double kAFewBytes = 24;
   const std::vector<TensorJob*> small = find_small(jobs);
-  for (TensorJob* job : small) job->coarsest_step = HUGE_VAL;
+  for (TensorJob* job : small) job->weighting.coarsest_step = HUGE_VAL;
   double least = std::min(kAFewBytes, static_cast<double>(limit) / 2);
   for (const auto& [precision, part_of_cap] : kTiers) {
     double room = std::max(static_cast<double>(limit) * part_of_cap, std::exchange(least, 0));
     for (TensorJob* job : small) {
       const double step = std::max(precision * job->root_mean_square(), DBL_MIN);
-      for (const Forecast& forecast : job->forecasts) room -= forecast.bytes(step);
+      for (const Forecast& forecast : job->survey.forecasts) room -= forecast.bytes(step);
       if (room < 0) break;
-      job->coarsest_step = step;
+      job->weighting.coarsest_step = step;
     }
   }
 }

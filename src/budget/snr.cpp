@@ -7,10 +7,11 @@
 #include <utility>
 
 #include "budget/distortion.h"
+#include "budget/fixed_codec.h"
 #include "budget/rank_search.h"
 #include "budget/small_tensors.h"
 #include "budget/solve.h"
-#include "codecs/auto/auto.h"
+#include "budget/tile_job.h"
 
 namespace shoestring {
 namespace {
@@ -22,20 +23,18 @@ bool fit_tiles(Jobs alone, double limit, int threads) {
   const auto forecast = [&](double setting) {
     double error = 0;
     for (const TileJob& tile_job : tiles)
-      error += tile_job.forecast().error(std::exp2(setting), job.peak);
-    return error * job.uses;
+      error += tile_job.forecast().error(std::exp2(setting), job.survey.peak);
+    return error * job.weighting.uses;
   };
   double correction = 1;
   const auto measure = [&](double setting) {
-    for_each_tile_job(tiles, threads, [&](size_t i) {
-      tiles[i].bytes() = auto_codec().encode(job.update, tiles[i].tile(), std::exp2(setting));
-    });
+    for_each_tile_job(tiles, threads, [&](size_t i) { tiles[i].encode(std::exp2(setting)); });
     const double error = squared_error(alone, threads);
     if (error > 0 && forecast(setting) > 0) correction = error / forecast(setting);
     return error;
   };
   // Forty octaves under the peak, the largest values are long since verbatim.
-  const double top = std::log2(job.peak) + 1;
+  const double top = std::log2(job.survey.peak) + 1;
   return solve_under_limit(
       {limit, limit / 200}, {top - 40, top},
       [&](double setting) { return correction * forecast(setting); }, measure);
@@ -53,7 +52,7 @@ bool fit_with_relative(Jobs alone, double limit, int threads) {
 void try_factors(TensorJob& job, double limit, int threads) {
   TensorJob trial = job.uncoded();
   const std::array alone = {&trial};
-  if (add_factors(alone, cost_of(job), limit / job.uses, threads) &&
+  if (add_factors(alone, cost_of(job), limit / job.weighting.uses, threads) &&
       fit_tiles(alone, limit, threads) && cost_of(trial) < cost_of(job)) {
     job = std::move(trial);
   }
@@ -63,7 +62,7 @@ void fit_job(TensorJob* job, bool are_scales, double snr, Effort effort, int thr
   const Jobs alone(&job, 1);
   const double limit = error_allowed(*job, snr, threads);
   bool fits = std::isfinite(limit);
-  if (fits && snr > 0 && job->peak > 0) {
+  if (fits && snr > 0 && job->survey.peak > 0) {
     const bool is_relative = job->entry.is_statistic() || are_scales;
     fits =
         is_relative ? fit_with_relative(alone, limit, threads) : fit_tiles(alone, limit, threads);

@@ -7,6 +7,7 @@
 #include <numbers>
 
 #include "budget/solve.h"
+#include "budget/tile_job.h"
 #include "codecs/auto/auto.h"
 
 namespace shoestring {
@@ -56,7 +57,7 @@ class StepSearch {
     std::ranges::sort(shuffled, {}, &Shuffled::key);
     for (const auto& [key, tile_job, log_scale] : shuffled) {
       tiles_.push_back(tile_job);
-      estimates_.push_back({log_scale, tile_job.job->coarsest_step});
+      estimates_.push_back({log_scale, tile_job.job->weighting.coarsest_step});
       if (tile_job.peak() == 0) continue;
       range_.low = std::min(range_.low, log_scale - std::log2(tile_job.peak()) - 2);
       range_.high = std::max(range_.high, log_scale + kMaxStepExponent);
@@ -214,8 +215,7 @@ class StepSearch {
       const auto verbatim =
           static_cast<size_t>((verbatim_share_ * static_cast<double>(tile.count)) + scatter(i));
       if (tile_job.peak() > step / 2 || verbatim != 0) {
-        tile_job.bytes() =
-            encode_auto(tile_job.job->update, tile, step, {verbatim, avoids_dense_form_});
+        tile_job.encode(step, {verbatim, avoids_dense_form_});
       }
       estimates_[i].correction =
           (static_cast<double>(tile_job.bytes().size()) + tile_job.forecast().grain()) /
@@ -243,7 +243,7 @@ void fill_with_auto(Jobs jobs, Steps steps, uint64_t limit, int threads) {
   clear(jobs);
   std::vector<double> scales;
   for (const TensorJob* job : jobs) {
-    scales.push_back(steps == Steps::kShared ? job->scale : job->root_mean_square());
+    scales.push_back(steps == Steps::kShared ? job->weighting.scale : job->root_mean_square());
   }
   fill_tiles(jobs, scales, limit, threads);
 }

@@ -1,18 +1,17 @@
 // The one pass over all values that comes before any coding.
 #pragma once
 
+#include <cstdint>
+
 #include "budget/job.h"
 
 namespace shoestring {
 
-enum class Purpose : uint8_t {
-  kPlain,     // a job that will be lossless anyway may pass as finite when it is not
-  kFeedback,  // none may
-  kBudget,    // and jobs are sampled, for their forecasts and lossless floors
-};
+enum class Forecasts : uint8_t { kSkipped, kTaken };
 
-// Finds which jobs are changed, finite and nonnegative.
-void survey(Jobs jobs, Purpose purpose, int threads);
+// Gives each job its Survey. If nothing would come of knowing, as for a tensor that is lossless and
+// has no feedback, it may pass as finite when it is not.
+void survey_jobs(Jobs jobs, Forecasts forecasts, int threads);
 
 // Samples what its product leaves of each job that has one.
 void survey_remainders(Jobs jobs, int threads);

@@ -6,6 +6,7 @@
 
 #include "budget/cap.h"
 #include "budget/distortion.h"
+#include "budget/limit.h"
 #include "budget/solve.h"
 
 namespace shoestring {
@@ -13,7 +14,7 @@ namespace {
 
 double forecast_bytes(const TensorJob& job, double step) {
   double bytes = 0;
-  for (const Forecast& forecast : job.forecasts) bytes += forecast.bytes(step);
+  for (const Forecast& forecast : job.survey.forecasts) bytes += forecast.bytes(step);
   return bytes;
 }
 

@@ -4,12 +4,14 @@
 #include <array>
 #include <cmath>
 
-#include "budget/cap.h"
+#include "budget/fixed_codec.h"
+#include "budget/limit.h"
 #include "budget/logarithmic.h"
 #include "budget/magnitudes.h"
 #include "budget/snr.h"
 #include "budget/survey.h"
 #include "checkpoint/batches.h"
+#include "encode/twins.h"
 #include "policy/optimizer_state.h"
 
 namespace shoestring {
@@ -65,11 +67,9 @@ void drop_stale_bases(Jobs first_moments, int threads) {
     }
     job->entry.domain.ignores_base = true;
     reference.base = {};
-    job->changed = false;
-    job->lossless_floor = 0;
     stale.push_back(job);
   }
-  survey(stale, Purpose::kBudget, threads);
+  survey_jobs(stale, Forecasts::kTaken, threads);
 }
 
 // Returns what they cost, or nothing if that is over the limit.
@@ -92,7 +92,7 @@ std::optional<uint64_t> write_under_cap(Heap& heap, Jobs jobs, uint64_t limit, E
   const auto least_of = [&](Kind kind) { return kind < coders.size() ? coders[kind].least() : 0; };
   const uint64_t least = least_of(kSecondMoments) + least_of(kScales);
   if (least > limit) return least;
-  for (TensorJob* job : groups[kSecondMoments]) job->forecasts = std::vector<Forecast>();
+  for (TensorJob* job : groups[kSecondMoments]) job->drop_forecasts();
   drop_stale_bases(groups[kFirstMoments], threads);
 
   // A kind that is exact within its share leaves the rest of that to the others.

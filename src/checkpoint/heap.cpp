@@ -4,6 +4,8 @@
 #include <stdexcept>
 
 #include "base/parallel.h"
+#include "budget/fixed_codec.h"
+#include "budget/tile_job.h"
 #include "codecs/lossless/lossless.h"
 
 namespace shoestring {
@@ -42,7 +44,7 @@ void Heap::start_wave() {
 void Heap::count_done(TensorJob& job) {
   job.entry.wave = wave_;
   job.drop_factors();
-  job.forecasts = std::vector<Forecast>();
+  job.drop_forecasts();
   done_ += job.entry.is_rim ? 0 : 1;
 }
 

@@ -4,7 +4,8 @@
 #include "base/dtype.h"
 #include "base/parallel.h"
 #include "base/resizing.h"
-#include "codecs/decode.h"
+#include "decode/inspect.h"
+#include "decode/limits.h"
 #include "decode/unpack.h"
 #include "shoestring/checkpoint.h"
 #include "shoestring/error.h"
@@ -24,13 +25,16 @@ Names names_for(const Packet& packet) {
   return is_described ? Names::kSenders : Names::kReceivers;
 }
 
+Decoder open_part(Packet packet, const Tensors* base, int threads) {
+  const Names names = names_for(packet);
+  return {std::move(packet), {base, threads, names}};
+}
+
 // An entry, and where its bytes lie in a tensor that was asked for.
 struct Wanted {
   size_t entry;
   size_t request;
   uint64_t offset;
-  Reference reference{};
-  std::vector<CodedTile> tiles{};
 };
 
 void deliver(const ReadEntry& entry, const Wanted& wanted, std::span<const CodedTile> tiles,
@@ -42,37 +46,38 @@ void deliver(const ReadEntry& entry, const Wanted& wanted, std::span<const Coded
   };
   const Tile& first = tiles[0].tile;
   if (tiles.size() == 1 && first.width != first.stride) {
-    const DecodedTile decoded(entry.codec, tiles[0].bytes, wanted.reference, first);
+    const DecodedTile decoded = tiles[0].decode();
     first.for_each_run([&](const Run& run) { give(run.position, decoded[run], run.count); });
     return;
   }
   const size_t count = values_in(tiles);
   const auto band = allocate<uint8_t>(count * size);
-  if (!wanted.reference.base.present()) std::memset(band.get(), 0, count * size);
-  for (const CodedTile& coded : tiles) {
-    decode_into(entry.codec, coded.bytes, wanted.reference, coded.tile, band.get(), first.first);
-  }
+  if (!entry.reference.base.present()) std::memset(band.get(), 0, count * size);
+  for (const CodedTile& coded : tiles) coded.decode_into(band.get(), first.first);
   give(first.first, band.get(), count);
 }
 
-void deliver_all(const Packet& packet, std::span<Wanted> all, int threads,
+void deliver_all(const Decoder& decoder, std::span<const Wanted> all,
                  const CheckpointReader::PieceTaker& take) {
-  parallel_for(all.size(), threads, [&](size_t i) {
-    all[i].reference = open_reference(packet, all[i].entry);
-    all[i].tiles = tiles_of(packet, all[i].entry);
-  });
+  const Packet& packet = decoder.packet();
+  std::vector<size_t> entries(all.size());
+  std::ranges::transform(all, entries.begin(), &Wanted::entry);
+  const std::vector<CodedTile> opened = decoder.open_tiles(entries);
+  std::span<const CodedTile> rest = opened;
   std::vector<std::pair<const Wanted*, std::span<const CodedTile>>> jobs;
   for (const Wanted& wanted : all) {
     const Tensor& tensor = packet.entries[wanted.entry].tensor;
-    const std::span tiles(wanted.tiles);
-    const size_t strips = Tiling(tensor.dtype, tensor.shape).strips();
+    const Tiling tiling(tensor.dtype, tensor.shape);
+    const std::span tiles = rest.first(tiling.size());
+    rest = rest.subspan(tiling.size());
+    const size_t strips = tiling.strips();
     const bool is_narrow =
         values_in(tiles.first(strips)) * size_of(value_type(tensor.dtype)) <= kMostBandBytes;
     const size_t together = is_narrow ? strips : 1;
     for (size_t i = 0; i < tiles.size(); i += together)
       jobs.emplace_back(&wanted, tiles.subspan(i, together));
   }
-  parallel_for(jobs.size(), threads, [&](size_t i) {
+  parallel_for(jobs.size(), threads_for(values_in(opened), decoder.threads()), [&](size_t i) {
     const ReadEntry& entry = packet.entries[jobs[i].first->entry];
     naming(entry, [&] { deliver(entry, *jobs[i].first, jobs[i].second, take); });
   });
@@ -121,9 +126,8 @@ void Checkpoint::read_blob(size_t index, ByteSpan reference,
 
 struct CheckpointReader::State {
   State(Packet read, const Tensors* base, const UnpackOptions& options)
-      : packet(std::move(read)), threads(options.threads) {
-    bind_base(packet, open_base(packet.header.base ? base : nullptr, threads).get(),
-              names_for(packet));
+      : decoder(open_part(std::move(read), base, options.threads)) {
+    const Packet& packet = decoder.packet();
     check_limits(packet, SparseTiles::kDense, options.max_decoded_bytes);
     for (size_t i = 0; i < packet.entries.size(); ++i) {
       if (!packet.entries[i].is_rim) starts.push_back(i);
@@ -135,8 +139,7 @@ struct CheckpointReader::State {
     throw Error("the packet has no tensor number " + std::to_string(index));
   }
 
-  Packet packet;
-  int threads;
+  Decoder decoder;
   std::vector<size_t> starts;  // each tensor's first entry
 };
 
@@ -150,22 +153,22 @@ CheckpointReader::CheckpointReader(CheckpointReader&&) noexcept = default;
 CheckpointReader& CheckpointReader::operator=(CheckpointReader&&) noexcept = default;
 CheckpointReader::~CheckpointReader() = default;
 
-ByteSpan CheckpointReader::manifest() const { return state_->packet.header.manifest; }
+ByteSpan CheckpointReader::manifest() const { return state_->decoder.header().manifest; }
 
 Tensors CheckpointReader::layouts() const {
-  Tensors tensors{.is_list = state_->packet.header.is_list};
+  Tensors tensors{.is_list = state_->decoder.header().is_list};
   for (const size_t entry : state_->starts)
-    tensors.items.push_back(state_->packet.entries[entry].whole());
+    tensors.items.push_back(state_->decoder.entries()[entry].whole());
   return tensors;
 }
 
 Tensor CheckpointReader::read(size_t index) const {
-  return decode_tensor(state_->packet, state_->entry_of(index), state_->threads);
+  return decode_tensor(state_->decoder, state_->entry_of(index));
 }
 
 void CheckpointReader::read_in_pieces(std::span<const size_t> indices,
                                       const PieceTaker& take) const {
-  const Packet& packet = state_->packet;
+  const Packet& packet = state_->decoder.packet();
   keep_working_space();
   std::vector<Wanted> wanted;
   uint64_t values = 0;
@@ -179,11 +182,12 @@ void CheckpointReader::read_in_pieces(std::span<const size_t> indices,
         wanted.push_back({first + 1, i, entry.tensor.nbytes()});
       values += whole.size();
     } else {
-      const Tensor joined = decode_tensor(packet, first, state_->threads);
+      const Tensor joined = decode_tensor(state_->decoder, first);
       take(i, 0, {writable(joined), joined.nbytes()});
     }
     if (values < kValuesOpen && i + 1 < indices.size()) continue;
-    deliver_all(packet, wanted, threads_for(std::exchange(values, 0), state_->threads), take);
+    deliver_all(state_->decoder, wanted, take);
+    values = 0;
     wanted.clear();
   }
 }

@@ -8,6 +8,7 @@
 #include "encode/packer.h"
 #include "packet/blobs.h"
 #include "packet/fields.h"
+#include "policy/rule.h"
 #include "shoestring/checkpoint.h"
 #include "shoestring/error.h"
 
@@ -25,7 +26,8 @@ struct Section {
       : tensors(std::move(named)),
         options(std::move(own_options)),
         base(open_base(given_base, options.threads)),
-        packer(tensors, base.get(), options, {}, missing),
+        packer(make_jobs(tensors, base.get(), options.roles, options.policy, missing), {}, {},
+               options),
         header(header_for(tensors, base.get())) {
     header.is_in_checkpoint = true;
   }
@@ -167,7 +169,7 @@ CheckpointWriter::Twins CheckpointWriter::finish(ByteSpan manifest, const Checkp
   const std::vector<TensorJob*> budgeted = joined<TensorJob*>(own.budgeted, more.budgeted);
   const std::vector<Tensor> all = joined<Tensor>(first.tensors.items, second.tensors.items);
   const PackOptions& options = state.options;
-  if (const std::optional<uint64_t> cap = cap_of(options, all)) {
+  if (const std::optional<uint64_t> cap = Budget(options).cap(all)) {
     state.meet_cap(*cap, first, second, budgeted, other_bytes);
   } else {
     if (options.snr) write_above_snr(heap, budgeted, *options.snr, options.effort, options.threads);

@@ -1,6 +1,9 @@
 #include "codecs/arithmetic.h"
 
+#include <cfloat>
+#include <cmath>
 #include <cstdint>
+#include <cstring>
 
 #include "base/bytes.h"
 #include "kernels/difference.h"
@@ -61,6 +64,34 @@ void displace(bool nonnegative, const double* origin, const double* offsets, siz
               double* out) {
   scalar::add_scaled(origin, offsets, 1.0, range_of<double>(DType::kFloat64, nonnegative), count,
                      out);
+}
+
+double distance(const float* one, const float* other, size_t count) {
+  const float quick = sum_of_squares({one, other, 1}, count);
+  if (quick > 0x1p-80F && quick <= FLT_MAX) return std::sqrt(static_cast<double>(quick));
+  if (std::memcmp(one, other, count * sizeof(float)) == 0) return 0;
+  // Some square has vanished or overflowed, or some value is not finite.
+  double sum = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const double difference = static_cast<double>(one[i]) - other[i];
+    sum += std::isfinite(difference) ? difference * difference : 0;
+  }
+  return std::sqrt(sum);
+}
+
+double distance(const double* one, const double* other, size_t count) {
+  const auto gap = [&](size_t i) {
+    const double difference = std::abs(one[i] - other[i]);
+    return difference <= DBL_MAX ? difference : 0;
+  };
+  double peak = DBL_MIN;
+  for (size_t i = 0; i < count; ++i) peak = std::max(peak, gap(i));
+  double sum = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const double share = gap(i) / peak;
+    sum += share * share;
+  }
+  return peak * std::sqrt(sum);
 }
 
 bool is_finite(DType dtype, const void* values, size_t index) {

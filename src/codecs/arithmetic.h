@@ -42,6 +42,10 @@ void displace(DType dtype, bool nonnegative, const void* origin, const float* of
 void displace(bool nonnegative, const double* origin, const double* offsets, size_t count,
               double* out);
 
+// The Euclidean distance between two blocks, over the values that are finite in both.
+double distance(const float* one, const float* other, size_t count);
+double distance(const double* one, const double* other, size_t count);
+
 // Tests a value's bits.
 bool is_finite(DType dtype, const void* values, size_t index);
 

@@ -1,14 +1,15 @@
-// The interface of a codec, and the table of them.
+// The interface of a codec, and its row in the table of them.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
+#include <memory>
 #include <string_view>
 
 #include "base/memory.h"
 #include "codecs/tiling.h"
 #include "codecs/update.h"
+#include "kernels/golomb.h"
 #include "shoestring/tensor.h"
 
 namespace shoestring {
@@ -34,21 +35,63 @@ class Sink {
   virtual void change(const Changes& changes) = 0;
 };
 
-// Codecs hold no state. No bytes at all is a valid tile in each, and means "as the base".
-class Codec {
+// Decodes the tiles of one entry. Threads may call it at once.
+class TileDecoder {
  public:
-  // The smaller the positive `tolerance`, the closer the result; each codec says how.
-  virtual Bytes encode(const Update& update, const Tile& tile, double tolerance) const = 0;
-
   // Takes untrusted bytes, and throws CorruptPacket or Unsupported.
   virtual void decode(ByteSpan bytes, const Reference& reference, const Tile& tile,
                       Sink& sink) const = 0;
 
+  // Whether a valid tile holds differences alone, so that it decodes to them if it is given no
+  // base.
+  virtual bool holds_only_differences(ByteSpan /*bytes*/) const { return false; }
+
+  // If this decoder adds a costly prediction to the base, one that leaves it out and so checks the
+  // same bytes sooner. A prediction moves every value, but keeps a finite one finite.
+  virtual const TileDecoder* without_prediction() const { return nullptr; }
+
  protected:
-  ~Codec() = default;  // trivial, so that each codec is a constant
+  ~TileDecoder() = default;  // trivial, so that each codec is a constant
 };
 
-// Permanent. 0 is taken: it marks a tied entry.
+// Codes each tile on its own, and holds no state. No bytes at all is a valid tile, and means "as
+// the base".
+class Codec : public TileDecoder {
+ public:
+  // The smaller the positive `tolerance`, the closer the result; each codec says how.
+  virtual Bytes encode(const Update& update, const Tile& tile, double tolerance) const = 0;
+
+ protected:
+  ~Codec() = default;
+};
+
+// Permanent. kUpstream keeps the rules of the project that a codec comes from, faults and all.
+enum class Variant : uint8_t { kUsual = 0, kUpstream = 1, kScaled = 2 };
+
+// What all tiles of an entry have in common. Its bytes are untrusted, and must outlive the decoder
+// that is opened from it.
+struct Context {
+  const Tensor& tensor;  // its name, dtype and shape
+  ByteSpan bytes;        // factors, say, or a named codec's codes
+  Variant variant = Variant::kUsual;
+  std::shared_ptr<const Positions> positions{};  // of the values that it holds; none for all
+};
+
+// How an entry's payload is laid out.
+enum class Framing : uint8_t {
+  kTiles,
+  kContextAndTiles,      // the context has its length in front
+  kSelectionAndContext,  // which values it holds, and then their codes; its tiles have no bytes
+};
+
+// In multiplications, beyond the few that any value takes.
+struct DecodingWork {
+  double to_open = 0;
+  double for_all_tiles = 0;
+};
+
+// A codec's number in a packet is permanent. Only those that the encoder picks by itself have a
+// name here. 0 is taken: it marks a tied entry.
 enum class CodecId : uint8_t {
   kLossless = 1,
   kAuto = 2,
@@ -56,32 +99,30 @@ enum class CodecId : uint8_t {
   kLowRank = 4,
   kSparse = 5,
   kRaw = 6,
-  kFp16 = 7,
-  kBf16 = 8,
-  kMeanStd16 = 9,
-  kUniform8 = 10,
-  kQuantile8 = 11,
-  kBlockwise8 = 12,
-  kSignSplit8 = 13,
-  kExp8 = 14,
 };
 
 class ValueCodec;
 
+// All that the rest of the library knows of a codec. It asks the row, and never compares ids.
 struct CodecRow {
   CodecId id;
   std::string_view name;
-  // It has one of these: it codes tile by tile, or gives each value a code of one size.
-  const Codec& (*codec)();
-  const ValueCodec& (*value_codec)();
-  bool lossy;             // if so, it takes finite floating-point values only
-  bool factored = false;  // two factors come before the tiles, and their product adds to the base
+  Framing framing;
+
+  // Both throw CorruptPacket and Unsupported. Most codecs take no work worth counting.
+  std::shared_ptr<const TileDecoder> (*open)(const CodecRow& row, const Context& context);
+  DecodingWork (*count_work)(const Context& context) = nullptr;
+
+  // It has one of these to encode with: tile by tile, or with a code of one size for each value.
+  const Codec& (*tile_codec)() = nullptr;
+  const ValueCodec& (*value_codec)() = nullptr;
+
+  bool is_lossy = true;    // if so, it takes finite floating-point values only
+  bool has_step = false;   // its tolerance is a step that a budget can search; it takes logarithms
+  bool is_sparse = false;  // it carries a sparse tensor, which is zero outside its selection
+
+  bool needs_context() const { return framing != Framing::kTiles; }
+  bool has_selection() const { return framing == Framing::kSelectionAndContext; }
 };
-
-std::span<const CodecRow> codec_table();
-
-// Throws Unsupported if the table has no such id.
-const CodecRow& find_codec(uint64_t id);
-inline const CodecRow& find_codec(CodecId id) { return find_codec(static_cast<uint64_t>(id)); }
 
 }  // namespace shoestring

@@ -4,7 +4,6 @@
 
 #include "base/dtype.h"
 #include "codecs/logarithms.h"
-#include "codecs/named/payload.h"
 
 namespace shoestring {
 namespace {
@@ -59,9 +58,9 @@ class MemorySink final : public Sink {
   size_t first_;
 };
 
-void decode_in_domain(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile,
-                      Sink& sink) {
-  const DecodedTile decoded(codec, bytes, in_domain(reference), tile);
+void decode_in_domain(const TileDecoder& decoder, ByteSpan bytes, const Reference& reference,
+                      const Tile& tile, Sink& sink) {
+  const DecodedTile decoded(decoder, bytes, in_domain(reference), tile);
   Block scratch;
   tile.for_each_run([&](const Run& run) {
     if (!reference.domain.log_offset) {
@@ -77,28 +76,26 @@ void decode_in_domain(CodecId codec, ByteSpan bytes, const Reference& reference,
 
 }  // namespace
 
-void decode_tile(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile,
-                 Sink& sink) {
-  if (!reference.domain.is_plain()) {
-    decode_in_domain(codec, bytes, reference, tile, sink);
-  } else if (reference.named) {
-    reference.named->decode(reference, tile, sink);
+void decode_tile(const TileDecoder& decoder, ByteSpan bytes, const Reference& reference,
+                 const Tile& tile, Sink& sink) {
+  if (reference.domain.is_plain()) {
+    decoder.decode(bytes, reference, tile, sink);
   } else {
-    find_codec(codec).codec().decode(bytes, reference, tile, sink);
+    decode_in_domain(decoder, bytes, reference, tile, sink);
   }
 }
 
-void decode_into(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile,
-                 void* tensor, size_t first) {
+void decode_into(const TileDecoder& decoder, ByteSpan bytes, const Reference& reference,
+                 const Tile& tile, void* tensor, size_t first) {
   MemorySink sink(reference, tile, Placement::kInTensor, tensor, first);
-  decode_tile(codec, bytes, reference, tile, sink);
+  decode_tile(decoder, bytes, reference, tile, sink);
 }
 
-DecodedTile::DecodedTile(CodecId codec, ByteSpan bytes, const Reference& reference,
+DecodedTile::DecodedTile(const TileDecoder& decoder, ByteSpan bytes, const Reference& reference,
                          const Tile& tile)
     : size_(size_of(reference.dtype)), values_(allocate<uint8_t>(tile.count * size_)) {
   MemorySink sink(reference, tile, Placement::kAlone, values_.get());
-  decode_tile(codec, bytes, reference, tile, sink);
+  decode_tile(decoder, bytes, reference, tile, sink);
 }
 
 }  // namespace shoestring

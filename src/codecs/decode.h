@@ -8,19 +8,20 @@
 
 namespace shoestring {
 
-// Takes untrusted bytes, and throws CorruptPacket or Unsupported.
-void decode_tile(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile,
-                 Sink& sink);
+// Undoes the reference's domain. Takes untrusted bytes, and throws CorruptPacket or Unsupported.
+void decode_tile(const TileDecoder& decoder, ByteSpan bytes, const Reference& reference,
+                 const Tile& tile, Sink& sink);
 
 // Writes the tile to its place in the row-major `tensor`, which starts as zeros if there is no
 // base. That memory may begin with the value at position `first`.
-void decode_into(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile,
-                 void* tensor, size_t first = 0);
+void decode_into(const TileDecoder& decoder, ByteSpan bytes, const Reference& reference,
+                 const Tile& tile, void* tensor, size_t first = 0);
 
 // A tile's values on their own.
 class DecodedTile {
  public:
-  DecodedTile(CodecId codec, ByteSpan bytes, const Reference& reference, const Tile& tile);
+  DecodedTile(const TileDecoder& decoder, ByteSpan bytes, const Reference& reference,
+              const Tile& tile);
 
   const void* operator[](const Run& run) const { return values_.get() + (run.offset * size_); }
 

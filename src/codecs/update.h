@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <optional>
 
 #include "base/values.h"
@@ -11,9 +10,6 @@
 #include "shoestring/tensor.h"
 
 namespace shoestring {
-
-struct NamedValues;
-class Product;
 
 // What a codec is given, where that is not a tensor's values and its base's.
 struct Domain {
@@ -29,10 +25,7 @@ struct Domain {
 struct Reference {
   DType dtype = DType::kFloat32;  // of the values, so never complex
   Values base{};
-  bool nonnegative = false;                  // the decoded tensor has no value below zero
-  std::shared_ptr<const Product> product{};  // the auto codec counts its levels from base + this
-  std::shared_ptr<const NamedValues>
-      named{};  // for a named codec, whose tiles have no bytes of their own
+  bool nonnegative = false;  // the decoded tensor has no value below zero
   Domain domain{};
 };
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <limits>
 #include <numeric>
+#include <optional>
 #include <string>
 
 #include "base/interrupt.h"
@@ -36,94 +36,87 @@ class Round {
         sizes.push_back(root_mean_square(values.subspan(piece.offset, piece.count)));
     }
     for (size_t i = 0; i < values.size(); ++i) values[i] += residual[i];
-    check_finite(values);
   }
 
   // Sends each share to its owner, and adds those that come in to this rank's own. That one stays
   // exact until `spread`, so the residual of the second rounding needs no other place.
   void sum_own_share() {
-    Bytes outgoing;
-    Sizes sent;
-    for (size_t owner = 0; owner < options_.ranks; ++owner) {
-      const Bytes slot = owner == options_.rank ? Bytes() : slot_of(owner);
-      if (!slot.empty() && is_sound()) open(slot, owner, options_.rank).add_to(values_, -1);
-      outgoing.insert(outgoing.end(), slot.begin(), slot.end());
-      sent.push_back(slot.size());
-    }
     const size_t own = options_.rank;
-    Sizes received(options_.ranks, bucket_.shares[own].slot_size);
+    Bytes outgoing;
+    Sizes sent(options_.ranks);
+    for (size_t owner = 0; owner < options_.ranks; ++owner) {
+      if (owner == own) continue;
+      std::optional<OutgoingMessage> message;
+      guarded([&] { pack(owner, message).subtract(); });
+      const Bytes bytes = bytes_of(message, owner);
+      outgoing.insert(outgoing.end(), bytes.begin(), bytes.end());
+      sent[owner] = bytes.size();
+    }
+    Sizes received(options_.ranks, bucket_.shares[own].message_size);
     received[own] = 0;
     for_each_arrival(outgoing, sent, received, [&](ByteSpan bytes, size_t rank) {
-      if (rank == own || !is_sound()) return;
+      if (rank == own) return;
       guarded([&] {
-        const Slot slot = open(bytes, own, rank);
-        is_finite_ = !slot.is_overflow();
-        slot.add_to(values_, 1);
-        for (size_t i = 0; i < sizes_[own].size(); ++i) {
-          if (slot.holds(i)) sizes_[own][i] = std::max(sizes_[own][i], DBL_MIN);
-        }
+        const IncomingMessage message(bytes, bucket_.shares[own], rank, options_.threads);
+        is_finite_ = message.is_finite();
+        message.add_to({values_, 1});
+        for (const size_t i : message.pieces()) sizes_[own][i] = std::max(sizes_[own][i], DBL_MIN);
       });
     });
-    for (const Piece& piece : bucket_.shares[own].pieces) {
-      check_finite(values_.subspan(piece.offset, piece.count));
-    }
   }
 
   // Sends this rank's share to all, and adds up what all have sent in the order of their ranks.
-  bool spread(std::span<float> mean) {
+  void spread(std::span<float> mean) {
     const auto share_of = [&](size_t rank) { return bucket_.shares.size() == 1 ? 0 : rank; };
-    const Bytes own = slot_of(share_of(options_.rank));
+    std::optional<OutgoingMessage> own;
+    guarded([&] { pack(share_of(options_.rank), own); });
+    const Bytes own_bytes = bytes_of(own, share_of(options_.rank));
     Bytes outgoing;
     Sizes received;
     for (size_t rank = 0; rank < options_.ranks; ++rank) {
-      outgoing.insert(outgoing.end(), own.begin(), own.end());
-      received.push_back(bucket_.shares[share_of(rank)].slot_size);
+      outgoing.insert(outgoing.end(), own_bytes.begin(), own_bytes.end());
+      received.push_back(bucket_.shares[share_of(rank)].message_size);
     }
     std::ranges::fill(mean, 0.0F);
-    bool is_finite = true;
-    const Sizes sent(options_.ranks, own.size());
+    const Sums sums{mean, 1 / static_cast<float>(options_.ranks)};
+    bool are_all_finite = true;
+    const Sizes sent(options_.ranks, own_bytes.size());
     for_each_arrival(outgoing, sent, received, [&](ByteSpan bytes, size_t rank) {
-      const Slot slot = open(bytes, share_of(rank), rank);
-      is_finite &= !slot.is_overflow();
-      slot.add_to(mean, 1 / static_cast<float>(options_.ranks));
-      if (rank == options_.rank) slot.add_to(values_, -1);
+      if (rank == options_.rank && own) {
+        own->subtract(sums);
+        return;
+      }
+      const IncomingMessage message(bytes, bucket_.shares[share_of(rank)], rank, options_.threads);
+      are_all_finite &= message.is_finite();
+      message.add_to(sums);
     });
-    return is_finite;
+    if (!are_all_finite) throw NonFinite("the values of some rank hold a NaN or an infinity");
   }
 
  private:
-  bool is_sound() const { return is_finite_ && failure_.empty(); }
+  bool is_sound() const { return is_finite_ && !failure_; }
 
-  void check_finite(std::span<const float> values) {
-    int outside = 0;
-    for (const float value : values) {
-      outside |= static_cast<int>(!(std::abs(value) <= std::numeric_limits<float>::max()));
-    }
-    is_finite_ &= outside == 0;
-  }
-
-  // A rank that threw before its last message would leave the others waiting.
+  // A rank that threw before its last message would leave the others waiting. So it notes what has
+  // gone wrong, does no more work, and says so in each later message.
   template <class Work>
   void guarded(const Work& work) {
     try {
-      work();
+      if (is_sound()) work();
+    } catch (const NonFinite&) {
+      is_finite_ = false;
     } catch (const std::exception& error) {
       failure_ = error.what();
     }
   }
 
-  Bytes slot_of(size_t share) {
-    Bytes slot;
-    if (is_sound()) {
-      guarded([&] { slot = pack_slot(bucket_.shares[share], values_, sizes_[share], options_); });
-    }
-    if (is_sound()) return slot;
-    const SlotKind kind = failure_.empty() ? SlotKind::kOverflow : SlotKind::kFailure;
-    return write_slot(kind, failure_, bucket_.shares[share].slot_size);
+  OutgoingMessage& pack(size_t share, std::optional<OutgoingMessage>& message) {
+    return message.emplace(bucket_.shares[share], values_, sizes_[share], options_);
   }
 
-  Slot open(ByteSpan bytes, size_t share, size_t rank) const {
-    return {bytes, bucket_.shares[share], rank, options_.threads};
+  Bytes bytes_of(const std::optional<OutgoingMessage>& message, size_t share) const {
+    if (message && is_sound()) return message->bytes();
+    return write_refusal(failure_ ? MessageKind::kFailure : MessageKind::kNonFinite,
+                         failure_.value_or(""), bucket_.shares[share].message_size);
   }
 
   template <class Take>
@@ -144,9 +137,9 @@ class Round {
   const AllReduceOptions& options_;
   std::span<float> values_;
   const AllToAll& exchange_;
-  std::vector<std::vector<double>> sizes_;  // by share and piece, for `pack_slot`
+  std::vector<std::vector<double>> sizes_;  // by share and piece, for an OutgoingMessage
   bool is_finite_ = true;
-  std::string failure_;
+  std::optional<std::string> failure_;
 };
 
 }  // namespace
@@ -176,13 +169,13 @@ uint64_t AllReduce::bytes_sent() const {
   uint64_t bytes = 0;
   for (const Bucket& bucket : plan_->buckets) {
     const Share& own = bucket.shares[bucket.shares.size() == 1 ? 0 : options.rank];
-    bytes += (options.ranks - 1) * own.slot_size;
-    for (const Share& share : bucket.shares) bytes += &share == &own ? 0 : share.slot_size;
+    bytes += (options.ranks - 1) * own.message_size;
+    for (const Share& share : bucket.shares) bytes += &share == &own ? 0 : share.message_size;
   }
   return bytes;
 }
 
-bool AllReduce::average(size_t bucket, std::span<float> values, std::span<const float> residual,
+void AllReduce::average(size_t bucket, std::span<float> values, std::span<const float> residual,
                         std::span<float> mean, const AllToAll& exchange) const {
   if (bucket >= plan_->buckets.size()) throw Error("there is no bucket " + std::to_string(bucket));
   const Bucket& plan = plan_->buckets[bucket];
@@ -195,7 +188,7 @@ bool AllReduce::average(size_t bucket, std::span<float> values, std::span<const 
   const Uninterrupted for_the_other_ranks;
   Round round(plan, plan_->options, values, residual, exchange);
   if (plan.shares.size() > 1) round.sum_own_share();
-  return round.spread(mean);
+  round.spread(mean);
 }
 
 }  // namespace shoestring

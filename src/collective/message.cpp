@@ -6,22 +6,20 @@
 
 #include "base/bytes.h"
 #include "base/text.h"
-#include "encode/packer.h"
 #include "shoestring/error.h"
-#include "shoestring/packet.h"
 
 namespace shoestring {
 namespace {
 
 size_t room_in(size_t size) { return size - 1 - varint_size(size); }
 
-Bytes padded(SlotKind kind, ByteSpan content, size_t size) {
+Bytes padded(MessageKind kind, ByteSpan content, size_t size) {
   ByteWriter out;
   out.byte(static_cast<uint8_t>(kind));
   out.sized(content);
-  Bytes slot = out.take();
-  slot.resize(size);
-  return slot;
+  Bytes message = out.take();
+  message.resize(size);
+  return message;
 }
 
 // An optimizer such as Adam takes steps of one size, however small a tensor's gradient is. So one
@@ -38,75 +36,108 @@ void set_scales(Jobs jobs, std::vector<double> sizes) {
   }
   const double usual = std::sqrt(energy / static_cast<double>(values_in(jobs)));
   for (size_t i = 0; i < jobs.size(); ++i) {
-    if (jobs[i]->peak > 0) jobs[i]->scale = std::min(sizes[i] / usual, 1.0);
+    if (jobs[i]->survey.peak > 0) jobs[i]->weighting.scale = std::min(sizes[i] / usual, 1.0);
   }
 }
 
+// The packet has no base, so values that a tile leaves out add nothing.
+class SumSink final : public Sink {
+ public:
+  SumSink(Sums sums, const Piece& piece)
+      : sums_(&sums.bucket[piece.offset]), factor_(sums.factor) {}
+
+  void put(const Run& run, const void* values) override {
+    const auto* floats = static_cast<const float*>(values);
+    float* own = sums_ + run.position;
+    const float factor = factor_;
+    for (size_t i = 0; i < run.count; ++i) own[i] += floats[i] * factor;
+  }
+
+  void keep_base() override {}
+
+  void change(const Changes& changes) override {
+    const auto* floats = static_cast<const float*>(changes.values);
+    for (size_t i = 0; i < changes.count; ++i) sums_[changes.positions[i]] += floats[i] * factor_;
+  }
+
+ private:
+  float* sums_;
+  float factor_;
+};
+
 }  // namespace
 
-Bytes write_slot(SlotKind kind, std::string_view cause, size_t size) {
+Bytes write_refusal(MessageKind kind, std::string_view cause, size_t size) {
   cause = cause.substr(0, room_in(size));
   return padded(kind, Bytes(cause.begin(), cause.end()), size);
 }
 
-Bytes pack_slot(const Share& share, std::span<const float> values, std::span<const double> sizes,
-                const AllReduceOptions& options) {
-  Tensors tensors;
+OutgoingMessage::OutgoingMessage(const Share& share, std::span<float> values,
+                                 std::span<const double> sizes, const AllReduceOptions& options)
+    : options_{.max_bytes = room_in(share.message_size),
+               .effort = options.effort,
+               .roles = Role::kGradient,
+               .threads = options.threads} {
   std::vector<double> sent_sizes;
   for (size_t i = 0; i < share.pieces.size(); ++i) {
     if (sizes[i] == 0) continue;
-    sent_sizes.push_back(sizes[i]);
-    const Piece& piece = share.pieces[i];
-    tensors.items.push_back(
+    const Piece& piece = *pieces_.emplace_back(&share.pieces[i]);
+    tensors_.items.push_back(
         {std::to_string(i), DType::kFloat32, piece.shape, &values[piece.offset]});
+    sent_sizes.push_back(sizes[i]);
   }
-  if (tensors.items.empty()) return padded(SlotKind::kPacket, {}, share.slot_size);
-  const PackOptions settings{.max_bytes = room_in(share.slot_size),
-                             .effort = options.effort,
-                             .roles = Role::kGradient,
-                             .threads = options.threads};
-  Packer packer(tensors, nullptr, settings);
-  set_scales(packer.all(), std::move(sent_sizes));
-  Bytes packet;
-  packer.write({}, resizing(packet));
-  return padded(SlotKind::kPacket, packet, share.slot_size);
+  ByteSpan packet;
+  if (!pieces_.empty()) {
+    InPlaceFeedback& feedback = feedback_.emplace(tensors_, options_);
+    set_scales(feedback.jobs(), std::move(sent_sizes));
+    packet = feedback.pack();
+  }
+  bytes_ = padded(MessageKind::kPacket, packet, share.message_size);
 }
 
-Slot::Slot(ByteSpan bytes, const Share& share, size_t rank, int threads)
-    : share_(&share), pieces_(share.pieces.size()) {
+void OutgoingMessage::subtract(std::optional<Sums> sums) {
+  if (!feedback_) return;
+  feedback_->subtract([&](const CodedTile& coded, const DecodedTile& decoded) {
+    if (!sums) return;
+    SumSink sink(*sums, *pieces_[coded.entry]);
+    coded.tile.for_each_run([&](const Run& run) { sink.put(run, decoded[run]); });
+  });
+}
+
+IncomingMessage::IncomingMessage(ByteSpan bytes, const Share& share, size_t rank, int threads)
+    : share_(share) {
   ByteReader in(bytes);
-  const uint8_t kind = in.byte();
+  const auto kind = static_cast<MessageKind>(in.byte());
   const ByteSpan content = in.sized();
-  if (kind > static_cast<uint8_t>(SlotKind::kFailure)) throw_newer("a rank's message");
-  if (kind == static_cast<uint8_t>(SlotKind::kFailure)) {
+  if (kind > MessageKind::kFailure) throw_newer("a rank's message");
+  if (kind == MessageKind::kFailure) {
     const std::string cause(content.begin(), content.end());
     throw Error("rank " + std::to_string(rank) + " has failed" +
                 (is_utf8(cause) ? ": " + quote(cause) : ""));
   }
-  is_overflow_ = kind == static_cast<uint8_t>(SlotKind::kOverflow);
+  is_finite_ = kind != MessageKind::kNonFinite;
   if (content.empty()) return;
 
-  UnpackOptions options{.max_decoded_bytes = 0, .threads = threads};
-  for (const Piece& piece : share.pieces) options.max_decoded_bytes += piece.count * sizeof(float);
-  decoded_ = unpack(content, nullptr, options);
+  const Decoder& decoder = decoder_.emplace(content, DecodeContext{.threads = threads});
   size_t i = 0;
-  for (const Tensor& tensor : decoded_.items) {
-    while (i < pieces_.size() && tensor.name != std::to_string(i)) ++i;
-    if (i == pieces_.size() || tensor.shape != share.pieces[i].shape ||
-        tensor.dtype != DType::kFloat32 || tensor.positions) {
+  for (const ReadEntry& entry : decoder.entries()) {
+    const Tensor& tensor = entry.tensor;
+    while (i < share.pieces.size() && tensor.name != std::to_string(i)) ++i;
+    if (i == share.pieces.size() || tensor.shape != share.pieces[i].shape ||
+        tensor.dtype != DType::kFloat32 || entry.codec_row().is_sparse) {
       throw CorruptPacket("rank " + std::to_string(rank) + " has other tensors than this one");
     }
-    pieces_[i] = static_cast<const float*>(tensor.data);
+    pieces_.push_back(i++);
   }
 }
 
-void Slot::add_to(std::span<float> sums, float factor) const {
-  for (size_t i = 0; i < pieces_.size(); ++i) {
-    if (!holds(i)) continue;
-    const float* values = pieces_[i];
-    const std::span own = sums.subspan(share_->pieces[i].offset, share_->pieces[i].count);
-    for (size_t j = 0; j < own.size(); ++j) own[j] += values[j] * factor;
-  }
+void IncomingMessage::add_to(Sums sums) const {
+  if (!decoder_) return;
+  const std::vector<CodedTile> tiles = decoder_->open_tiles(SparseTiles::kNone);
+  decoder_->for_each_tile(tiles, [&](size_t i) {
+    SumSink sink(sums, share_.pieces[pieces_[tiles[i].entry]]);
+    tiles[i].decode(sink);
+  });
 }
 
 }  // namespace shoestring

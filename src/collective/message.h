@@ -3,41 +3,68 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "collective/shares.h"
+#include "stream/in_place.h"
 
 namespace shoestring {
 
 // The first byte. The content follows, after its length.
-enum class SlotKind : uint8_t { kPacket = 0, kOverflow = 1, kFailure = 2 };
+enum class MessageKind : uint8_t { kPacket = 0, kNonFinite = 1, kFailure = 2 };
 
-// A failure's cause is cut to fit.
-Bytes write_slot(SlotKind kind, std::string_view cause, size_t size);
+// For a rank that has no packet. The cause is cut to fit.
+Bytes write_refusal(MessageKind kind, std::string_view cause, size_t size);
 
-// Packs the share's pieces of `values`. `sizes` has the root mean square of each before its
-// residual was added. A piece of size 0 is left out.
-Bytes pack_slot(const Share& share, std::span<const float> values, std::span<const double> sizes,
-                const AllReduceOptions& options);
+// Where decoded values go: each is added to its place in the bucket, times a factor.
+struct Sums {
+  std::span<float> bucket;
+  float factor;
+};
 
-// A slot that has been checked and decoded.
-class Slot {
+// A share of this rank's values, packed with error feedback.
+class OutgoingMessage {
  public:
-  // Throws CorruptPacket, and Error with the cause if `rank` has failed.
-  Slot(ByteSpan bytes, const Share& share, size_t rank, int threads);
+  // `sizes` has the root mean square of each piece before its residual was added. A piece of size 0
+  // is left out. The share and the values must outlive this. Throws NonFinite and Error.
+  OutgoingMessage(const Share& share, std::span<float> values, std::span<const double> sizes,
+                  const AllReduceOptions& options);
 
-  bool is_overflow() const { return is_overflow_; }
-  bool holds(size_t piece) const { return pieces_[piece] != nullptr; }
+  const Bytes& bytes() const { return bytes_; }
 
-  // Adds its values times `factor` at their places in the bucket.
-  void add_to(std::span<float> sums, float factor) const;
+  // Takes what it carries out of the values, and adds that to `sums` if they are given. Call it
+  // once.
+  void subtract(std::optional<Sums> sums = {});
 
  private:
-  const Share* share_;
-  bool is_overflow_ = false;
-  Tensors decoded_;
-  std::vector<const float*> pieces_;
+  PackOptions options_;
+  std::vector<const Piece*> pieces_;  // one for each tensor
+  Tensors tensors_;
+  std::optional<InPlaceFeedback> feedback_;  // none if there is nothing to send
+  Bytes bytes_;
+};
+
+// Another rank's message. Its bytes and the share must outlive it.
+class IncomingMessage {
+ public:
+  // Throws CorruptPacket, and Error with the cause if `rank` has failed.
+  IncomingMessage(ByteSpan bytes, const Share& share, size_t rank, int threads);
+
+  bool is_finite() const { return is_finite_; }
+  // The indices of the share's pieces that it holds.
+  std::span<const size_t> pieces() const { return pieces_; }
+
+  // Throws CorruptPacket, after which the sums are of no use.
+  void add_to(Sums sums) const;
+
+ private:
+  const Share& share_;
+  bool is_finite_ = true;
+  std::optional<Decoder> decoder_;
+  std::vector<size_t> pieces_;  // one for each entry
 };
 
 }  // namespace shoestring

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/tensor.h"
+#include "shoestring/budget.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
@@ -55,15 +56,15 @@ size_t values_in(const Share& share) {
   return values;
 }
 
-// Each slot gets room for its headers and a few values, and the rest goes by size.
-void size_slots(std::vector<Bucket>& buckets, uint64_t max_bytes) {
+// Each message gets room for its headers and a few values, and the rest goes by size.
+void size_messages(std::vector<Bucket>& buckets, uint64_t max_bytes) {
   uint64_t least = 0;
   uint64_t values = 0;
   for (Bucket& bucket : buckets) {
     values += bucket.values;
     for (Share& share : bucket.shares) {
-      share.slot_size = 96 + (40 * share.pieces.size()) + (values_in(share) >> 14);
-      least += share.slot_size;
+      share.message_size = least_useful_cap(share.pieces.size(), values_in(share));
+      least += share.message_size;
     }
   }
   if (max_bytes < least) {
@@ -76,7 +77,8 @@ void size_slots(std::vector<Bucket>& buckets, uint64_t max_bytes) {
   const double per_value = spare / static_cast<double>(std::max<uint64_t>(values, 1));
   for (Bucket& bucket : buckets) {
     for (Share& share : bucket.shares) {
-      share.slot_size += static_cast<uint64_t>(per_value * static_cast<double>(values_in(share)));
+      share.message_size +=
+          static_cast<uint64_t>(per_value * static_cast<double>(values_in(share)));
     }
   }
 }
@@ -103,7 +105,7 @@ std::vector<Bucket> plan_buckets(const std::vector<Shape>& shapes,
     rest = rest.subspan(length);
     left -= values;
   }
-  size_slots(buckets, options.max_bytes);
+  size_messages(buckets, options.max_bytes);
   return buckets;
 }
 

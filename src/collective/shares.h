@@ -18,7 +18,7 @@ struct Piece {
 
 struct Share {
   std::vector<Piece> pieces{};
-  uint64_t slot_size = 0;  // in bytes
+  uint64_t message_size = 0;  // in bytes
 };
 
 struct Bucket {

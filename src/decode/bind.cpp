@@ -41,7 +41,7 @@ void bind_extra_state(ReadEntry& entry, const Base& base, bool takes_name) {
   const std::optional<size_t> slot = base.find(entry.tensor.name);
   if (!slot) return;
   if (takes_name) entry.tensor.name = base[*slot].name;
-  if (!have_same_layout(entry.tensor, base[*slot]) || entry.codec == CodecId::kSparse) return;
+  if (!have_same_layout(entry.tensor, base[*slot]) || entry.codec_row().is_sparse) return;
   bind_twin(entry, base, *slot);
   entry.domain.ignores_base = true;
 }
@@ -59,7 +59,7 @@ void add_followers(Packet& packet, const Base& base, const SendersBase& senders)
     if (const auto found = own ? leaders.find(*own) : leaders.end(); found != leaders.end()) {
       if (entry.slot == found->second) entry.slot = own;
       leaders.erase(found);
-    } else if (entry.slot && !entry.whole_shape && entry.codec != CodecId::kSparse) {
+    } else if (entry.slot && !entry.whole_shape && !entry.codec_row().is_sparse) {
       entry_by_slot.emplace(*entry.slot, i);
     }
   }

@@ -1,15 +1,21 @@
 // What a packet may ask of a reader for its tensors that have no twin in a base. The others are of
-// a size that the reader chose. docs/limits.md has the reasons.
+// a size that the reader chose. All of these throw Unsupported, and take time by the number of
+// entries alone. docs/reference/limits.md has the reasons.
 #pragma once
 
 #include <cstdint>
+#include <span>
 
-#include "packet/read.h"
+#include "decode/decoder.h"
 
 namespace shoestring {
 
-// Both throw Unsupported, and take time by the number of entries alone.
 void check_decoded_size(double nbytes, uint64_t max_decoded_bytes);
-void check_decoding_work(const Packet& packet, uint64_t max_decoded_bytes);
+
+// A few bytes of factors could otherwise ask for hours of multiplying.
+void check_decoding_work(std::span<const ReadEntry> entries, uint64_t max_decoded_bytes);
+
+// Both, for the entries of a bound packet whose sizes the reader's own base does not set.
+void check_limits(const Packet& packet, SparseTiles sparse, uint64_t max_decoded_bytes);
 
 }  // namespace shoestring

@@ -4,7 +4,7 @@
 
 #include "base/dtype.h"
 #include "base/text.h"
-#include "decode/tiles.h"
+#include "codecs/decode.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
@@ -49,14 +49,16 @@ std::optional<std::string> compare_with_outline(const Header& header, const Base
 // An exact tile carries a hash of its result, which another base does not give.
 std::optional<std::string> try_exact_entries(const Packet& packet, const Base& base) {
   for (const ReadEntry& entry : packet.entries) {
-    if (entry.codec != CodecId::kLossless || entry.whole_shape || entry.tiles.empty()) continue;
+    const CodecRow& codec = entry.codec_row();
+    if (codec.is_lossy || entry.whole_shape || entry.tiles.empty()) continue;
     if (!entry.slot || *entry.slot >= base.size()) continue;
     const Tensor& twin = base[*entry.slot];
-    Packet alone{{}, {entry}};
-    alone.entries[0].tensor = twin;
-    alone.entries[0].reference = {value_type(twin.dtype), Values(twin)};
+    const Reference reference{value_type(twin.dtype), Values(twin)};
+    const Tiling tiling(twin.dtype, twin.shape);
     try {
-      decode_entry(alone, 0, 1);
+      const std::vector<ByteSpan> tiles = split_tiles(entry, tiling);
+      for (size_t i = 0; i < tiles.size(); ++i)
+        const DecodedTile decoded(codec.tile_codec(), tiles[i], reference, tiling[i]);
     } catch (const Error&) {
       return other_values(twin);
     }

@@ -1,22 +1,13 @@
-// What all readers of whole tensors share.
+// Decoding whole tensors.
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
 
-#include "decode/bind.h"
-#include "decode/tiles.h"
-#include "shoestring/packet.h"
+#include "decode/decoder.h"
 
 namespace shoestring {
 
-// Throws Unsupported if a bound packet asks for more than the reader allows.
-void check_limits(const Packet& packet, SparseTiles sparse, uint64_t max_decoded_bytes);
-
-// The tensor that starts at an entry of a bound packet, with its rim if it has one.
-Tensor decode_tensor(const Packet& packet, size_t entry, int threads);
-
-// Binds the packet if that is possible, and lists it.
-PacketInfo describe_packet(Packet packet, uint64_t nbytes, const Tensors* base, Names names,
-                           int threads);
+// The tensor that starts at this entry, with its rim if it has one.
+Tensor decode_tensor(const Decoder& decoder, size_t entry);
 
 }  // namespace shoestring

@@ -3,8 +3,9 @@
 
 #include "base/dtype.h"
 #include "budget/job.h"
+#include "encode/make_jobs.h"
 #include "encode/named.h"
-#include "encode/packer.h"
+#include "policy/rule.h"
 #include "shoestring/policy.h"
 
 namespace shoestring {

@@ -8,13 +8,15 @@
 #include "base/dtype.h"
 #include "base/text.h"
 #include "encode/top_k.h"
+#include "policy/rule.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
 namespace {
 
 bool is_coded(const TensorJob& job) {
-  return job.recipe.is_named() && !job.entry.tied_to && (job.changed || job.entry.tensor.positions);
+  return job.recipe.is_named() && !job.entry.tied_to &&
+         (job.survey.is_changed || job.entry.tensor.positions);
 }
 
 }  // namespace
@@ -55,10 +57,10 @@ NamedEncoder::NamedEncoder(Jobs jobs, std::vector<size_t> owners, int threads)
   for (size_t i = 0; i < jobs.size(); ++i) {
     const TensorJob& job = *jobs[i];
     const bool is_in_floats =
-        find_codec(job.recipe.codec).lossy || job.recipe.selection == Selection::kTopK;
-    if (job.recipe.is_named() && is_in_floats && job.peak > FLT_MAX) {
+        job.recipe.codec_row().is_lossy || job.recipe.selection == Selection::kTopK;
+    if (job.recipe.is_named() && is_in_floats && job.survey.peak > FLT_MAX) {
       throw Error("tensor " + quote(job.entry.tensor.name) + " has a difference of " +
-                  describe(job.peak) + ", but " + quote(job.recipe.text) +
+                  describe(job.survey.peak) + ", but " + quote(job.recipe.text) +
                   " works in float32; use auto or raw");
     }
     if (const auto& indices = job.recipe.indices; indices && !job.entry.tensor.positions) {
@@ -86,7 +88,8 @@ Source NamedEncoder::source_of(size_t index, int threads) const {
   const std::optional<size_t> selected =
       positions != nullptr ? std::optional(positions->size()) : std::nullopt;
   return {job.update, positions,
-          layout_of(stored_part(job.entry.tensor), variants_[index], selected), job.peak, threads};
+          layout_of(stored_part(job.entry.tensor), variants_[index], selected), job.survey.peak,
+          threads};
 }
 
 void NamedEncoder::select_largest() {
@@ -140,9 +143,9 @@ void NamedEncoder::reserve(size_t index) {
     head.indices = stream = head.code.write(*indices);
   }
 
-  variants_[index] = find_codec(recipe.codec).value_codec().adapt(recipe.variant, job.peak);
+  variants_[index] = recipe.codec_row().value_codec().adapt(recipe.variant, job.survey.peak);
   const CodecRow& codec = codec_for(recipe, source_of(index, 1).layout);
-  if (!codec.lossy) variants_[index] = Variant::kUsual;
+  if (!codec.is_lossy) variants_[index] = Variant::kUsual;
   head.variant = variants_[index];
   job.entry.codec = codec.id;
   job.head = write_head(head);
@@ -156,7 +159,7 @@ void NamedEncoder::write(std::span<uint8_t* const> rooms) const {
 }
 
 void NamedEncoder::write(size_t index, uint8_t* room, int threads) const {
-  const ValueCodec& codec = find_codec(jobs_[index]->entry.codec).value_codec();
+  const ValueCodec& codec = jobs_[index]->entry.codec_row().value_codec();
   const Source source = source_of(index, threads);
   codec.encode(source, room, room + codec.side_size(source.layout));
 }

@@ -3,6 +3,8 @@
 #include "encode/packer.h"
 #include "shoestring/packet.h"
 
+#include "policy/rule.h"
+
 namespace shoestring {
 
 void pack_into(const PacketAllocator& allocate, const Tensors& tensors, const Tensors* base,

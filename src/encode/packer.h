@@ -6,33 +6,26 @@
 #include <vector>
 
 #include "budget/job.h"
+#include "encode/make_jobs.h"
 #include "encode/named.h"
 #include "packet/base.h"
+#include "shoestring/budget.h"
 #include "shoestring/packet.h"
-#include "stream/residual.h"
 
 namespace shoestring {
-
-// Throws Error unless there is at most one budget, and it makes sense.
-void check_options(const PackOptions& options);
-
-bool has_budget(const PackOptions& options);
-
-// The cap that `options` set on a packet of these tensors, if they set one. Ties count once.
-std::optional<uint64_t> cap_of(const PackOptions& options, std::span<const Tensor> tensors);
 
 // Names what takes the most of `minimum`. `other_bytes` are a checkpoint's that are not tensors.
 [[noreturn]] void throw_too_small(uint64_t cap, uint64_t minimum, uint64_t other_bytes, Jobs jobs);
 
 class Packer {
  public:
-  // `tensors` comes from `checked`. `residuals` is empty, or has one or nullptr for each tensor.
-  // All arguments must outlive this. Throws WrongBase and Error, and with residuals NonFinite.
-  Packer(const Tensors& tensors, const Base* base, const PackOptions& options,
-         std::span<const Residual* const> residuals = {},
-         MissingFromBase missing = MissingFromBase::kRefused);
+  // `tensors` comes from `checked`. All arguments must outlive this. Throws WrongBase and Error.
+  Packer(const Tensors& tensors, const Base* base, const PackOptions& options);
+  // For a caller that has called `make_jobs` itself, and has worked out the cap of the options.
+  Packer(std::vector<TensorJob> jobs, Header header, std::optional<uint64_t> cap,
+         const PackOptions& options);
 
-  // Those of `make_jobs`, surveyed and tied but not coded.
+  // Surveyed and tied, but not coded until `write`.
   std::span<const TensorJob> jobs() const { return jobs_; }
 
   // Call it once. Throws BudgetTooSmall and Error.
@@ -52,15 +45,13 @@ class Packer {
 
  private:
   const PackOptions& options_;
+  Budget budget_;
   std::optional<uint64_t> cap_;
   Header header_;
   std::vector<TensorJob> jobs_;
   std::vector<size_t> owners_;
   std::vector<TensorJob*> all_;
 };
-
-// The tensors that a policy may name: these, and those of the base that they leave out.
-std::vector<Tensor> nameable(const Tensors& tensors, const Base* base);
 
 // An allocator that resizes `bytes`.
 PacketAllocator resizing(Bytes& bytes);

@@ -30,7 +30,7 @@ auto signature(const TensorJob& job) {
   Block scratch;
   const auto* start = static_cast<const uint8_t*>(job.update.values.read(0, count, scratch));
   return std::tuple(hash({start, count * size_of(job.update.reference.dtype)}),
-                    job.may_be_lossy() ? job.peak : 0, job.entry.tensor.dtype,
+                    job.may_be_lossy() ? job.survey.peak : 0, job.entry.tensor.dtype,
                     job.entry.tensor.shape);
 }
 
@@ -42,13 +42,13 @@ void tie_equal_jobs(Jobs jobs) {
   std::map<decltype(signature(*jobs[0])), std::vector<size_t>> seen;
   for (size_t index = 0; index < jobs.size(); ++index) {
     TensorJob& job = *jobs[index];
-    if (!job.changed || job.entry.tensor.positions) continue;
+    if (!job.survey.is_changed || job.entry.tensor.positions) continue;
     std::vector<size_t>& candidates = seen[signature(job)];
     const auto twin = std::ranges::find_if(
         candidates, [&](size_t candidate) { return equal(*jobs[candidate], job); });
     if (twin != candidates.end()) {
       job.entry.tied_to = *twin;
-      jobs[*twin]->uses += 1;
+      jobs[*twin]->weighting.uses += 1;
     } else if (candidates.size() < kMaxCandidates) {
       candidates.push_back(index);
     }

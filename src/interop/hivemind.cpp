@@ -1,4 +1,4 @@
-#include "shoestring/interop.h"
+// hivemind's serialized tensors.
 
 #include <algorithm>
 #include <array>
@@ -16,43 +16,55 @@
 #include "interop/hivemind_message.h"
 #include "policy/recipe.h"
 #include "shoestring/error.h"
+#include "shoestring/interop.h"
 
 namespace shoestring {
 namespace {
 
+// One of hivemind's codecs, and how its message differs from our entry.
+struct WireType {
+  std::string_view name;        // of our codec
+  bool is_half = false;         // its codes are float16
+  bool scales_rows = false;     // its side information is for each row, and comes last
+  bool sends_codebook = false;  // after its side information, though that codebook is fixed
+
+  bool is_exact() const { return !find_codec(name).is_lossy; }
+  const ValueCodec& codec() const { return find_codec(name).value_codec(); }
+  bool takes(DType dtype) const {
+    return is_exact() || dtype == DType::kFloat32 || dtype == DType::kFloat64 ||
+           dtype == DType::kFloat16 || (dtype == DType::kBFloat16 && !is_half);
+  }
+};
+
 // By hivemind's CompressionType.
-constexpr std::array kCodecs = {CodecId::kRaw,       CodecId::kMeanStd16, CodecId::kFp16,
-                                CodecId::kQuantile8, CodecId::kUniform8,  CodecId::kBlockwise8};
+constexpr std::array<WireType, 6> kWireTypes = {{
+    {.name = "raw"},
+    {.name = "meanstd16", .is_half = true, .scales_rows = true},
+    {.name = "fp16", .is_half = true},
+    {.name = "quantile8"},
+    {.name = "uniform8"},
+    {.name = "blockwise8", .sends_codebook = true},
+}};
 
 // Where the parts of a message's buffer lie. Counts, as int64, come first.
 struct Parts {
-  Parts(CodecId id, const Layout& layout) {
-    const ValueCodec& codec = find_codec(id).value_codec();
-    const size_t side_size = codec.side_size(layout);
-    const size_t codes_size = codec.size(layout) - side_size;
-    if (id == CodecId::kBlockwise8) counts.push_back(side_size / sizeof(float));
-    if (id != CodecId::kRaw && codec.code_size(layout.dtype) == 1)
-      counts.push_back(Codebook().size());
-    side = id == CodecId::kMeanStd16 ? codes_size : counts.size() * sizeof(uint64_t);
+  Parts(const WireType& type, const Layout& layout) {
+    const size_t side_size = type.codec().side_size(layout);
+    const size_t codes_size = type.codec().size(layout) - side_size;
+    if (type.sends_codebook) counts.push_back(side_size / sizeof(float));
+    if (!type.is_exact() && !type.is_half) counts.push_back(Codebook().size());
+    side = type.scales_rows ? codes_size : counts.size() * sizeof(uint64_t);
     codebook = side + side_size;
-    codes = id == CodecId::kMeanStd16
-                ? 0
-                : codebook + (id == CodecId::kBlockwise8 ? sizeof(Codebook) : 0);
+    codes = type.scales_rows ? 0 : codebook + (type.sends_codebook ? sizeof(Codebook) : 0);
     size = std::max(codes + codes_size, codebook);
   }
 
   std::vector<uint64_t> counts;
   size_t side;
-  size_t codebook;  // blockwise8's
+  size_t codebook;
   size_t codes;
   size_t size;
 };
-
-bool takes(CodecId id, DType dtype) {
-  const bool is_half = id == CodecId::kFp16 || id == CodecId::kMeanStd16;
-  return id == CodecId::kRaw || dtype == DType::kFloat32 || dtype == DType::kFloat64 ||
-         dtype == DType::kFloat16 || (dtype == DType::kBFloat16 && !is_half);
-}
 
 // Rounds to the dtype. NaN and Inf can be kept in the wide ones alone.
 void store_floats(const float* values, size_t count, DType dtype, uint8_t* out) {
@@ -86,19 +98,18 @@ void restore_rows(const Layout& layout, const uint8_t* side, const uint8_t* code
   }
 }
 
-void decode(CodecId id, const Layout& layout, const Parts& parts, const uint8_t* buffer,
+void decode(const WireType& type, const Layout& layout, const Parts& parts, const uint8_t* buffer,
             uint8_t* out) {
   const uint8_t* side = buffer + parts.side;
   const uint8_t* codes = buffer + parts.codes;
-  if (id == CodecId::kRaw || (id == CodecId::kFp16 && layout.dtype == DType::kFloat16)) {
+  if (type.is_exact() || (type.is_half && !type.scales_rows && layout.dtype == DType::kFloat16)) {
     std::copy_n(codes, parts.size, out);
-  } else if (id == CodecId::kMeanStd16 && layout.dtype != DType::kFloat32) {
+  } else if (type.scales_rows && layout.dtype != DType::kFloat32) {
     restore_rows(layout, side, codes, out);
   } else {
     const ValueReader read =
-        id == CodecId::kBlockwise8
-            ? blockwise_reader(load<Codebook>(buffer + parts.codebook), side, codes)
-            : find_codec(id).value_codec().open(layout, side, codes);
+        type.sends_codebook ? blockwise_reader(load<Codebook>(buffer + parts.codebook), side, codes)
+                            : type.codec().open(layout, side, codes);
     std::array<float, kBlock> values;
     for (size_t first = 0; first < layout.count; first += kBlock) {
       const size_t count = std::min(kBlock, layout.count - first);
@@ -108,11 +119,6 @@ void decode(CodecId id, const Layout& layout, const Parts& parts, const uint8_t*
   }
 }
 
-GolombCode nominal_code(double dropped) {
-  if (dropped >= 0 && dropped < 1) return GolombCode::nominal(dropped);
-  throw Error("the share dropped must be at least 0 and under 1, not " + describe(dropped));
-}
-
 }  // namespace
 
 Bytes to_hivemind(const Tensor& tensor, std::string_view codec, const HivemindOptions& options) {
@@ -120,24 +126,24 @@ Bytes to_hivemind(const Tensor& tensor, std::string_view codec, const HivemindOp
   check_threads(options.threads);
   checked({{tensor}});
   if (tensor.positions) throw Unsupported("hivemind's messages cannot hold a sparse tensor");
-  std::array<std::string_view, kCodecs.size()> names;
-  std::ranges::transform(kCodecs, names.begin(), [](CodecId id) { return find_codec(id).name; });
-  size_t type = choose("hivemind codec", codec, names);
-  if (!takes(kCodecs[type], tensor.dtype)) type = 0;
-  const CodecId id = kCodecs[type];
+  std::array<std::string_view, kWireTypes.size()> names;
+  std::ranges::transform(kWireTypes, names.begin(), &WireType::name);
+  size_t number = choose("hivemind codec", codec, names);
+  if (!kWireTypes[number].takes(tensor.dtype)) number = 0;
+  const WireType& type = kWireTypes[number];
 
   TensorJob job({.tensor = tensor}, {{value_type(tensor.dtype)}, Values(tensor)});
-  if (id != CodecId::kRaw) survey(std::array{&job}, Purpose::kFeedback, options.threads);
+  job.recipe.codec = find_codec(type.name).id;
+  if (!type.is_exact()) survey_jobs(std::array{&job}, Forecasts::kSkipped, options.threads);
   if (!job.update.finite)
     throw NonFinite("tensor " + quote(tensor.name) + " holds a NaN or an infinity; send it raw");
-  if (job.peak > FLT_MAX)
+  if (job.survey.peak > FLT_MAX)
     throw Error("tensor " + quote(tensor.name) + " is beyond float32; send it raw");
-  const Source source{job.update, nullptr, layout_of(tensor, Variant::kUpstream), job.peak,
+  const Source source{job.update, nullptr, layout_of(tensor, Variant::kUpstream), job.survey.peak,
                       options.threads};
 
-  const Parts parts(id, source.layout);
-  const bool widens =
-      id == CodecId::kRaw && tensor.dtype == DType::kBFloat16 && options.widen_bfloat16;
+  const Parts parts(type, source.layout);
+  const bool widens = type.is_exact() && tensor.dtype == DType::kBFloat16 && options.widen_bfloat16;
   Bytes buffer(widens ? 2 * parts.size : parts.size);
   if (widens) {
     source.for_each_block([&](const float* values, size_t first, size_t count) {
@@ -145,27 +151,27 @@ Bytes to_hivemind(const Tensor& tensor, std::string_view codec, const HivemindOp
     });
   } else {
     for (size_t i = 0; i < parts.counts.size(); ++i) store(parts.counts[i], buffer.data(), i);
-    if (id == CodecId::kBlockwise8) store(dynamic_codebook(), &buffer[parts.codebook]);
-    find_codec(id).value_codec().encode(source, buffer.data() + parts.side,
-                                        buffer.data() + parts.codes);
+    if (type.sends_codebook) store(dynamic_codebook(), &buffer[parts.codebook]);
+    type.codec().encode(source, buffer.data() + parts.side, buffer.data() + parts.codes);
   }
-  return write_hivemind_message({buffer, tensor.shape, options.requires_grad, tensor.dtype, type});
+  return write_hivemind_message(
+      {buffer, tensor.shape, options.requires_grad, tensor.dtype, number});
 }
 
 Tensor from_hivemind(ByteSpan bytes) {
   const DefaultFloatMode mode;
   const HivemindMessage message = read_hivemind_message(bytes);
-  if (message.compression >= kCodecs.size())
+  if (message.compression >= kWireTypes.size())
     throw_newer("hivemind's codec " + std::to_string(message.compression));
-  const CodecId id = kCodecs[message.compression];
+  const WireType& type = kWireTypes[message.compression];
   const Tensor like{"", message.dtype, message.shape};
-  if (!takes(id, like.dtype)) throw_malformed("a message's codec does not suit its dtype");
+  if (!type.takes(like.dtype)) throw_malformed("a message's codec does not suit its dtype");
   const Layout layout = layout_of(like, Variant::kUpstream);
   if (layout.count > message.buffer.size()) throw_malformed("a message's buffer is too short");
 
-  const Parts parts(id, layout);
-  const bool is_widened = id == CodecId::kRaw && like.dtype == DType::kBFloat16 &&
-                          message.buffer.size() == 2 * parts.size;
+  const Parts parts(type, layout);
+  const bool is_widened =
+      type.is_exact() && like.dtype == DType::kBFloat16 && message.buffer.size() == 2 * parts.size;
   if (!is_widened && message.buffer.size() != parts.size)
     throw_malformed("a message's buffer does not fit its shape");
   for (size_t i = 0; i < parts.counts.size(); ++i) {
@@ -174,21 +180,11 @@ Tensor from_hivemind(ByteSpan bytes) {
   }
 
   Tensor tensor = allocate_tensors({{like}}).items[0];
-  if (!is_widened) decode(id, layout, parts, message.buffer.data(), writable(tensor));
+  if (!is_widened) decode(type, layout, parts, message.buffer.data(), writable(tensor));
   for (size_t i = 0; is_widened && i < layout.count; ++i) {
     store(load<uint16_t>(message.buffer.data(), (2 * i) + 1), writable(tensor), i);
   }
   return tensor;
-}
-
-GolombStream to_golomb(std::span<const uint64_t> indices, double dropped) {
-  const GolombCode code = nominal_code(dropped);
-  check_ascending(indices);
-  return {code.write(indices), code.bits(indices), code.shift};
-}
-
-std::vector<uint64_t> from_golomb(ByteSpan bytes, size_t count, double dropped) {
-  return nominal_code(dropped).read(bytes, count, UINT64_MAX);
 }
 
 }  // namespace shoestring

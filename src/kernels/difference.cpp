@@ -66,6 +66,20 @@ float add_float_differences(Differences differences, size_t count, float* sums) 
   return sum_of(energy) + scalar::add_differences(differences.after(i), count - i, sums + i);
 }
 
+float sum_float_squares(Differences differences, size_t count) {
+  // Two sums, so that one addition need not wait for the last.
+  auto even = hn::Zero(kF32);
+  auto odd = hn::Zero(kF32);
+  size_t i = 0;
+  for (; i + (2 * kLanes) <= count; i += 2 * kLanes) {
+    const auto first = load_differences(differences, i);
+    const auto second = load_differences(differences, i + kLanes);
+    even += first * first;
+    odd += second * second;
+  }
+  return sum_of(even + odd) + scalar::sum_of_squares(differences.after(i), count - i);
+}
+
 void add_floats(const float* origin, const float* offsets, float scale, Range<float> range,
                 size_t count, float* out) {
   const auto low = hn::Set(kF32, range.low);
@@ -93,6 +107,7 @@ namespace shoestring {
 HWY_EXPORT(scan_floats);
 HWY_EXPORT(write_float_differences);
 HWY_EXPORT(add_float_differences);
+HWY_EXPORT(sum_float_squares);
 HWY_EXPORT(add_floats);
 
 Scan scan(const float* values, const float* base, size_t count) {
@@ -105,6 +120,10 @@ void write_differences(Differences differences, size_t count, float* out) {
 
 float add_differences(Differences differences, size_t count, float* sums) {
   return HWY_DYNAMIC_DISPATCH(add_float_differences)(differences, count, sums);
+}
+
+float sum_of_squares(Differences differences, size_t count) {
+  return HWY_DYNAMIC_DISPATCH(sum_float_squares)(differences, count);
 }
 
 void add_scaled(const float* origin, const float* offsets, float scale, Range<float> range,

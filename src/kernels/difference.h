@@ -1,6 +1,7 @@
 // Looking differences over, and adding them back.
 //
-// float64 has the scalar twins alone. Only `scan` may be given values that are not finite.
+// float64 has the scalar twins alone. Only `scan` and `sum_of_squares` may be given values that are
+// not finite.
 #pragma once
 
 #include <algorithm>
@@ -75,6 +76,12 @@ inline float add_differences(Differences differences, size_t count, float* sums)
   return energy;
 }
 
+inline float sum_of_squares(Differences differences, size_t count) {
+  float sum = 0;
+  for (size_t i = 0; i < count; ++i) sum += differences[i] * differences[i];
+  return sum;
+}
+
 // out = origin + offsets * scale, kept within `range`. A zero offset keeps the sign of a zero.
 template <class Real, class Offset, class Scale>
 void add_scaled(const Real* origin, const Offset* offsets, Scale scale, Range<Real> range,
@@ -96,6 +103,8 @@ void write_differences(Differences differences, size_t count, float* out);
 // Adds each difference to its sum. Returns the sum of their squares, whose rounding depends on the
 // CPU.
 float add_differences(Differences differences, size_t count, float* sums);
+// Its rounding does too. It is not finite if any value is not.
+float sum_of_squares(Differences differences, size_t count);
 
 void add_scaled(const float* origin, const float* offsets, float scale, Range<float> range,
                 size_t count, float* out);

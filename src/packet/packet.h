@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "codecs/codec.h"
+#include "codecs/table/table.h"
 #include "packet/base.h"
 #include "packet/envelope.h"
 #include "shoestring/extras.h"
@@ -74,6 +74,7 @@ struct Entry {
   Domain domain{};
   uint8_t wave = 0;  // payloads lie in the heap in order of this
 
+  const CodecRow& codec_row() const { return find_codec(codec); }
   bool is_statistic() const { return role == Role::kBuffer && tensor.shape.size() <= 1; }
 
   // The name, dtype and shape of the tensor that it stands for.

@@ -80,11 +80,17 @@ struct PendingPayload {
 
 void take_payload(ReadEntry& entry, ByteSpan bytes) {
   ByteReader payload(bytes);
-  const CodecRow& codec = find_codec(entry.codec);
-  if (codec.factored) entry.factors = payload.sized();
-  const bool is_named = codec.value_codec != nullptr;
-  if (is_named) entry.head = read_head(payload);
-  (is_named ? entry.codes : entry.tiles) = payload.raw(payload.remaining());
+  switch (entry.codec_row().framing) {
+    case Framing::kContextAndTiles:
+      entry.context = payload.sized();
+      [[fallthrough]];
+    case Framing::kTiles:
+      entry.tiles = payload.raw(payload.remaining());
+      break;
+    case Framing::kSelectionAndContext:
+      entry.head = read_head(payload);
+      entry.context = payload.raw(payload.remaining());
+  }
 }
 
 // Returns the size of its payload, which it reads unless that lies in a heap.
@@ -95,6 +101,7 @@ uint64_t read_entry(ByteReader& in, bool has_features, Packet& packet, NameCode&
   if (!is_in_checkpoint && (features & ~Entry::kFeaturesOfAnyPacket) != 0)
     throw_newer("entry features " + std::to_string(features));
   ReadEntry entry;
+  entry.source = packet.entries.size();
   read_identity(in, features, packet, names, entry);
   entry.domain.ignores_base = (features & Entry::kIgnoresBase) != 0;
   if ((features & Entry::kIsLogarithmic) != 0) entry.domain.log_offset = in.fixed<int16_t>();
@@ -150,10 +157,10 @@ void finish_section(Packet& packet) {
     if (!entry.tied_to) continue;
     const ReadEntry& source = packet.entries[*entry.tied_to];
     entry.codec = source.codec;
-    entry.factors = source.factors;
-    entry.tiles = source.tiles;
     entry.head = source.head;
-    entry.codes = source.codes;
+    entry.context = source.context;
+    entry.tiles = source.tiles;
+    entry.source = source.source;
     entry.domain = source.domain;
   }
   if (!packet.header.base) check_entries(packet);
@@ -198,7 +205,7 @@ Contents read_contents(ByteSpan bytes, const Base* base) {
   return contents;
 }
 
-bool holds_only_differences(ByteSpan bytes) {
+bool starts_with_base(ByteSpan bytes) {
   constexpr size_t kFlags = 5;  // after the magic and the version
   return bytes.size() > kFlags && (bytes[kFlags] & Header::kHasBase) != 0;
 }
@@ -207,6 +214,7 @@ void check_entries(Packet& packet) {
   std::unordered_set<std::string_view, NameHash> names;
   for (ReadEntry& entry : packet.entries) {
     const Tensor& tensor = entry.tensor;
+    const CodecRow& codec = entry.codec_row();
     const auto refuse = [&](const char* why) {
       throw_malformed("tensor " + quote(tensor.name) + " " + why);
     };
@@ -214,31 +222,30 @@ void check_entries(Packet& packet) {
     entry.reference.nonnegative = entry.nonnegative;
     entry.reference.domain = entry.domain;
     if (!entry.is_rim && !names.insert(tensor.name).second) refuse("comes twice");
-    if (entry.domain.log_offset && entry.codec != CodecId::kAuto &&
-        entry.codec != CodecId::kLowRank) {
+    if (entry.domain.log_offset && !codec.has_step) {
       refuse("has logarithms, but a codec that takes none");
     }
-    if (find_codec(entry.codec).lossy && !is_float(entry.reference.dtype)) {
+    if (codec.is_lossy && !is_float(entry.reference.dtype)) {
       refuse("has a codec that is for floating-point values");
     }
-    if (tensor.size() == 0 && (!entry.tiles.empty() || find_codec(entry.codec).factored)) {
+    if (tensor.size() == 0 &&
+        (!entry.tiles.empty() || codec.framing == Framing::kContextAndTiles)) {
       refuse("is empty, but has values");
     }
-    if (entry.codec == CodecId::kSparse &&
-        (entry.tied_to || entry.head.selection != Selection::kIndices)) {
+    if (codec.is_sparse && (entry.tied_to || entry.head.selection != Selection::kIndices)) {
       refuse("is sparse, but has no indices of its own");
     }
     if (entry.head.selection == Selection::kLike) {
       const ReadEntry* owner =
           entry.head.owner < packet.entries.size() ? &packet.entries[entry.head.owner] : nullptr;
       if (owner == nullptr || !owner->head.has_indices() || owner->tied_to ||
-          owner->codec == CodecId::kSparse ||
+          owner->codec_row().is_sparse ||
           count_values(owner->tensor.dtype, owner->tensor.shape) !=
               count_values(tensor.dtype, tensor.shape)) {
         refuse("takes its indices from an entry that has none for it");
       }
     }
-    if (entry.codec == CodecId::kSparse && (entry.whole_shape || entry.is_rim)) {
+    if (codec.is_sparse && (entry.whole_shape || entry.is_rim)) {
       refuse("is both sparse and resized");
     }
     if (entry.tied_to && !have_same_layout(packet.entries[*entry.tied_to].tensor, tensor)) {
@@ -255,8 +262,30 @@ void describe_entries(Packet& packet, const std::function<const Tensor&(size_t)>
   check_entries(packet);
 }
 
+std::vector<ByteSpan> split_tiles(const ReadEntry& entry, const Tiling& tiling) {
+  std::vector<ByteSpan> tiles(tiling.size());
+  if (entry.tiles.empty()) return tiles;
+  ByteReader in(entry.tiles);
+  for (ByteSpan& tile : tiles) tile = &tile != &tiles.back() ? in.sized() : in.raw(in.remaining());
+  return tiles;
+}
+
+void naming(const Entry& entry, const std::function<void()>& read) {
+  try {
+    read();
+  } catch (const CorruptPacket& error) {
+    throw CorruptPacket("tensor " + quote(entry.tensor.name) + " cannot be read: " + error.what());
+  }
+}
+
+bool is_lossy(const ReadEntry& entry) {
+  const CodecRow& codec = entry.codec_row();
+  return codec.is_lossy || (entry.head.selection != Selection::kAll && !codec.is_sparse);
+}
+
 bool is_unchanged(const ReadEntry& entry) {
-  return entry.slot && entry.codec == CodecId::kLossless && entry.tiles.empty() &&
+  const CodecRow& codec = entry.codec_row();
+  return entry.slot && !codec.is_lossy && !codec.needs_context() && entry.tiles.empty() &&
          entry.domain.is_plain();
 }
 

@@ -7,19 +7,21 @@
 #include <optional>
 #include <vector>
 
-#include "codecs/named/payload.h"
 #include "codecs/tiling.h"
 #include "codecs/update.h"
 #include "packet/blobs.h"
 #include "packet/packet.h"
+#include "packet/selection.h"
 
 namespace shoestring {
 
 struct ReadEntry : Entry {
-  ByteSpan factors{};
+  // The parts of its payload. Its codec's Framing says which it has.
+  Head head{};
+  ByteSpan context{};
   ByteSpan tiles{};
-  Head head{};  // for a named codec, with the rest of the payload in `codes`
-  ByteSpan codes{};
+  size_t source = 0;  // the entry in which that payload lies: this one, unless it is tied
+
   uint64_t nbytes = 0;  // with its header
   Reference reference{};
   std::optional<size_t> repeats{};  // an earlier entry that has the same slot
@@ -50,13 +52,22 @@ inline Packet read_packet(ByteSpan bytes, const Base* base = nullptr) {
 }
 
 // Whether the bytes start as those of a packet that has a base and is no checkpoint's.
-bool holds_only_differences(ByteSpan bytes);
+bool starts_with_base(ByteSpan bytes);
 
 // The checks that need names, dtypes and shapes, for a packet that has just been given them.
 void check_entries(Packet& packet);
 
 // Gives a packet with a base the names, dtypes and shapes of its entries, and nothing else.
 void describe_entries(Packet& packet, const std::function<const Tensor&(size_t entry)>& tensor_of);
+
+// The bytes of each of the entry's tiles. Throws CorruptPacket.
+std::vector<ByteSpan> split_tiles(const ReadEntry& entry, const Tiling& tiling);
+
+// Calls `read`, and names the tensor in any CorruptPacket.
+void naming(const Entry& entry, const std::function<void()>& read);
+
+// Whether it may decode to other values than it was given.
+bool is_lossy(const ReadEntry& entry);
 
 // Whether it decodes to its twin.
 bool is_unchanged(const ReadEntry& entry);

@@ -19,12 +19,12 @@ uint64_t size_of(std::span<const Bytes> tiles) {
   return size - varint_size(tiles.back().size());
 }
 
-uint64_t payload_size(std::span<const Bytes> tiles, ByteSpan factors) {
-  return size_of(tiles) + (factors.empty() ? 0 : varint_size(factors.size()) + factors.size());
+uint64_t payload_size(std::span<const Bytes> tiles, ByteSpan context) {
+  return size_of(tiles) + (context.empty() ? 0 : varint_size(context.size()) + context.size());
 }
 
 uint64_t payload_size(const CodedEntry& coded) {
-  return coded.head.size() + coded.reserved + payload_size(coded.tiles, coded.factors);
+  return coded.head.size() + coded.reserved + payload_size(coded.tiles, coded.context);
 }
 
 uint64_t cost_of_payload(uint64_t size) { return size + varint_size(size) - varint_size(0); }
@@ -108,9 +108,9 @@ void walk_payload(CodedEntry& coded, ByteWriter& framing, const Emit& emit,
     put(coded.head);
     reserve();
   }
-  if (!coded.factors.empty()) {
-    framing.varint(coded.factors.size());
-    put(coded.factors);
+  if (!coded.context.empty()) {
+    framing.varint(coded.context.size());
+    put(coded.context);
   }
   if (size_of(coded.tiles) == 0) return;
   for (Bytes& tile : coded.tiles) {
@@ -154,8 +154,8 @@ Header header_for(const Tensors& tensors, const Base* base) {
   return header;
 }
 
-uint64_t cost_of(std::span<const Bytes> tiles, ByteSpan factors) {
-  return cost_of_payload(payload_size(tiles, factors));
+uint64_t cost_of(std::span<const Bytes> tiles, ByteSpan context) {
+  return cost_of_payload(payload_size(tiles, context));
 }
 
 uint64_t cost_of(const CodedEntry& coded) { return cost_of_payload(payload_size(coded)); }

@@ -15,14 +15,14 @@ namespace shoestring {
 struct CodedEntry {
   Entry entry;
   std::vector<Bytes> tiles;  // one for each tile; ignored if the entry is tied
-  Bytes factors{};           // if its codec has them
+  Bytes context{};           // if its codec has one before its tiles
   // A named codec's payload is this head, and so many bytes that are written in place.
   Bytes head{};
   uint64_t reserved = 0;
 };
 
-// What these tiles, and any factors, add to a packet, compared with empty ones.
-uint64_t cost_of(std::span<const Bytes> tiles, ByteSpan factors = {});
+// What these tiles, and any context, add to a packet, compared with empty ones.
+uint64_t cost_of(std::span<const Bytes> tiles, ByteSpan context = {});
 uint64_t cost_of(const CodedEntry& coded);
 
 // The size of the packet as its entries stand. Which of the codecs of tiles they have does not

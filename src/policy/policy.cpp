@@ -124,7 +124,7 @@ class PolicyWalk {
 
 // Whether the recipe's codes are smaller than the dtype, or are hivemind's for float16.
 bool suits(const Recipe& recipe, DType dtype) {
-  return find_codec(recipe.codec).value_codec().code_size(dtype) < size_of(dtype) ||
+  return recipe.codec_row().value_codec().code_size(dtype) < size_of(dtype) ||
          (dtype == DType::kFloat16 && recipe.variant == Variant::kUpstream);
 }
 
@@ -135,7 +135,7 @@ Policy::Rule automatic_rule() { return {}; }
 std::vector<std::string_view> codec_names() {
   std::vector<std::string_view> names;
   for (const CodecRow& row : codec_table()) {
-    if (row.value_codec != nullptr && row.id != CodecId::kSparse) names.push_back(row.name);
+    if (row.has_selection() && !row.is_sparse) names.push_back(row.name);
   }
   return names;
 }
@@ -162,7 +162,7 @@ Choice Policy::choose(const Tensor& tensor, std::optional<Role> role,
   if (recipe.selection == Selection::kAll && !suits(recipe, dtype)) return {"raw"};
 
   const size_t code_size =
-      std::min(find_codec(recipe.codec).value_codec().code_size(dtype), size_of(dtype));
+      std::min(recipe.codec_row().value_codec().code_size(dtype), size_of(dtype));
   double ratio = static_cast<double>(code_size) / static_cast<double>(size_of(dtype));
   if (recipe.selection == Selection::kTopK &&
       (tensor.shape.size() > 1 || !recipe.top_k.is_for_matrices)) {
@@ -213,8 +213,8 @@ Recipe recipe_for(const Policy& policy, const Entry& entry, size_t position,
 }
 
 const CodecRow& codec_for(const Recipe& recipe, const Layout& layout) {
-  const CodecRow& row = find_codec(recipe.codec);
-  if (!row.lossy) return row;
+  const CodecRow& row = recipe.codec_row();
+  if (!row.is_lossy) return row;
   const bool expands = row.value_codec().size(layout) >= layout.count * size_of(layout.dtype);
   return suits(recipe, layout.dtype) && (layout.is_upstream() || !expands)
              ? row

@@ -77,7 +77,7 @@ class Parser {
       names.insert(names.end(), kSelections.begin(), kSelections.end());
     }
     choose(is_first ? "codec or selection" : "value codec", name, names);
-    const CodecRow& row = *std::ranges::find(codec_table(), name, &CodecRow::name);
+    const CodecRow& row = find_codec(name);
     recipe_.codec = row.id;
     if (!take('(')) return;
 

@@ -6,8 +6,9 @@
 #include <string>
 #include <string_view>
 
-#include "codecs/codec.h"
-#include "codecs/named/payload.h"
+#include "codecs/named/value_codec.h"
+#include "codecs/table/table.h"
+#include "packet/selection.h"
 
 namespace shoestring {
 
@@ -32,8 +33,13 @@ struct Recipe {
   std::string owner{};                         // for kLike
   std::shared_ptr<const Positions> indices{};  // for kIndices, of elements
 
-  bool is_named() const { return find_codec(codec).value_codec != nullptr; }
-  bool is_raw_whole() const { return codec == CodecId::kRaw && selection == Selection::kAll; }
+  const CodecRow& codec_row() const { return find_codec(codec); }
+  // Whether it leaves the tensor to the budget.
+  bool is_auto() const { return codec_row().has_step; }
+  bool is_named() const { return codec_row().has_selection(); }
+  bool is_raw_whole() const {
+    return is_named() && !codec_row().is_lossy && selection == Selection::kAll;
+  }
 };
 
 // Throws Error, with the place of the mistake and what could stand there.

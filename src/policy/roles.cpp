@@ -74,6 +74,10 @@ std::vector<Role> assign_roles(const Roles& roles, const Tensors& tensors, const
   return assigned;
 }
 
+std::vector<Role> default_roles(const Tensors& tensors) {
+  return assign_roles({}, checked(tensors), nullptr);
+}
+
 bool is_given(const Roles& roles, const std::string& name) {
   return std::holds_alternative<Role>(roles) || std::get<0>(roles).contains(name);
 }

@@ -26,7 +26,7 @@ enum class Evidence : uint8_t { kOfMisuse, kOfRightUse, kNone };
 
 bool is_sampled(const TensorJob& job) {
   // Only a budget gives forecasts.
-  const bool may_be_lossy = job.recipe.is_named() || !job.forecasts.empty();
+  const bool may_be_lossy = job.recipe.is_named() || !job.survey.forecasts.empty();
   return may_be_lossy && has_residual(job.entry) && job.update.finite &&
          job.update.reference.base.present();
 }
@@ -120,11 +120,12 @@ Evidence loses_what_is_missed(Change change) {
 
 }  // namespace
 
-FeedbackCheck FeedbackCheck::after(std::span<const TensorJob> jobs, Feedback feedback) const {
+FeedbackCheck FeedbackCheck::after(std::span<const TensorJob> jobs,
+                                   FeedbackSetting feedback) const {
   uint64_t values = 0;
   for (const TensorJob& job : jobs) values += is_sampled(job) ? job.tiling.values() : 0;
   FeedbackCheck next;
-  if (feedback == Feedback::kOff || values < kFewestSamples) return next;
+  if (feedback == FeedbackSetting::kOff || values < kFewestSamples) return next;
 
   Hasher layout;
   for (const TensorJob& job : jobs) {
@@ -146,11 +147,11 @@ FeedbackCheck FeedbackCheck::after(std::span<const TensorJob> jobs, Feedback fee
 
   const Change change(samples_, next.samples_);
   const Evidence evidence =
-      feedback == Feedback::kOn ? counts_twice(change) : loses_what_is_missed(change);
+      feedback == FeedbackSetting::kOn ? counts_twice(change) : loses_what_is_missed(change);
   if (evidence == Evidence::kOfRightUse) return next;
   next.strikes_ = strikes_ + (evidence == Evidence::kOfMisuse ? 1 : 0);
   if (next.strikes_ < kStrikesToRefuse) return next;
-  throw Error(feedback == Feedback::kOn
+  throw Error(feedback == FeedbackSetting::kOn
                   ? "error feedback is driving the receiver away from the model: the model is not "
                     "computed from the base, so their difference already holds what earlier "
                     "packets missed; use pack, or a Publisher without error_feedback"

@@ -9,7 +9,7 @@
 
 namespace shoestring {
 
-enum class Feedback : uint8_t { kOn, kOff, kOffByDefault };
+enum class FeedbackSetting : uint8_t { kOn, kOff, kOffByDefault };
 
 // A model is computed either from the receiver's copy or from the model before it. In the first
 // case it moves when a packet moves that copy, and what the packet missed is lost without feedback.
@@ -19,7 +19,7 @@ class FeedbackCheck {
  public:
   // The check once it has seen these jobs. Throws Error when several packets in a row have shown
   // that `feedback` is wrong and does harm. `kOff` is the caller's own word, and is never doubted.
-  FeedbackCheck after(std::span<const TensorJob> jobs, Feedback feedback) const;
+  FeedbackCheck after(std::span<const TensorJob> jobs, FeedbackSetting feedback) const;
 
   struct Sample {
     double value;

@@ -12,12 +12,12 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "codecs/lossless/lossless.h"
-#include "decode/apply.h"
-#include "decode/bind.h"
-#include "decode/tiles.h"
+#include "decode/overwrite.h"
 #include "encode/packer.h"
 #include "policy/roles.h"
+#include "policy/rule.h"
 #include "shoestring/error.h"
+#include "stream/error_meter.h"
 #include "stream/feedback.h"
 #include "stream/feedback_check.h"
 #include "stream/publisher_state.h"
@@ -126,18 +126,24 @@ struct Publisher::State : PublisherState {
     return apart;
   }
 
-  // The replica takes the packet as any receiver does, and so cannot differ from theirs.
-  // `residuals_by_tensor` has a residual or nullptr for each tensor. If this throws, nothing has
-  // changed.
-  void take(ByteSpan bytes, std::span<const TensorJob> jobs,
-            std::vector<Residual*> residuals_by_tensor) {
+  // Packs the jobs, and has the replica take the patch. If this throws, nothing has changed.
+  void pack_and_take(Packer& packer, Feedback* round, const Extras& extras,
+                     const PacketAllocator& allocate) {
+    FeedbackCheck next_check = check.after(packer.jobs(), feedback);
+    take(packer.write(extras, allocate), packer.jobs(), round);
+    check = std::move(next_check);
+  }
+
+  // The replica takes the patch as any receiver does, and so cannot differ from theirs.
+  void take(ByteSpan bytes, std::span<const TensorJob> jobs, Feedback* round) {
     Packet packet = read_packet(bytes);
     const std::optional<Tensors> apart = untied(packet);
     const auto own_base = open_base(apart ? &*apart : nullptr, threads());
     const Base& target = apart ? *own_base : *base;
-    bind_base(packet, &target);
-    const Overwrite overwrite(packet, target, threads());
-    Shortfall shortfall(packet, jobs, std::move(residuals_by_tensor));
+    const Decoder decoder(std::move(packet), {&target, threads()});
+    const Overwrite overwrite(decoder, target);
+    ErrorMeter meter(jobs, decoder, overwrite.tiles());
+    if (round != nullptr) round->reserve(decoder);
 
     // Extra state may have changed its layout, which writing in place cannot follow.
     Tensors next = apart.value_or(replica);
@@ -147,16 +153,26 @@ struct Publisher::State : PublisherState {
       next.items[i] = copy_of({{jobs[i].entry.tensor}}).items[0];
       emptied.emplace(i, next.items[i]);
     }
+    Extras latest_extras = decoder.header().extras;
     Patch patch{base->id().fingerprint, {bytes.begin(), bytes.end()}};
 
-    Commit commit(working_bytes(packet, overwrite.tiles()));
-    shortfall.keep(commit, overwrite.tiles(), threads());
+    const std::span<const CodedTile> tiles = overwrite.tiles();
+    Commit commit(decoder.working_bytes(tiles));
+    if (round != nullptr) round->keep_shortfall(commit, tiles);
     overwrite.write(commit);
+    commit.for_each(tiles.size(), threads_for(values_in(tiles), threads()), [&](size_t i) {
+      if (!meter.needs(i)) return;
+      const Values held(next.items[tiles[i].entry]);
+      meter.measure(i, [&](const Run& run, Block& scratch) {
+        return held.read(run.position, run.count, scratch);
+      });
+    });
+    error = meter.relative_error();
     commit.run([&] { base = open_base(&next, commit.threads(threads())); });
     commit.run([&] { history.push_back(std::move(patch)); });
     replica = std::move(next);
     for (auto& [i, residual] : emptied) sender.residuals[i] = std::move(residual);
-    extras = std::move(packet.header.extras);
+    extras = std::move(latest_extras);
     release(copy);
     forget_old_patches();
   }
@@ -179,14 +195,15 @@ struct Publisher::State : PublisherState {
 
   std::unique_ptr<const Base> base;  // the replica
   Bytes copy;                        // of the replica, once a receiver has needed it
-  Feedback feedback = error_feedback ? Feedback::kOn : Feedback::kOff;
+  FeedbackSetting feedback = error_feedback ? FeedbackSetting::kOn : FeedbackSetting::kOff;
   FeedbackCheck check;
+  double error = 0;
   ForkSafeMutex mutex;
 };
 
 Publisher::Publisher(const Tensors& initial, const PublishOptions& options)
     : Publisher(std::make_unique<State>(start(initial, options))) {
-  if (!options.error_feedback) state_->feedback = Feedback::kOffByDefault;
+  if (!options.error_feedback) state_->feedback = FeedbackSetting::kOffByDefault;
 }
 Publisher::Publisher(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Publisher::Publisher(Publisher&&) noexcept = default;
@@ -207,23 +224,35 @@ void Publisher::publish_into(const PacketAllocator& allocate, const Tensors& mod
   const Tensors given = checked(model);
   const std::vector<const Tensor*> sources = state.assign(given);
   Tensors all = state.base->tensors();
-  std::vector<Residual*> residuals_by_tensor(sources.size());
+  std::vector<Residual*> residuals(sources.size());
   for (size_t i = 0; i < sources.size(); ++i) {
     if (sources[i] == nullptr) continue;
     all.items[i] = *sources[i];
     all.items[i].name = state.base->tensors().items[i].name;
-    if (state.error_feedback) residuals_by_tensor[i] = &state.sender.residuals[i];
+    residuals[i] = &state.sender.residuals[i];
   }
-  PackOptions options = state.sender.options;
-  options.max_bytes = cap_of(options, given.items);
-  options.ratio = options.bits = std::nullopt;
-  const std::vector<const Residual*> residuals(
-      residuals_by_tensor.begin(),
-      state.error_feedback ? residuals_by_tensor.end() : residuals_by_tensor.begin());
-  Packer packer(all, state.base.get(), options, residuals);
-  FeedbackCheck check = state.check.after(packer.jobs(), state.feedback);
-  state.take(packer.write(extras, allocate), packer.jobs(), std::move(residuals_by_tensor));
-  state.check = std::move(check);
+  const PackOptions& options = state.sender.options;
+  const Budget budget(options);
+  std::vector<TensorJob> jobs = make_jobs(all, state.base.get(), options.roles, options.policy);
+  // An exact patch has no error, and measuring would slow it down.
+  const bool may_be_lossy =
+      budget.is_set() || std::ranges::any_of(jobs, &Recipe::is_named, &TensorJob::recipe);
+  for (TensorJob& job : jobs) job.reports_error = may_be_lossy;
+
+  Header header = header_for(all, state.base.get());
+  if (state.error_feedback) {
+    Feedback round(std::move(jobs), std::move(residuals), std::move(header),
+                   budget.cap(given.items), options);
+    state.pack_and_take(round.packer(), &round, extras, allocate);
+  } else {
+    Packer packer(std::move(jobs), std::move(header), budget.cap(given.items), options);
+    state.pack_and_take(packer, nullptr, extras, allocate);
+  }
+}
+
+double Publisher::error() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->error;
 }
 
 Tensors Publisher::replica() const {

@@ -33,11 +33,18 @@ void add_difference(DType dtype, const void* to, const void* from, size_t count,
 
 bool has_residual(const Entry& entry) {
   return is_float(value_type(entry.tensor.dtype)) && !entry.is_statistic() &&
-         !entry.tensor.positions && entry.codec != CodecId::kSparse &&
+         !entry.tensor.positions && !entry.codec_row().is_sparse &&
          !is_extra_state(entry.tensor.name);
 }
 
 Residual::Residual(const Tensor& like) : tensor_{like.name, like.dtype, like.shape} {}
+
+Residual Residual::in_place(const Tensor& owed) {
+  Residual residual(owed);
+  residual.reals_.reset(writable(owed), [](uint8_t* /*borrowed*/) {});
+  residual.is_in_place_ = true;
+  return residual;
+}
 
 DType Residual::real_type() const { return real_type_of(tensor_.dtype); }
 
@@ -62,8 +69,9 @@ void Residual::keep_shortfall(const Values& values, const DecodedTile& decoded, 
   with_real(real_type(), [&]<class Real>(Real) {
     Block scratch;
     tile.for_each_run([&](const Run& run) {
-      add_difference(value_type(tensor_.dtype), values.read(run.position, run.count, scratch),
-                     decoded[run], run.count, reinterpret_cast<Real*>(reals_.get()) + run.position);
+      const void* update = is_in_place_ ? zeros() : values.read(run.position, run.count, scratch);
+      add_difference(value_type(tensor_.dtype), update, decoded[run], run.count,
+                     reinterpret_cast<Real*>(reals_.get()) + run.position);
     });
   });
 }

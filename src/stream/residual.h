@@ -23,6 +23,11 @@ class Residual {
  public:
   explicit Residual(const Tensor& like);
 
+  // For a writable row-major tensor of Reals that holds an update plus its residual already. What
+  // the packet lacks then takes their place.
+  static Residual in_place(const Tensor& owed);
+  bool is_in_place() const { return is_in_place_; }
+
   // The name, dtype and shape.
   const Tensor& tensor() const { return tensor_; }
   DType real_type() const;
@@ -53,6 +58,7 @@ class Residual {
  private:
   Tensor tensor_;
   std::shared_ptr<uint8_t[]> reals_;
+  bool is_in_place_ = false;
 };
 
 // What `decoded` adds to the base, as Reals in a lossless tile with no base.

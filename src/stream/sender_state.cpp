@@ -16,10 +16,10 @@ namespace {
 
 constexpr Envelope kEnvelope{"SHOS", 1, "Sender state"};
 
-enum Budget : uint8_t { kNone, kMaxBytes, kRatio, kBits, kSnr };
+enum BudgetKind : uint8_t { kNone, kMaxBytes, kRatio, kBits, kSnr };
 
 void write_options(ByteWriter& out, const PackOptions& options) {
-  const auto write_real = [&](Budget budget, double value) {
+  const auto write_real = [&](BudgetKind budget, double value) {
     out.byte(budget);
     out.fixed(value);
   };

@@ -8,21 +8,10 @@
 
 #include "base/tensor.h"
 #include "shoestring/options.h"
+#include "stream/receipt.h"
 #include "stream/residual.h"
 
 namespace shoestring {
-
-// What it takes to reclaim a packet without its base.
-struct Receipt {
-  struct Item {
-    size_t residual;
-    // For each tile, what it changed (see `record_change`). Empty where the packet alone says so.
-    std::vector<Bytes> changes{};
-  };
-
-  uint64_t checksum = 0;      // the packet's
-  std::vector<Item> items{};  // one for each of its entries
-};
 
 struct SenderState {
   PackOptions options;

@@ -1,4 +1,4 @@
-// The example of docs/api.md. tests/python/test_docs.py holds the two alike.
+// The example of docs/guides/cpp.md. tests/python/test_docs.py holds the two alike.
 #include <gtest/gtest.h>
 #include <shoestring/shoestring.h>
 

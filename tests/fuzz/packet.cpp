@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/overlap.h"
 #include "base/tensor.h"
 #include "fuzz.h"
 #include "packet/read.h"

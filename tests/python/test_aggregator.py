@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import pytest
+import xxhash
 
 import shoestring
-from samples import INTEGERS, assert_same_bits, model_pair, normal, update
+from samples import INTEGERS, assert_same_bits, low_rank, model_pair, normal, update
 
 
 def mean_of(models, weights=None, base=None, **options):
@@ -161,3 +162,18 @@ def test_a_packet_without_the_base_is_refused():
     new, old = model_pair()
     with pytest.raises(shoestring.WrongBase, match="without a base"):
         shoestring.Aggregator(old).add(shoestring.pack(new))
+
+
+def test_factors_over_a_base_that_is_not_finite_are_refused_and_spoil_nothing():
+    """No Sender writes such a packet, so an honest one is given another base's fingerprint."""
+    base = {"w": np.zeros((200, 300), np.float32)}
+    packet = shoestring.pack({"w": low_rank(0, 200, 300, 2)}, base, ratio=200)
+    assert shoestring.inspect(packet).entries[0].codec == "lowrank"
+    base["w"][5, 5] = np.inf
+    honest = shoestring.pack({"w": base["w"] + 1}, base)
+    body = packet[:6] + honest[6:14] + packet[14:-8]
+    total = shoestring.Aggregator(base)
+    with pytest.raises(shoestring.NonFinite, match="in the base"):
+        total.add(body + xxhash.xxh3_64_intdigest(body).to_bytes(8, "little"))
+    total.add(honest)
+    np.testing.assert_array_equal(total.finish()["w"], base["w"] + 1)

@@ -14,7 +14,6 @@
 #include "codecs/auto/grid.h"
 #include "codecs/auto/reconstruction.h"
 #include "codecs/auto/rice.h"
-#include "codecs/auto/scale.h"
 
 namespace shoestring {
 namespace {
@@ -34,12 +33,13 @@ Form choose_form(const Grid& grid, bool prefers_speed, bool avoids_dense) {
 }
 
 // Quantizes the tile, and returns the values that travel verbatim.
-Bytes fill_grid(Grid& grid, const Update& update, double step, size_t verbatim_count) {
+Bytes fill_grid(Grid& grid, const Update& update, const Prediction* prediction, double step,
+                size_t verbatim_count) {
   const DType dtype = update.reference.dtype;
   const size_t size = size_of(dtype);
   ByteWriter verbatim;
   UpdateReader reader(update);
-  Baseline baseline(update.reference, grid.tile);
+  Baseline baseline(update.reference, prediction, grid.tile);
   Block origin_scratch;
   Block goal_scratch;
   Block base_scratch;
@@ -69,39 +69,16 @@ Bytes fill_grid(Grid& grid, const Update& update, double step, size_t verbatim_c
 class Auto final : public Codec {
  public:
   Bytes encode(const Update& update, const Tile& tile, double tolerance) const override {
-    return encode_auto(update, tile, tolerance, {});
+    return encode_auto(update, nullptr, tile, tolerance);
   }
 
   void decode(ByteSpan bytes, const Reference& reference, const Tile& tile,
               Sink& sink) const override {
-    if (bytes.empty()) {
-      Reconstruction(reference, tile, 1, {}, sink).put(Nonzeros(0));
-      return;
-    }
-    RangeDecoder in(bytes);
-    const size_t features = in.number(SIZE_MAX);
-    const size_t form = features & kFormMask;
-    if (features > kKnownFeatures || form > kDense)
-      throw_newer("a further stage of the auto codec");
-    const Scale scale = read_scale(in);
-    Reconstruction reconstruction(reference, tile, scale.step,
-                                  (features & kVerbatim) != 0 ? in.section() : ByteSpan(), sink);
-    const Contexts contexts = read_contexts(in, tile, form == kAdaptive);
+    decode_auto(bytes, reference, nullptr, tile, sink);
+  }
 
-    if (form == kDense) {
-      DenseReader dense(in, tile, contexts, scale.centroids);
-      alignas(64) std::array<float, kBlock> steps;
-      tile.for_each_run([&](const Run& run) {
-        dense.read(run, steps.data());
-        reconstruction.put(run, steps.data());
-      });
-      dense.finish();
-    } else {
-      reconstruction.put(
-          (form == kRice ? read_rice : read_adaptive)(in, tile, contexts, scale.centroids));
-    }
-    reconstruction.finish();
-    in.finish();
+  bool holds_only_differences(ByteSpan bytes) const override {
+    return bytes.empty() || (RangeDecoder(bytes).number(SIZE_MAX) & kVerbatim) == 0;
   }
 };
 
@@ -112,10 +89,11 @@ const Codec& auto_codec() {
   return kCodec;
 }
 
-Bytes encode_auto(const Update& update, const Tile& tile, double step, AutoOptions options) {
+Bytes encode_auto(const Update& update, const Prediction* prediction, const Tile& tile, double step,
+                  AutoOptions options) {
   step = std::clamp(step, std::ldexp(1.0, -kMaxStepExponent), std::ldexp(1.0, kMaxStepExponent));
   Grid grid(tile);
-  Bytes verbatim = fill_grid(grid, update, step, options.verbatim_count);
+  Bytes verbatim = fill_grid(grid, update, prediction, step, options.verbatim_count);
   if (grid.nonzeros() == 0) return {};
 
   RangeEncoder out;
@@ -130,8 +108,35 @@ Bytes encode_auto(const Update& update, const Tile& tile, double step, AutoOptio
   return out.finish();
 }
 
-bool has_verbatim_values(ByteSpan tile) {
-  return !tile.empty() && (RangeDecoder(tile).number(SIZE_MAX) & kVerbatim) != 0;
+void decode_auto(ByteSpan bytes, const Reference& reference, const Prediction* prediction,
+                 const Tile& tile, Sink& sink) {
+  if (bytes.empty()) {
+    Reconstruction(reference, prediction, tile, 1, {}, sink).put(Nonzeros(0));
+    return;
+  }
+  RangeDecoder in(bytes);
+  const size_t features = in.number(SIZE_MAX);
+  const size_t form = features & kFormMask;
+  if (features > kKnownFeatures || form > kDense) throw_newer("a further stage of the auto codec");
+  const Scale scale = read_scale(in);
+  Reconstruction reconstruction(reference, prediction, tile, scale.step,
+                                (features & kVerbatim) != 0 ? in.section() : ByteSpan(), sink);
+  const Contexts contexts = read_contexts(in, tile, form == kAdaptive);
+
+  if (form == kDense) {
+    DenseReader dense(in, tile, contexts, scale.centroids);
+    alignas(64) std::array<float, kBlock> steps;
+    tile.for_each_run([&](const Run& run) {
+      dense.read(run, steps.data());
+      reconstruction.put(run, steps.data());
+    });
+    dense.finish();
+  } else {
+    reconstruction.put(
+        (form == kRice ? read_rice : read_adaptive)(in, tile, contexts, scale.centroids));
+  }
+  reconstruction.finish();
+  in.finish();
 }
 
 }  // namespace shoestring

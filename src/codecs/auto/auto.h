@@ -1,12 +1,11 @@
 // The "auto" codec: one quantization step, entropy coded. The tolerance is that step.
 #pragma once
 
+#include "codecs/auto/prediction.h"
+#include "codecs/auto/scale.h"
 #include "codecs/codec.h"
 
 namespace shoestring {
-
-// Steps outside these bounds are moved inside.
-inline constexpr int kMaxStepExponent = 1020;
 
 const Codec& auto_codec();
 
@@ -16,9 +15,10 @@ struct AutoOptions {
   bool avoids_dense_form = false;  // which is faster, but does not predict signs
 };
 
-Bytes encode_auto(const Update& update, const Tile& tile, double step, AutoOptions options);
-
-// Whether a valid tile sends some values as they are, rather than as differences.
-bool has_verbatim_values(ByteSpan tile);
+// The codec's two halves, for levels that count from the base plus a prediction or nullptr.
+Bytes encode_auto(const Update& update, const Prediction* prediction, const Tile& tile, double step,
+                  AutoOptions options = {});
+void decode_auto(ByteSpan bytes, const Reference& reference, const Prediction* prediction,
+                 const Tile& tile, Sink& sink);
 
 }  // namespace shoestring

@@ -4,7 +4,6 @@
 
 #include "base/dtype.h"
 #include "codecs/arithmetic.h"
-#include "codecs/lowrank/product.h"
 
 namespace shoestring {
 namespace {
@@ -13,9 +12,9 @@ constexpr size_t kBandRows = 16;
 
 }  // namespace
 
-Baseline::Baseline(const Reference& reference, const Tile& tile)
-    : reference_(reference), tile_(tile) {
-  if (!reference.product) return;
+Baseline::Baseline(const Reference& reference, const Prediction* prediction, const Tile& tile)
+    : reference_(reference), prediction_(prediction), tile_(tile) {
+  if (!has_prediction()) return;
   margin_ = tile.first_column() % kPanel;
   // The extra panel keeps the rows of a band from competing for the same cache lines.
   stride_ = round_up(margin_ + tile.width, kPanel) + kPanel;
@@ -23,24 +22,23 @@ Baseline::Baseline(const Reference& reference, const Tile& tile)
 }
 
 const void* Baseline::of(const Run& run, const void* base, void* room) {
-  if (!reference_.product) return base;
+  if (!has_prediction()) return base;
   const size_t size = size_of(reference_.dtype);
   for (size_t done = 0, row = run.offset / tile_.width; done < run.count; done += tile_.width) {
     displace(reference_.dtype, reference_.nonnegative,
-             static_cast<const uint8_t*>(base) + (done * size), product_row(row++),
-             reference_.product->unit(), std::min(tile_.width, run.count - done),
+             static_cast<const uint8_t*>(base) + (done * size), predicted_row(row++),
+             prediction_->unit(), std::min(tile_.width, run.count - done),
              static_cast<uint8_t*>(room) + (done * size));
   }
   return room;
 }
 
-const float* Baseline::product_row(size_t row) {
+const float* Baseline::predicted_row(size_t row) {
   if (row >= band_end_) {
     band_first_ = row;
     band_end_ = std::min(row + kBandRows, tile_.rows());
-    reference_.product->compute(tile_.first_row() + row, band_end_ - row,
-                                tile_.first_column() - margin_, stride_ - kPanel,
-                                {band_.data(), stride_});
+    prediction_->compute(tile_.first_row() + row, band_end_ - row, tile_.first_column() - margin_,
+                         stride_ - kPanel, {band_.data(), stride_});
   }
   return &band_[((row - band_first_) * stride_) + margin_];
 }

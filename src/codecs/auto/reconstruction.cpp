@@ -29,15 +29,15 @@ struct ByRow : Nonzeros {
 
 }  // namespace
 
-Reconstruction::Reconstruction(const Reference& reference, const Tile& tile, double step,
-                               ByteSpan verbatim, Sink& sink)
+Reconstruction::Reconstruction(const Reference& reference, const Prediction* prediction,
+                               const Tile& tile, double step, ByteSpan verbatim, Sink& sink)
     : reference_(reference),
       size_(size_of(reference.dtype)),
       tile_(tile),
       step_(step),
       verbatim_(verbatim),
       sink_(sink),
-      baseline_(reference, tile) {}
+      baseline_(reference, prediction, tile) {}
 
 void Reconstruction::put(const Run& run, const float* steps) {
   const void* base = reference_.base.read(run.position, run.count, base_scratch_);
@@ -56,8 +56,8 @@ void Reconstruction::put(const Nonzeros& nonzeros) {
   // row-major order. Both take a pass over everything.
   if ((reference_.nonnegative && reference_.base.present()) || verbatim_.remaining() != 0) {
     put_spread_out(nonzeros);
-  } else if (reference_.product) {
-    put_over_product(nonzeros);
+  } else if (baseline_.has_prediction()) {
+    put_over_prediction(nonzeros);
   } else {
     sink_.keep_base();
     for (size_t done = 0; done < nonzeros.count; done += kBlock) {
@@ -75,7 +75,7 @@ void Reconstruction::put_spread_out(const Nonzeros& nonzeros) {
   tile_.for_each_run([&](const Run& run) { put(run, &steps[run.offset]); });
 }
 
-void Reconstruction::put_over_product(const Nonzeros& nonzeros) {
+void Reconstruction::put_over_prediction(const Nonzeros& nonzeros) {
   const ByRow sorted(nonzeros, tile_.rows());
   size_t done = 0;
   tile_.for_each_run([&](const Run& run) {

@@ -12,8 +12,8 @@ namespace shoestring {
 
 class Reconstruction {
  public:
-  Reconstruction(const Reference& reference, const Tile& tile, double step, ByteSpan verbatim,
-                 Sink& sink);
+  Reconstruction(const Reference& reference, const Prediction* prediction, const Tile& tile,
+                 double step, ByteSpan verbatim, Sink& sink);
 
   // Either every run in order, or the nonzeros once.
   void put(const Run& run, const float* steps);
@@ -23,7 +23,7 @@ class Reconstruction {
 
  private:
   void put_spread_out(const Nonzeros& nonzeros);
-  void put_over_product(const Nonzeros& nonzeros);
+  void put_over_prediction(const Nonzeros& nonzeros);
   void change(const Cell* cells, const float* steps, size_t count);
 
   const Reference& reference_;

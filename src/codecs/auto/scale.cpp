@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numbers>
 
-#include "codecs/auto/auto.h"
-
 namespace shoestring {
 namespace {
 

@@ -7,6 +7,9 @@
 
 namespace shoestring {
 
+// Steps outside these bounds are moved inside.
+inline constexpr int kMaxStepExponent = 1020;
+
 struct Scale {
   double step;
   Centroids centroids;

@@ -94,8 +94,8 @@ void write_list(RangeEncoder& out, const Reference& reference, const Places& pla
                 bool prefers_speed) {
   Bytes keys = places.exponents(reference);
   // Each band takes a pass over the tile. The spare one holds the values too large to have changed.
-  constexpr size_t kMostInAHurry = 11;
-  const size_t most = std::min((keys.size() + 3) / 4, prefers_speed ? kMostInAHurry : Bands::kMost);
+  constexpr size_t kMostForSpeed = 11;
+  const size_t most = std::min((keys.size() + 3) / 4, prefers_speed ? kMostForSpeed : Bands::kMost);
   const Bands bands = Bands::fit(keys, has_exponents(reference) ? most : 1, 1);
   bands.write(out);
   bands.classify(keys);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/memory.h"
-#include "kernels/product.h"
+#include "codecs/auto/prediction.h"
 
 namespace shoestring {
 
@@ -26,16 +26,16 @@ struct Factor {
   std::vector<int16_t> values;
 };
 
-class Product {
+class Product final : public Prediction {
  public:
   Product(Factor of_rows, Factor of_columns, int exponent);
 
-  double unit() const { return unit_; }
+  double unit() const override { return unit_; }
 
   // One value of the product, in units.
   float at(size_t row, size_t column) const;
-  // A rectangle of the product, in units. `column` and `width` are multiples of kPanel.
-  void compute(size_t row, size_t height, size_t column, size_t width, Rows<float> out) const;
+  void compute(size_t row, size_t height, size_t column, size_t width,
+               Rows<float> out) const override;
 
  private:
   Factor left_;

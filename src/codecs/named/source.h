@@ -9,13 +9,9 @@
 #include <vector>
 
 #include "base/bytes.h"
-#include "codecs/update.h"
-#include "kernels/golomb.h"
+#include "codecs/codec.h"
 
 namespace shoestring {
-
-// Permanent. kUpstream keeps the rules of the project that a codec comes from, faults and all.
-enum class Variant : uint8_t { kUsual = 0, kUpstream = 1, kScaled = 2 };
 
 // What both ends know of the values.
 struct Layout {

@@ -40,14 +40,4 @@ class ValueCodec {
   ~ValueCodec() = default;  // trivial, so that each codec is a constant
 };
 
-const ValueCodec& raw_codec();
-const ValueCodec& fp16_codec();
-const ValueCodec& bf16_codec();
-const ValueCodec& meanstd16_codec();
-const ValueCodec& uniform8_codec();
-const ValueCodec& quantile8_codec();
-const ValueCodec& blockwise8_codec();
-const ValueCodec& signsplit8_codec();
-const ValueCodec& exp8_codec();
-
 }  // namespace shoestring

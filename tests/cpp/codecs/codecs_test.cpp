@@ -6,8 +6,8 @@
 
 #include "base/dtype.h"
 #include "base/tensor.h"
-#include "codecs/codec.h"
 #include "codecs/decode.h"
+#include "codecs/table/table.h"
 #include "kernels/range_coder.h"
 #include "samples.h"
 #include "shoestring/error.h"
@@ -29,7 +29,7 @@ struct Trip {
     std::vector<Bytes> tiles;
     tiles.reserve(tiling.size());
     for (size_t i = 0; i < tiling.size(); ++i) {
-      tiles.push_back(find_codec(codec).codec().encode(update, tiling[i], tolerance));
+      tiles.push_back(find_codec(codec).tile_codec().encode(update, tiling[i], tolerance));
     }
     return tiles;
   }
@@ -37,7 +37,8 @@ struct Trip {
   Tensor decode(CodecId codec, const std::vector<Bytes>& tiles) const {
     const Tensor out = allocate_tensors({{tensor}}).items[0];
     for (size_t i = 0; i < tiling.size(); ++i) {
-      decode_into(codec, tiles[i], update.reference, tiling[i], writable(out));
+      decode_into(find_codec(codec).tile_codec(), tiles[i], update.reference, tiling[i],
+                  writable(out));
     }
     return out;
   }
@@ -53,7 +54,7 @@ struct Trip {
 
 auto tile_codecs() {
   return codec_table() |
-         std::views::filter([](const CodecRow& row) { return row.codec != nullptr; });
+         std::views::filter([](const CodecRow& row) { return row.tile_codec != nullptr; });
 }
 
 TEST(Tiling, CoversEachValueOnce) {

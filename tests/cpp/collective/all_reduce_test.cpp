@@ -50,9 +50,10 @@ void average(std::vector<Rank>& ranks, const std::vector<Shape>& shapes, AllRedu
     const std::vector<float> residual(self.values.size());
     self.mean.resize(self.values.size());
     try {
-      const bool is_finite =
-          AllReduce(shapes, own).average(0, self.values, residual, self.mean, exchange);
-      self.outcome = is_finite ? "finite" : "overflow";
+      AllReduce(shapes, own).average(0, self.values, residual, self.mean, exchange);
+      self.outcome = "finite";
+    } catch (const NonFinite&) {
+      self.outcome = "overflow";
     } catch (const Error& error) {
       self.outcome = error.what();
     }

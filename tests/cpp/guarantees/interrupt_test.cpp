@@ -1,6 +1,7 @@
 // Calls that are stopped at every point where they can be.
 #include <gmock/gmock.h>
 
+#include "base/overlap.h"
 #include "base/tensor.h"
 #include "samples.h"
 #include "shoestring/shoestring.h"

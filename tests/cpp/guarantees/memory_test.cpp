@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <new>
 
+#include "base/overlap.h"
 #include "base/tensor.h"
 #include "samples.h"
 #include "shoestring/shoestring.h"

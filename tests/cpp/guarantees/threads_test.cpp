@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "base/overlap.h"
 #include "base/tensor.h"
 #include "samples.h"
 #include "shoestring/shoestring.h"

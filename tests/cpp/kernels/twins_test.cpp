@@ -205,6 +205,7 @@ TEST(Twins, DifferencesAndDots) {
       write_differences(row, count, found.data());
       EXPECT_EQ(add_differences(row, count, found.data()), energy);
       EXPECT_EQ(found, expected);
+      EXPECT_EQ(sum_of_squares(row, count), scalar::sum_of_squares(row, count));
       EXPECT_EQ(dot(to.data(), from.data(), count), scalar::dot(to.data(), from.data(), count));
     });
   }

@@ -5,6 +5,7 @@
 
 #include <numeric>
 
+#include "base/overlap.h"
 #include "base/tensor.h"
 #include "samples.h"
 

@@ -3,7 +3,6 @@
 
 #include <cmath>
 
-#include "budget/solve.h"
 #include "packet/envelope.h"
 #include "samples.h"
 #include "shoestring/shoestring.h"
@@ -41,16 +40,16 @@ void expect_the_same_bits_everywhere(size_t rows, const std::vector<PackOptions>
   }
 }
 
-TEST(Exchange, SmallModelsGiveTheSameBitsOnEveryTargetAndThreadCount) {
+TEST(Rounds, SmallModelsGiveTheSameBitsOnEveryTargetAndThreadCount) {
   expect_the_same_bits_everywhere(100,
                                   {{}, {.ratio = 2}, {.ratio = 30}, {.ratio = 500}, {.snr = 12}});
 }
 
-TEST(Exchange, LargeModelsGiveTheSameBitsOnEveryTargetAndThreadCount) {
+TEST(Rounds, LargeModelsGiveTheSameBitsOnEveryTargetAndThreadCount) {
   expect_the_same_bits_everywhere(1100, {{.ratio = 20}, {.ratio = 300}});
 }
 
-TEST(Exchange, ARoundFromSenderToAggregator) {
+TEST(Rounds, ARoundFromSenderToAggregator) {
   const Tensors base{{tensor_of("w", {2}, {1, 2})}};
   Sender sender;
   const Bytes first = sender.pack({{tensor_of("w", {2}, {5, 2})}}, &base, {{"loss", 0.25}});
@@ -67,7 +66,7 @@ TEST(Exchange, ARoundFromSenderToAggregator) {
   EXPECT_THAT(doubles_of(total.finish().items.at(0)), testing::ElementsAre(4, 3));
 }
 
-TEST(Exchange, AFailedAllocationLeavesTheSenderAsItWas) {
+TEST(Rounds, AFailedAllocationLeavesTheSenderAsItWas) {
   Sender sender({.ratio = 50});
   sender.pack(make_model(1, 10));
   const Bytes before = sender.save();
@@ -76,7 +75,7 @@ TEST(Exchange, AFailedAllocationLeavesTheSenderAsItWas) {
   EXPECT_EQ(sender.save(), before);
 }
 
-TEST(Exchange, NoChangeOfOneByteInASavedSenderDoesWorseThanThrow) {
+TEST(Rounds, NoChangeOfOneByteInASavedSenderDoesWorseThanThrow) {
   Random random(3);
   const auto model = [&] {
     return Tensors{{tensor_of("w", {40}, normal_floats(40, random), DType::kBFloat16)}};
@@ -99,19 +98,6 @@ TEST(Exchange, NoChangeOfOneByteInASavedSenderDoesWorseThanThrow) {
     }
   }
   EXPECT_GT(refused, 500);
-}
-
-TEST(Approach, LandsUnderTheLimitWhateverThePrediction) {
-  const Curve truth = [](double x) { return std::floor(std::exp2(x) * 100) / 100; };
-  for (const Curve& predict :
-       std::vector<Curve>{truth, [](double) { return 0.0; }, [](double) { return 1e9; },
-                          [](double x) { return x; }}) {
-    double last = 0;
-    EXPECT_TRUE(solve_under_limit({1000, 4}, {0, 1000}, predict,
-                                  [&](double x) { return last = truth(x); }));
-    EXPECT_THAT(last, testing::AllOf(testing::Ge(1000 - 16), testing::Le(1000)));
-  }
-  EXPECT_FALSE(solve_under_limit({0.5, 0.1}, {0, 10}, truth, truth));
 }
 
 }  // namespace

@@ -40,7 +40,7 @@ def run(count, work, *arguments, backend="gloo"):
 def _main(rank, folder, connected, backend, work, arguments):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
-    shoestring.torch._reducer._BUCKET_VALUES = 100_000  # so that small models have several
+    shoestring.torch._sync.reducer._BUCKET_VALUES = 100_000  # so that small models have several
     try:
         store = f"file://{folder}/store"
         dist.init_process_group(backend, store, timedelta(seconds=60), connected.parties, rank)

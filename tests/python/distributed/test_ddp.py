@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import shoestring
 from ranks import error, flat, loss_of, make_model, needs_gpu, run, through_a_file
 from shoestring.torch import compress_gradients
-from shoestring.torch._channel import Channel
+from shoestring.torch._sync.gloo import GlooChannel
 
 ROUTES = pytest.mark.parametrize(
     ("count", "sharded"), [(2, False), (4, False), (2, True), (4, True)]
@@ -117,13 +117,13 @@ def test_nothing_is_lost_on_a_gpu(count, backend):
 
 def count_bytes(rank, sharded):
     trainer, sent = Trainer(rank, max_bytes="30kB", sharded=sharded, effort="fast"), []
-    all_to_all = Channel.all_to_all
+    all_to_all = GlooChannel.all_to_all
 
     def counting(channel, outgoing, sizes, received):
         sent.append(sum(sizes) - sizes[rank])
         return all_to_all(channel, outgoing, sizes, received)
 
-    Channel.all_to_all = counting
+    GlooChannel.all_to_all = counting
     trainer.gradient(0)
     assert sum(sent) == trainer.hook.bytes_sent
     return sum(sent), len(sent)
@@ -301,7 +301,7 @@ def test_a_silent_rank_gives_an_error_after_the_groups_timeout():
 
 
 def gather(rank):
-    return Channel(None).gather(b"abcde"[: 3 + 2 * rank])
+    return GlooChannel(None).gather(b"abcde"[: 3 + 2 * rank])
 
 
 def test_packets_of_3_and_5_bytes_both_arrive():

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shoestring import BudgetTooSmall, Error, Sender, Unsupported, _core
-from shoestring._arguments import Effort, size, thread_count
-from shoestring.torch._channel import Channel
+from shoestring import BudgetTooSmall, Error, NonFinite, Unsupported, _core
+from shoestring._arguments import Effort, text_of, thread_count, to_budget
 from shoestring.torch._saved import check_tensors
+from shoestring.torch._sync.channel import Channel
 
 _BUCKET_VALUES = 1 << 22
+_DEFAULT_RATIO = 100
 
 
 class Settings(NamedTuple):
@@ -73,7 +74,7 @@ class Reducer:
         self.residuals = _joined(bucket.residual for bucket in self._buckets)
         # One bucket is packed while the one before it is on the wire.
         self._pool = ThreadPoolExecutor(2, "shoestring")
-        self._jobs: list[Future[bool]] = []
+        self._jobs: list[Future[None]] = []
 
     def start(self, index: int, prepare: Callable[[list[str]], object] | None = None) -> None:
         """Averages a bucket in the background, after `prepare` has been given its names.
@@ -86,11 +87,11 @@ class Reducer:
             wait(earlier)
             return self._channel.all_to_all(*arguments)
 
-        def average() -> bool:
+        def average() -> None:
             if prepare:
                 prepare(self.names[index])
             values, mean = bucket.values.whole.numpy(), bucket.mean.whole.numpy()
-            return self._plan.average(index, values, mean, mean, all_to_all)
+            self._plan.average(index, values, mean, mean, all_to_all)
 
         self._jobs.append(self._pool.submit(average))
 
@@ -98,11 +99,15 @@ class Reducer:
         """Runs `work` in the background."""
         self._pool.submit(work)
 
-    def finish(self) -> bool:
-        """Waits for all buckets, and gives whether every rank's values were finite."""
+    def finish(self) -> None:
+        """Waits for all buckets.
+
+        Raises:
+            NonFinite: On every rank, if one has a NaN or an infinity and nothing else has failed.
+        """
         jobs, self._jobs = self._jobs, []
-        wait(jobs)
-        return all([job.result() for job in jobs])  # noqa: C419 - any error comes first
+        if errors := [error for job in jobs if (error := job.exception()) is not None]:
+            raise min(errors, key=lambda error: isinstance(error, NonFinite))
 
     def state_dict(self) -> dict[str, Any]:
         """Gives copies of this rank's residuals."""
@@ -132,19 +137,19 @@ def _plan_for(
     like: Mapping[str, torch.Tensor], channel: Channel, settings: Settings
 ) -> _core.AllReduce:
     ratio, max_bytes, sharded, effort, threads = settings
-    Sender(ratio=ratio, max_bytes=max_bytes, effort=effort)  # judges them
+    if ratio is None and max_bytes is None:
+        ratio = _DEFAULT_RATIO
+    budget = to_budget(ratio=ratio, max_bytes=max_bytes)
     if not isinstance(sharded, bool | None):
         raise Error(f"sharded must be True, False or None, not {sharded!r}")
     shapes = [tuple(tensor.shape) for tensor in like.values()]
-    nbytes = sum(tensor.nbytes for tensor in like.values())
-    asked = nbytes / float(ratio or 100) if max_bytes is None else size("max_bytes", max_bytes)
-    cap = min(int(asked), 2**63)
+    cap = budget.cap(sum(tensor.nbytes for tensor in like.values())) or 0
     channel.check_same("their parameters' shapes, budgets or `sharded`", (shapes, cap, sharded))
 
     def plan(cap: int) -> _core.AllReduce:
         place = channel.rank, channel.ranks
         return _core.AllReduce(
-            shapes, *place, cap, sharded, _BUCKET_VALUES, effort, thread_count(threads)
+            shapes, *place, cap, sharded, _BUCKET_VALUES, text_of(effort), thread_count(threads)
         )
 
     try:

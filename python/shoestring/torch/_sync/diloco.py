@@ -10,10 +10,10 @@ import torch.distributed as dist
 from shoestring import Error, NonFinite
 from shoestring._arguments import Effort, count, real
 from shoestring._interrupts import run_to_the_end
-from shoestring.torch import _buffers
-from shoestring.torch._channel import Channel
-from shoestring.torch._reducer import Reducer, Settings
 from shoestring.torch._saved import check_label, check_tensors, labelled
+from shoestring.torch._sync.buffers import average_exactly, buffers_of, checksums_of, overwrite
+from shoestring.torch._sync.gloo import channel_for
+from shoestring.torch._sync.reducer import Reducer, Settings
 
 
 class DiLoCo:
@@ -58,8 +58,8 @@ class DiLoCo:
         if not parameters:
             raise Error("the model has no parameter that requires a gradient")
 
-        self._channel = channel = Channel(group)
-        buffers = _buffers.buffers_of(model)
+        self._channel = channel = channel_for(group)
+        buffers = buffers_of(model)
         tensors = {**dict(model.named_parameters()), **buffers}
         layout = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
         channel.check_same("their models", layout)
@@ -69,8 +69,8 @@ class DiLoCo:
         for name, tensor in tensors.items():
             first = tensor.detach().to_dense().contiguous()
             channel.broadcast(first)
-            _buffers.overwrite(model, name, first)
-        buffers = {name: own.to_dense() for name, own in _buffers.buffers_of(model).items()}
+            overwrite(model, name, first)
+        buffers = {name: own.to_dense() for name, own in buffers_of(model).items()}
 
         self._steps = 0
         self._buffers = {name: _copy(buffer, buffer.dtype) for name, buffer in buffers.items()}
@@ -79,7 +79,7 @@ class DiLoCo:
             for name, parameter in parameters.items()
         }
         self._momenta = {name: torch.zeros_like(anchor) for name, anchor in self._anchors.items()}
-        self._checksums = _buffers.checksums_of(self._frozen())
+        self._checksums = checksums_of(self._frozen())
         self._loads = _LoadWatch(model)
 
     @property
@@ -115,11 +115,11 @@ class DiLoCo:
             if parameter.requires_grad and name not in self._anchors:
                 raise Error(f"{name!r} was not trained when DiLoCo was made; make a new one")
         frozen = self._frozen()
-        checksums = _buffers.checksums_of(frozen)
+        checksums = checksums_of(frozen)
         # A program may set such a parameter itself, as it does a teacher's or a codebook.
         written = {n: p for n, p in frozen.items() if checksums[n] != self._checksums.get(n)}
-        buffers = _buffers.buffers_of(self._model)
-        exact = _buffers.mean_of(buffers | written, self._buffers, self._channel)
+        buffers = buffers_of(self._model)
+        exact = average_exactly(buffers | written, self._buffers, self._channel)
         self._average_moves(parameters)
         self._take_outer_step(parameters, exact, checksums)
 
@@ -133,8 +133,10 @@ class DiLoCo:
                 torch.sub(start, parameter.cpu(), out=reducer.values[name])
                 reducer.means[name].copy_(reducer.residuals[name])
             reducer.start(index)
-        if not reducer.finish():
-            raise NonFinite("the parameters of some rank hold a NaN or an infinity")
+        try:
+            reducer.finish()
+        except NonFinite:
+            raise NonFinite("the parameters of some rank hold a NaN or an infinity") from None
 
     def _take_outer_step(
         self,
@@ -157,9 +159,9 @@ class DiLoCo:
                 self._reducer.residuals[name].copy_(self._reducer.values[name])
                 names.pop()
             for name, mean in exact.items():
-                _buffers.overwrite(self._model, name, mean)
+                overwrite(self._model, name, mean)
             written = {name: parameters[name] for name in exact if name in parameters}
-            self._checksums = checksums | _buffers.checksums_of(written)
+            self._checksums = checksums | checksums_of(written)
             self._buffers |= {name: mean for name, mean in exact.items() if name not in written}
             self._steps = 0
 
@@ -187,7 +189,7 @@ class DiLoCo:
         anchors = check_tensors("anchors", state, self._anchors)
         momenta = check_tensors("momenta", state, self._momenta)
         buffers = self._check_buffers(state.get("buffers"))
-        checksums = state.get("checksums", _buffers.checksums_of(self._frozen()))
+        checksums = state.get("checksums", checksums_of(self._frozen()))
         if not isinstance(checksums, Mapping):
             raise Error("the state dict has no sound checksums")
         self._reducer.load_state_dict(state)
@@ -204,7 +206,7 @@ class DiLoCo:
         for name, tensor in saved.items():
             if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
                 raise Error(f"{name!r} of the saved buffers is not a tensor")
-        own = _buffers.buffers_of(self._model)
+        own = buffers_of(self._model)
         return {name: _copy(saved[name], saved[name].dtype) for name in own if name in saved}
 
     def _frozen(self) -> dict[str, torch.Tensor]:

@@ -1,13 +1,12 @@
-// The payload of an entry with a named codec: which values it holds, and then their codes.
+// The start of a named codec's payload, which says which values the entry holds.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <string>
 
+#include "base/bytes.h"
 #include "codecs/codec.h"
-#include "codecs/named/value_codec.h"
 
 namespace shoestring {
 
@@ -31,20 +30,6 @@ struct Head {
 Bytes write_head(const Head& head);
 // Throws CorruptPacket and Unsupported.
 Head read_head(ByteReader& in);
-
-// An entry that is ready to be decoded.
-struct NamedValues {
-  std::shared_ptr<const Positions> positions;  // none if it has all values
-  ValueReader read;
-  bool is_exact;   // `read` gives values, not differences
-  bool is_sparse;  // values that it does not have are zero, whatever the base
-
-  void decode(const Reference& reference, const Tile& tile, Sink& sink) const;
-};
-
-// `coded` is what follows the head. Throws CorruptPacket and Unsupported.
-NamedValues open_values(const CodecRow& codec, const Tensor& tensor, Variant variant,
-                        std::shared_ptr<const Positions> positions, ByteSpan coded);
 
 // Positions of elements as positions of values, of which a complex element has two.
 Positions value_positions(DType dtype, Positions elements);

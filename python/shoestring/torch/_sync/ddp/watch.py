@@ -12,7 +12,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import unserializable_hook
 
-from shoestring.torch._ddp.feedback import GradientFeedback
+from shoestring.torch._sync.ddp.feedback import GradientFeedback
 
 _FEEDBACKS: weakref.WeakSet[GradientFeedback] = weakref.WeakSet()
 

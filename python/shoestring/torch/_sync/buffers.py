@@ -7,7 +7,8 @@ import torch
 
 import shoestring
 from shoestring import Aggregator, Error, NonFinite
-from shoestring.torch._channel import Channel
+from shoestring._numerics import average
+from shoestring.torch._sync.channel import Channel
 
 _Tensors = dict[str, torch.Tensor]
 _PACKET, _FAILURE = b"P", b"F"
@@ -27,7 +28,7 @@ def checksums_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     return {name: shoestring.fingerprint([tensor]) for name, tensor in tensors.items()}
 
 
-def mean_of(tensors: _Tensors, last: _Tensors, channel: Channel) -> _Tensors:
+def average_exactly(tensors: _Tensors, last: _Tensors, channel: Channel) -> _Tensors:
     """Gives the means over ranks, given the last ones. If it raises, it does on all ranks.
 
     A tensor travels as its difference from the last mean, which takes a few bytes if there is none.
@@ -55,9 +56,7 @@ def mean_of(tensors: _Tensors, last: _Tensors, channel: Channel) -> _Tensors:
             sent[name].append(tensor)
     # What no rank has sent is gone from the model, or was never in it.
     means = {name: mean for name, mean in total.finish().items() if name in present}
-    return means | {
-        name: _mean_of_finite(name, each, last.get(name)) for name, each in sent.items()
-    }
+    return means | {name: _average_whole(name, each, last.get(name)) for name, each in sent.items()}
 
 
 @torch.no_grad()
@@ -94,7 +93,7 @@ def _gather(tensors: _Tensors, base: _Tensors | None, channel: Channel) -> list[
     return [message[1:] for message in messages]
 
 
-def _mean_of_finite(
+def _average_whole(
     name: str, tensors: list[torch.Tensor], last: torch.Tensor | None
 ) -> torch.Tensor:
     """An infinity or a NaN that stands for no value yet stays only where no rank has one."""
@@ -104,19 +103,7 @@ def _mean_of_finite(
     was_blank = last is not None and last.is_floating_point() and bool(last.isnan().any())
     if not was_blank and any(tensor.isnan().any() for tensor in tensors):
         raise NonFinite(f"{name!r} holds a NaN on some rank")
-    if all(_is_equal(tensor, first) for tensor in tensors):
-        return first
-    wide = torch.complex128 if first.is_complex() else torch.float64
-    total, count = torch.zeros_like(first, dtype=wide), torch.zeros_like(first, dtype=torch.int64)
-    for tensor in tensors:
-        total += tensor.to(wide).where(tensor.isfinite(), 0)
-        count += tensor.isfinite()
-    mean = (
-        total / count
-        if first.is_floating_point() or first.is_complex()
-        else (total / count).round()
-    )
-    return mean.to(first.dtype).where(count > 0, first)
+    return average(tensors)
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import torch
 
-from shoestring import Unsupported
-from shoestring.torch._channel import Channel
-from shoestring.torch._ddp.feedback import GradientFeedback
-from shoestring.torch._reducer import Reducer
+from shoestring import NonFinite, Unsupported
+from shoestring.torch._sync.channel import Channel
+from shoestring.torch._sync.ddp.feedback import GradientFeedback
+from shoestring.torch._sync.reducer import Reducer
 
 
 class BackwardPass:
@@ -21,14 +21,23 @@ class BackwardPass:
         reducer: Does the averaging.
         feedback: Keeps its residuals.
         scale: Of the loss. Residuals are kept unscaled, so they outlast a change of it.
-        census: If given, the mean is over those of its ranks that have not run out of data.
+        join_channel: If given, the mean is over those of its ranks that have not run out of data.
     """
 
     def __init__(
-        self, reducer: Reducer, feedback: GradientFeedback, scale: float, census: Channel | None
+        self,
+        reducer: Reducer,
+        feedback: GradientFeedback,
+        scale: float,
+        join_channel: Channel | None,
     ) -> None:
         self.done = torch.futures.Future()
-        self._reducer, self._feedback, self._scale, self._census = reducer, feedback, scale, census
+        self._reducer, self._feedback, self._scale, self._join_channel = (
+            reducer,
+            feedback,
+            scale,
+            join_channel,
+        )
         self._gradients: dict[str, torch.Tensor] = {}
         self._waiting = {index: set(names) for index, names in enumerate(reducer.names)}
         self._copies: list[torch.cuda.Event] = []
@@ -67,12 +76,16 @@ class BackwardPass:
             self.done.set_result(None)
 
     def _write_back(self) -> None:
-        is_finite = self._reducer.finish()
+        try:
+            self._reducer.finish()
+            is_finite = True
+        except NonFinite:  # The program sees NaN, as under plain DDP, and may skip the step.
+            is_finite = False
         if missing := set().union(*self._waiting.values()):
             raise Unsupported(f"DDP has passed on no gradient for {min(missing)!r}")
         factor = self._scale
-        if self._census:
-            have_data = self._census.gather(bytes([self._has_data]))
+        if self._join_channel:
+            have_data = self._join_channel.gather(bytes([self._has_data]))
             factor *= len(have_data) / max(have_data.count(b"\1"), 1)
         for name, gradient in self._gradients.items():
             mean = self._reducer.means[name]

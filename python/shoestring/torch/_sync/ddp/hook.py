@@ -11,12 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shoestring import Error, Unsupported
 from shoestring._arguments import Effort
-from shoestring.torch._channel import Channel
-from shoestring.torch._ddp.backward import BackwardPass
-from shoestring.torch._ddp.feedback import GradientFeedback
-from shoestring.torch._ddp.watch import watch
-from shoestring.torch._reducer import Reducer, Settings
 from shoestring.torch._saved import check_label, labelled
+from shoestring.torch._sync.channel import Channel
+from shoestring.torch._sync.ddp.backward import BackwardPass
+from shoestring.torch._sync.ddp.feedback import GradientFeedback
+from shoestring.torch._sync.ddp.watch import watch
+from shoestring.torch._sync.gloo import GlooChannel
+from shoestring.torch._sync.reducer import Reducer, Settings
 
 
 def compress_gradients(
@@ -33,7 +34,7 @@ def compress_gradients(
 
     Args:
         model: One with no other communication hook.
-        ratio: A rank's gradients take their own bytes over this. The default is 100.
+        ratio: A rank's gradients take tother own bytes over this. The default is 100.
         max_bytes: Or they take this many in each step.
         scaler: The `GradScaler`, if there is one. Without it, the hook works the scale out.
         sharded: Whether each rank averages one share, so that its traffic does not grow with the
@@ -56,11 +57,17 @@ def compress_gradients(
 class GradientCompression:
     """What `compress_gradients` gives. Each rank has a state of its own."""
 
-    def __init__(self, model: DistributedDataParallel, settings: Settings, scaler: Any) -> None:
+    def __init__(
+        self,
+        model: DistributedDataParallel,
+        settings: Settings,
+        scaler: Any,
+        channel: Channel | None = None,
+    ) -> None:
         parameters = _parameters_of(model)
         self._model, self._scaler = weakref.ref(model), scaler
         self._names = {parameter: name for name, parameter in parameters.items()}
-        self._channel = Channel(model.process_group)
+        self._channel = channel or GlooChannel(model.process_group)
         self._reducer = Reducer(parameters, self._channel, settings)
         self._feedback = GradientFeedback(self._reducer, parameters)
         watch(self._feedback, parameters)
@@ -122,7 +129,7 @@ class _Hook:
         return self.state._take(bucket).then(give_buffer)
 
 
-class _Heir:
+class _ReinstallHook:
     """A forward hook. DDP leaves its own hook out of a copy or a pickle, and this puts one back."""
 
     def __init__(self, settings: Settings, *, is_due: bool) -> None:
@@ -143,11 +150,11 @@ def _register(model: DistributedDataParallel, hook: _Hook) -> None:
         dist._register_comm_hook(model.reducer, hook, _Hook.__call__)
     except RuntimeError as error:
         raise Error("this model already has a communication hook") from error
-    for heir in model._forward_pre_hooks.values():
-        if isinstance(heir, _Heir):
-            heir.settings, heir.is_due = hook.settings, False
+    for other in model._forward_pre_hooks.values():
+        if isinstance(other, _ReinstallHook):
+            other.settings, other.is_due = hook.settings, False
             return
-    model.register_forward_pre_hook(_Heir(hook.settings, is_due=False))
+    model.register_forward_pre_hook(_ReinstallHook(hook.settings, is_due=False))
 
 
 def _parameters_of(model: DistributedDataParallel) -> dict[str, torch.Tensor]:

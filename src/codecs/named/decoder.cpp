@@ -1,4 +1,4 @@
-#include "codecs/named/payload.h"
+#include "codecs/named/decoder.h"
 
 #include <algorithm>
 #include <array>
@@ -7,12 +7,17 @@
 
 #include "base/dtype.h"
 #include "codecs/arithmetic.h"
+#include "codecs/named/value_codec.h"
 
 namespace shoestring {
 namespace {
 
-constexpr int kVariantShift = 3;
-constexpr uint8_t kUpstreamGaps = 64;
+struct NamedValues {
+  std::shared_ptr<const Positions> positions;  // none if it has all values
+  ValueReader read;
+  bool is_exact;   // `read` gives values, not differences
+  bool is_sparse;  // values that it does not have are zero, whatever the base
+};
 
 // Hands a sink the values of one tile.
 class TileWriter {
@@ -108,83 +113,45 @@ class TileWriter {
   Block out_;
 };
 
+class NamedDecoder final : public TileDecoder {
+ public:
+  explicit NamedDecoder(NamedValues values) : values_(std::move(values)) {}
+
+  void decode(ByteSpan /*bytes*/, const Reference& reference, const Tile& tile,
+              Sink& sink) const override {
+    TileWriter writer(values_, reference, tile, sink);
+    if (!values_.positions) {
+      writer.put_all();
+    } else if (values_.is_sparse && (reference.base.present() || !is_float(reference.dtype))) {
+      writer.put_among_zeros();
+    } else {
+      writer.put_changes();
+      if (!reference.nonnegative || !reference.base.present()) return;
+      with_real(reference.dtype, [&]<class Real>(Real) { writer.raise_the_rest<Real>(); });
+    }
+  }
+
+  bool holds_only_differences(ByteSpan /*bytes*/) const override { return !values_.is_exact; }
+
+ private:
+  NamedValues values_;
+};
+
 }  // namespace
 
-std::string Head::describe(std::string_view codec) const {
-  constexpr std::array kSelections = {"", "topk+", "indices+", "nonzero+", "like+"};
-  constexpr std::array kVariants = {"", "(upstream)", "(scaled)"};
-  return kSelections[static_cast<size_t>(selection)] + std::string(codec) +
-         kVariants[static_cast<size_t>(variant)];
-}
-
-Bytes write_head(const Head& head) {
-  ByteWriter out;
-  out.byte(static_cast<uint8_t>(static_cast<int>(head.selection) |
-                                (static_cast<int>(head.variant) << kVariantShift)));
-  if (head.selection == Selection::kLike) out.varint(head.owner);
-  if (head.has_indices()) {
-    out.varint(head.count);
-    out.byte(
-        static_cast<uint8_t>(head.code.shift | (head.code.counts_skipped ? 0 : kUpstreamGaps)));
-    out.sized(head.indices);
-  }
-  return out.take();
-}
-
-Head read_head(ByteReader& in) {
-  const uint8_t form = in.byte();
-  Head head{static_cast<Selection>(form % (1 << kVariantShift)),
-            static_cast<Variant>(form >> kVariantShift)};
-  if (head.selection > Selection::kLike) throw_newer("a further selection");
-  if (head.variant > Variant::kScaled) throw_newer("a further variant of a codec");
-  if (head.selection == Selection::kLike) head.owner = in.varint();
-  if (head.has_indices()) {
-    head.count = in.count();
-    const uint8_t code = in.byte();
-    head.code = {code & ~kUpstreamGaps, (code & kUpstreamGaps) == 0};
-    if (head.code.shift > GolombCode::kMaxShift)
-      throw_malformed("the indices' code is out of range");
-    head.indices = in.sized();
-  }
-  return head;
-}
-
-void NamedValues::decode(const Reference& reference, const Tile& tile, Sink& sink) const {
-  TileWriter writer(*this, reference, tile, sink);
-  if (!positions) {
-    writer.put_all();
-  } else if (is_sparse && (reference.base.present() || !is_float(reference.dtype))) {
-    writer.put_among_zeros();
-  } else {
-    writer.put_changes();
-    if (!reference.nonnegative || !reference.base.present()) return;
-    with_real(reference.dtype, [&]<class Real>(Real) { writer.raise_the_rest<Real>(); });
-  }
-}
-
-NamedValues open_values(const CodecRow& codec, const Tensor& tensor, Variant variant,
-                        std::shared_ptr<const Positions> positions, ByteSpan coded) {
-  const bool is_sparse = codec.id == CodecId::kSparse;
-  const ValueCodec& values = codec.value_codec();
+std::shared_ptr<const TileDecoder> open_named(const CodecRow& row, const Context& context) {
+  const auto& [tensor, bytes, variant, positions] = context;
+  const ValueCodec& codec = row.value_codec();
   const Layout layout =
       layout_of(tensor, variant, positions ? std::optional(positions->size()) : std::nullopt);
-  if (!values.has(variant)) throw_newer("a further variant of " + std::string(codec.name));
-  if (positions && !is_sparse && !is_float(layout.dtype))
+  if (!codec.has(variant)) throw_newer("a further variant of " + std::string(row.name));
+  if (positions && !row.is_sparse && !is_float(layout.dtype))
     throw_malformed("integers have a selection");
-  if (layout.count > coded.size() || values.size(layout) != coded.size()) {
+  if (layout.count > bytes.size() || codec.size(layout) != bytes.size())
     throw_malformed("the codes have the wrong length");
-  }
-  return {std::move(positions),
-          values.open(layout, coded.data(), coded.data() + values.side_size(layout)), !codec.lossy,
-          is_sparse};
-}
-
-Positions value_positions(DType dtype, Positions elements) {
-  if (value_type(dtype) == dtype) return elements;
-  Positions positions;
-  for (const uint64_t element : elements)
-    positions.insert(positions.end(), {2 * element, (2 * element) + 1});
-  return positions;
+  ValueReader read = codec.open(layout, bytes.data(), bytes.data() + codec.side_size(layout));
+  return std::make_shared<const NamedDecoder>(
+      NamedValues{positions, std::move(read), !row.is_lossy, row.is_sparse});
 }
 
 }  // namespace shoestring

@@ -29,9 +29,9 @@ import numpy as np
 import torch
 
 from shoestring import Error
-from shoestring.torch._ddp.history import SPIKE, History, Seen
-from shoestring.torch._ddp.probe import FIXED, Probe, Rows, compare, holds_both, to_rows
-from shoestring.torch._reducer import Reducer
+from shoestring.torch._sync.ddp.history import SPIKE, History, Seen
+from shoestring.torch._sync.ddp.probe import FIXED, Probe, Rows, compare, holds_both, to_rows
+from shoestring.torch._sync.reducer import Reducer
 
 
 @dataclass

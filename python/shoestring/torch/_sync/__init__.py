@@ -1,0 +1,1 @@
+"""Keeping ranks in step: the channel between them, the DDP hook and DiLoCo."""
