@@ -19,29 +19,28 @@ _Output = TypeVar("_Output")
 
 
 def report(update: Update) -> None:
-    """Prints each job's peak beside its limit."""
+    """Prints each job's peak."""
     model = update.nbytes
-    packing = model / 2 + 64e6
-    jobs: list[tuple[str, MemoryJob, float]] = [
-        ("`pack`, lossless", partial(_pack, None, "fast"), packing),
-        ("`pack`, fast at 2×", partial(_pack, 2, "fast"), packing),
-        ("`pack`, fast at 300×", partial(_pack, 300, "fast"), packing),
-        ("`pack`, best at 2×", partial(_pack, 2, "best"), model),
-        ("`pack`, best at 100×", partial(_pack, 100, "best"), model),
-        ("`Sender` at 2×", partial(_send, 2), packing + model),
-        ("`Sender` at 300×", partial(_send, 300), packing + model),
-        ("`Aggregator`, 10 senders", partial(_aggregate, 10, "all"), 3 * model),
-        ("`Aggregator`, 10,000 senders", partial(_aggregate, 10_000, "all"), 3 * model),
-        ("`Aggregator` by element, 10 senders", partial(_aggregate, 10, "element"), 3 * model),
+    jobs: list[tuple[str, MemoryJob]] = [
+        ("`pack`, lossless", partial(_pack, None, "fast")),
+        ("`pack`, fast at 2×", partial(_pack, 2, "fast")),
+        ("`pack`, fast at 300×", partial(_pack, 300, "fast")),
+        ("`pack`, best at 2×", partial(_pack, 2, "best")),
+        ("`pack`, best at 100×", partial(_pack, 100, "best")),
+        ("`Sender` at 2×", partial(_send, 2)),
+        ("`Sender` at 300×", partial(_send, 300)),
+        ("`Aggregator`, 10 senders", partial(_aggregate, 10, "all")),
+        ("`Aggregator`, 10,000 senders", partial(_aggregate, 10_000, "all")),
+        ("`Aggregator` by element, 10 senders", partial(_aggregate, 10, "element")),
     ]
     packet = shoestring.pack(update.new, update.old, ratio=300)
 
-    def row(name: str, job: MemoryJob, limit: float) -> list[str]:
+    def row(name: str, job: MemoryJob) -> list[str]:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             extra = pool.apply(_measure, (job, Update(update.name, update.new, update.old), packet))
-        return [name, f"{extra / 1e6:.0f}", f"{extra / model:.2f}", f"{limit / 1e6:.0f}"]
+        return [name, f"{extra / 1e6:.0f}", f"{extra / model:.2f}"]
 
-    print_table(["Job", "Extra MB", "In models", "Limit in MB"], (row(*job) for job in jobs))
+    print_table(["Job", "Extra MB", "In models"], (row(*job) for job in jobs))
 
 
 def peak_of(job: Callable[[], _Output]) -> tuple[_Output, int]:

@@ -20,12 +20,11 @@ _COLUMNS = 2048
 
 
 class Race(NamedTuple):
-    """Our job, a peer's, and how many times faster ours is meant to be."""
+    """Our job, and a peer's."""
 
     name: str
     run: Callable[[], object]
     peer: Job
-    goal: float
 
 
 def report(update: Update, repeats: int) -> None:
@@ -37,7 +36,7 @@ def report(update: Update, repeats: int) -> None:
     matrix = as_one_matrix(update.difference)
     for layout, values in (("As one matrix", matrix), ("As a model", update.difference)):
         print_table(
-            [layout, "MB/s", "Peer", "Peer's MB/s", "Ratio", "Goal"],
+            [layout, "MB/s", "Peer", "Peer's MB/s", "Ratio"],
             (_row(race, size_of(values), repeats) for race in _races(values)),
         )
     settings: list[tuple[float | None, Effort]] = [(None, "fast")]
@@ -98,20 +97,20 @@ def _races(values: Weights) -> Iterator[Race]:
     best = partial(ours.encode, values, 100, "best")
     encode_cabac, decode_cabac = baselines.deepcabac(values, 100)
     top_k = baselines.top_k(values)
-    yield Race("best, encode at 100×", best, encode_cabac, 15)
-    yield Race("best, encode at 100×", best, top_k, 1)
-    yield Race("best, decode at 100×", best().decode, decode_cabac, 15)
+    yield Race("best, encode at 100×", best, encode_cabac)
+    yield Race("best, encode at 100×", best, top_k)
+    yield Race("best, decode at 100×", best().decode, decode_cabac)
 
     dense, sparse = (partial(ours.encode, values, ratio, "fast") for ratio in (32, 300))
     encode_8bit, decode_8bit = baselines.uniform_8bit(values)
-    yield Race("fast, encode at 32×", dense, encode_8bit, 5)
-    yield Race("fast, decode at 32×", dense().decode, decode_8bit, 5)
-    yield Race("fast, encode at 300×", sparse, top_k, 10)
-    yield Race("fast, decode at 300×", sparse().decode, baselines.fresh_copy(values), 0.5)
+    yield Race("fast, encode at 32×", dense, encode_8bit)
+    yield Race("fast, decode at 32×", dense().decode, decode_8bit)
+    yield Race("fast, encode at 300×", sparse, top_k)
+    yield Race("fast, decode at 300×", sparse().decode, baselines.fresh_copy(values))
     packet = shoestring.pack(values, ratio=300, effort="fast")
     add = partial(shoestring.Aggregator(threads=1).add, packet, 3.0)
-    yield Race("fast, add at 300×", add, baselines.dense_sum(values), 3)
-    yield Race("fast, two threads at 32×", partial(dense, threads=2), Job("one thread", dense), 1.6)
+    yield Race("fast, add at 300×", add, baselines.dense_sum(values))
+    yield Race("fast, two threads at 32×", partial(dense, threads=2), Job("one thread", dense))
 
 
 def _row(race: Race, nbytes: int, repeats: int) -> list[str]:
@@ -120,7 +119,7 @@ def _row(race: Race, nbytes: int, repeats: int) -> list[str]:
     else:
         (our,), their = speeds([race.run], nbytes, repeats), race.peer.run
     ratio = f"{our / their:.2f}×"
-    return [race.name, f"{our:,.0f}", race.peer.name, f"{their:,.0f}", ratio, f"{race.goal:g}×"]
+    return [race.name, f"{our:,.0f}", race.peer.name, f"{their:,.0f}", ratio]
 
 
 def _against_base(update: Update, ratio: float | None, effort: Effort, repeats: int) -> list[str]:

@@ -34,28 +34,50 @@ def pack(
     extras: Mapping[str, Any] | None = None,
     threads: int | None = None,
 ) -> bytes:
-    """Packs tensors within a budget, or bit for bit if there is neither a budget nor a policy.
+    """Turns tensors into a packet, with the least error that a budget allows.
 
-    Integers, bools, scalars, extras and any tensor that holds a NaN or an infinity travel exactly.
+    Give at most one of `max_bytes`, `ratio`, `bits` and `snr`. With none, and no policy, every bit
+    arrives. Integers, bools, scalars, extras and any tensor that holds a NaN or an infinity always
+    travel exactly.
+
+    `pack` keeps no state, so what does not fit is lost. A `Sender` sends it later.
 
     Args:
-        tensors: A mapping from names to arrays, or a list of arrays. It is never written to.
-        base: A model that the receiver holds too. Only the differences from it travel.
-        max_bytes: A hard cap on the whole packet, in bytes or like "50kB".
-        ratio: A hard cap of the tensors' own bytes divided by this.
-        bits: A hard cap of this many bits for each element.
-        snr: A floor in dB on each lossy tensor's difference, met in the fewest bytes.
-        effort: "best" looks for low-rank structure; "fast" is several times quicker.
-        policy: A recipe such as "topk(0.01)+signsplit8", or a `Policy`. Tensors that it leaves to
-            "auto" share what remains of the cap.
-        roles: One role for all tensors, or names to roles. Each role gets a share of the cap.
-        extras: Named bools, integers, floats, strings and lists of them.
-        threads: By default the usable CPUs, or OMP_NUM_THREADS if that is lower.
+        tensors: A mapping from names to arrays, or a list of arrays, from NumPy, torch or anything
+            with DLPack. They are never written to.
+        base: A model that the receiver holds too, so that only the differences from it travel. It
+            must be a copy, and not a live `state_dict()`.
+        max_bytes: A cap on the whole packet, in bytes or like "50kB".
+        ratio: A cap of the tensors' own bytes divided by this.
+        bits: A cap of this many bits for each element.
+        snr: The least signal-to-noise ratio, in dB, of each lossy tensor's difference from its
+            base. The packet is as small as that allows.
+        effort: "best" looks for low-rank structure. "fast" does not, and is several times quicker.
+        policy: A recipe such as "topk(0.01)+signsplit8", or a `Policy`. The tensors that it leaves
+            to "auto" share what remains of the cap.
+        roles: One role for all tensors, or a mapping from names to roles. For a list, the keys are
+            positions. Each role gets its own share of the cap. The roles are "parameter",
+            "gradient", "activation", "optimizer", "control_variate" and "buffer".
+        extras: Named values to send along: bools, 64-bit integers, floats, strings, and flat lists
+            of them. `inspect` reads them.
+        threads: How many threads to use. The default is the number of usable CPUs, or
+            OMP_NUM_THREADS if that is lower. Results do not depend on it.
+
+    Returns:
+        The packet.
 
     Raises:
-        BudgetTooSmall: The headers and the exact tensors exceed the cap.
-        WrongBase: A tensor has no twin of its name, dtype and shape in the base. Or the base is no
-            copy, but the very memory of the tensors.
+        BudgetTooSmall: The headers and the tensors that must be exact exceed the cap.
+        WrongBase: The base has no tensor with the name, dtype and shape of one of the tensors. Or
+            the base is not a copy, but lies in the tensors' own memory.
+        Unsupported: A value cannot be packed.
+
+    Examples:
+        >>> import numpy as np, shoestring
+        >>> old = {"w": np.random.default_rng(0).standard_normal((500, 400), np.float32)}
+        >>> new = {"w": old["w"] * 0.99}
+        >>> len(shoestring.pack(new, base=old, max_bytes="8kB")) <= 8000
+        True
     """
     options = pack_options(
         max_bytes=max_bytes,
@@ -80,20 +102,31 @@ def unpack(
     max_decoded_bytes: int | str | None = None,
     threads: int | None = None,
 ) -> Any:
-    """Gives the packed tensors as a dict, or as a list if a list was packed.
+    """Turns a packet back into tensors.
 
     Args:
-        data: A packet, trusted or not.
+        data: A packet, which need not be trusted.
         base: The base that the packet was made against, if it had one.
-        framework: "numpy" or "torch". By default, results take the framework and device of the
-            base, and are NumPy arrays if there is none.
-        max_decoded_bytes: The most that a packet with no base may unpack to; 8 GiB by default.
-        threads: As for `pack`. The result does not depend on it.
+        framework: "numpy" or "torch". By default, the results have the framework and device of the
+            base, and are NumPy arrays if there is no base.
+        max_decoded_bytes: The most that the tensors with no base may unpack to, in bytes or like
+            "1GB". The default is 8 GiB.
+        threads: As for `pack`.
+
+    Returns:
+        The tensors that were packed: a dict, or a list if a list was packed. They are the new
+        values, and not their differences from the base.
 
     Raises:
-        CorruptPacket: The bytes are cut, damaged or foreign.
-        WrongBase: The base is missing, or is not the packet's own.
-        Unsupported: The packet is over the limit, or from a newer shoestring.
+        CorruptPacket: The bytes are cut short or damaged, or are not a packet.
+        WrongBase: The base is missing, or is not the one that the packet was made against.
+        Unsupported: The packet is over the limit, or is from a newer shoestring.
+
+    Examples:
+        >>> import numpy as np, shoestring
+        >>> old, new = {"w": np.array([1.0, 2.0])}, {"w": np.array([1.0, 2.5])}
+        >>> shoestring.unpack(shoestring.pack(new, base=old), base=old)
+        {'w': array([1. , 2.5])}
     """
     destination = Destination(base, framework)
     options = unpack_options(max_decoded_bytes, threads)
@@ -104,8 +137,24 @@ def unpack(
 class EntryInfo:
     """One tensor in a packet.
 
-    A packet leaves `name`, `dtype` and `shape` to its base, so they are None if it has one and
-    `inspect` was not given it. `nbytes` is what the entry takes in the packet.
+    A packet with a base does not store names, dtypes or shapes. So those three are None unless
+    `inspect` was given that base.
+
+    Attributes:
+        name: The tensor's name. In a list, it is the position as text.
+        dtype: The name of its dtype, such as "float32".
+        shape: Its shape.
+        role: Its role, such as "parameter".
+        codec: How it is coded, such as "lowrank" or "topk+signsplit8". It is "tied" if the tensor
+            shares the values of an earlier entry.
+        nbytes: What it takes in the packet, its own header included.
+
+    Examples:
+        >>> import numpy as np, shoestring
+        >>> packet = shoestring.pack({"w": np.ones((30, 20), np.float32)}, policy="fp16")
+        >>> (entry,) = shoestring.inspect(packet).entries
+        >>> entry.name, entry.dtype, entry.shape, entry.role, entry.codec
+        ('w', 'float32', (30, 20), 'parameter', 'fp16')
     """
 
     name: str | None
@@ -118,7 +167,21 @@ class EntryInfo:
 
 @dataclass(frozen=True)
 class PacketInfo:
-    """What a packet holds. `base_fingerprint` is None if it needs no base."""
+    """What a packet holds.
+
+    Attributes:
+        nbytes: The size of the whole packet.
+        base_fingerprint: The `fingerprint` of the base that it needs, or None if it needs none.
+        extras: The named values that were sent along.
+        entries: Its tensors, in order.
+
+    Examples:
+        >>> import numpy as np, shoestring
+        >>> old, new = {"w": np.zeros(3)}, {"w": np.ones(3)}
+        >>> info = shoestring.inspect(shoestring.pack(new, base=old))
+        >>> info.base_fingerprint == shoestring.fingerprint(old)
+        True
+    """
 
     nbytes: int
     base_fingerprint: str | None
@@ -127,7 +190,27 @@ class PacketInfo:
 
 
 def inspect(data: Data, base: Arrays | None = None, *, threads: int | None = None) -> PacketInfo:
-    """Lists a packet's extras and entries without decoding its values. Raises as `unpack` does."""
+    """Checks a packet's checksum and lists what it holds, without decoding its values.
+
+    Args:
+        data: A packet, which need not be trusted.
+        base: The base that the packet was made against. You need it only to see the tensors' names,
+            dtypes and shapes.
+        threads: As for `pack`.
+
+    Returns:
+        The packet's size, its base's fingerprint, its extras and its entries.
+
+    Raises:
+        CorruptPacket: The bytes are cut short or damaged, or are not a packet.
+        WrongBase: The base is not the one that the packet was made against.
+        Unsupported: The packet is from a newer shoestring.
+
+    Examples:
+        >>> import numpy as np, shoestring
+        >>> shoestring.inspect(shoestring.pack({"w": np.ones(3)}, extras={"round": 3})).extras
+        {'round': 3}
+    """
     return to_info(_core.inspect(to_bytes(data), base_to_core(base), thread_count(threads)))
 
 
@@ -146,8 +229,22 @@ def to_info(fields: "_core.Info") -> PacketInfo:
 
 
 def fingerprint(tensors: Arrays, *, threads: int | None = None) -> str:
-    """Hashes names, dtypes, shapes and values to 16 hexadecimal digits.
+    """Hashes a model's names, dtypes, shapes and values.
 
-    Framework, device, strides, the order of names and a layer's extra state do not count.
+    The framework, the device, the memory layout, the order of the names and a layer's extra state
+    make no difference. It catches accidents, and not forgery.
+
+    Args:
+        tensors: A mapping from names to arrays, or a list of arrays.
+        threads: As for `pack`.
+
+    Returns:
+        16 hexadecimal digits.
+
+    Examples:
+        >>> import numpy as np, shoestring
+        >>> a, b = np.zeros(3), np.ones(3)
+        >>> shoestring.fingerprint({"a": a, "b": b}) == shoestring.fingerprint({"b": b, "a": a})
+        True
     """
     return f"{_core.fingerprint(to_core(tensors, dense=True), thread_count(threads)):016x}"

@@ -23,18 +23,39 @@ _State: TypeAlias = tuple[bytes, dict[str, Any], Framework | None, int | None]
 
 
 class Publisher:
-    """Makes patches for receivers that all hold its replica, bit for bit. It pickles.
+    """Makes the patches that keep many receivers on one version of a model.
 
-    Receivers take each patch with `shoestring.apply` or `shoestring.unpack`. The arguments not
-    listed here are those of `shoestring.pack`; with no budget and no policy, patches are exact.
+    It holds a copy of what every receiver has, called the replica. Each patch is a packet whose
+    base is the replica, and receivers take it with `apply` or `unpack`. With no budget and no
+    policy, patches are exact. A Publisher pickles.
 
     Args:
-        initial: The first replica. It is copied.
-        error_feedback: True if each model is computed from the replica, as in federated rounds:
-            what a patch missed is then added to the next. False if it is computed from the exact
-            model before it, whose difference from the replica holds that already. None is as False,
-            but `publish` raises if it sees that the models follow the replica.
-        history: The most patches that are kept for `catch_up`.
+        initial: The first replica, which is copied. It fixes the names, dtypes and shapes.
+        max_bytes: A cap on each patch, in bytes or like "50kB".
+        ratio: A cap of the published tensors' own bytes divided by this.
+        bits: A cap of this many bits for each element.
+        snr: As for `pack`.
+        effort: As for `pack`.
+        policy: As for `pack`.
+        roles: As for `pack`.
+        error_feedback: Give True if each model is computed from the replica, as in federated
+            rounds. What a patch missed is then added to the next. Give False if each is computed
+            from your own exact model, as in weight sync. None acts as False, but `publish` then
+            raises if it sees that the models are computed from the replica.
+        history: The most patches that are kept for `catch_up`. Old ones are also dropped once
+            together they outweigh the model.
+        threads: As for `pack`.
+
+    Examples:
+        >>> import numpy as np, shoestring
+        >>> publisher = shoestring.Publisher({"w": np.zeros(3)})
+        >>> (full_copy,) = publisher.catch_up(None)
+        >>> weights = shoestring.unpack(full_copy)  # on a new receiver
+        >>> shoestring.apply(publisher.publish({"w": np.ones(3)}), weights)
+        >>> shoestring.fingerprint(weights) == publisher.fingerprint, publisher.error
+        (True, 0.0)
+        >>> shoestring.Publisher.load(publisher.save()).replica
+        {'w': array([1., 1., 1.])}
     """
 
     def __init__(
@@ -73,15 +94,21 @@ class Publisher:
         self._framework: Framework | None = None
 
     def publish(self, model: Arrays, *, extras: Mapping[str, Any] | None = None) -> bytes:
-        """Gives a patch that moves the replica towards `model`.
+        """Makes the next patch, and applies it to the replica as a receiver would.
 
-        A tensor that it leaves out stays, or follows one that it was tied to in `initial`.
+        Args:
+            model: The new tensors. A tensor that is left out stays as it is, or follows one that it
+                was tied to in `initial`. It does not count towards `ratio` or `bits`.
+            extras: As for `pack`.
+
+        Returns:
+            A patch that moves the replica towards `model`, or with no budget onto it.
 
         Raises:
-            WrongBase: A tensor has no twin of its name, dtype and shape in the replica.
-            NonFinite: With error feedback, a value that changed is NaN or infinite.
-            BudgetTooSmall: The headers and the exact tensors exceed the cap.
-            Error: The last few models show that `error_feedback` is wrong for them.
+            WrongBase: The replica has no tensor with the name, dtype and shape of one in `model`.
+            NonFinite: With error feedback, a value that has changed is NaN or infinite.
+            BudgetTooSmall: The headers and the tensors that must be exact exceed the cap.
+            Error: The last few models show that `error_feedback` is set wrongly for them.
         """
         return self._publisher.publish(to_core(model, "model", dense=True), to_extras(extras))
 
@@ -105,12 +132,16 @@ class Publisher:
         return f"{self._publisher.fingerprint():016x}"
 
     def catch_up(self, fingerprint: str | None) -> list[bytes]:
-        """Gives the packets that bring a receiver up to date, in order.
-
-        They are the patches that it missed, or else one full copy, whichever is smaller.
+        """Finds the packets that bring a receiver up to date.
 
         Args:
-            fingerprint: The `shoestring.fingerprint` of its tensors, or None if it has none yet.
+            fingerprint: The `shoestring.fingerprint` of the receiver's tensors, or None if it has
+                none yet.
+
+        Returns:
+            Packets to apply in order: the patches that it missed or one exact full copy, whichever
+            is smaller. The list is empty if it is up to date. For None or an unknown fingerprint,
+            it holds the full copy.
         """
         if fingerprint is None:
             return self._publisher.catch_up(None)
@@ -122,19 +153,29 @@ class Publisher:
         return self._publisher.catch_up(int(fingerprint, 16))
 
     def save(self) -> bytes:
-        """Gives the budget and all state, for `load`."""
+        """Saves the settings, the replica, the history and any residual.
+
+        Returns:
+            Bytes for `load`, which every later release will read.
+        """
         return self._publisher.save()
 
     @classmethod
     def load(
         cls, data: Data, *, framework: Framework | None = None, threads: int | None = None
     ) -> "Publisher":
-        """Gives a Publisher that goes on exactly as the saved one would have.
+        """Restores a saved Publisher.
 
-        Its replica comes as NumPy arrays, unless `framework` is "torch".
+        Args:
+            data: What `save` returned.
+            framework: "torch" to have `replica` give torch tensors. By default it gives NumPy's.
+            threads: As for `pack`.
+
+        Returns:
+            A Publisher that goes on exactly as the saved one would have.
 
         Raises:
-            CorruptPacket: The bytes are cut, damaged or foreign.
+            CorruptPacket: The bytes are cut short or damaged, or are not a saved Publisher.
         """
         check_framework(framework)
         publisher = cls.__new__(cls)

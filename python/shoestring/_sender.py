@@ -21,9 +21,41 @@ from shoestring._policy import Policy, policy_to_core
 class Sender:
     """Packs one update after another, and sends later what did not fit.
 
-    What a packet could not carry stays behind as a residual, and is added to the next update of
-    that name. This suits updates that are computed from what the receiver holds, such as gradients
-    or federated rounds. The arguments are those of `shoestring.pack`. A Sender pickles.
+    What a packet could not carry stays behind as a residual, which is added to the next update of
+    the same name. The residual takes one float32 copy of the model.
+
+    Use a Sender if each update is computed from what the receiver holds, as gradients and federated
+    rounds are. To keep a receiver near your own exact model, use a `Publisher`. A Sender pickles.
+
+    Args:
+        max_bytes: A cap on each packet, in bytes or like "50kB".
+        ratio: A cap of the tensors' own bytes divided by this.
+        bits: A cap of this many bits for each element.
+        snr: As for `shoestring.pack`.
+        effort: As for `shoestring.pack`.
+        policy: As for `shoestring.pack`.
+        roles: As for `shoestring.pack`.
+        threads: As for `shoestring.pack`.
+
+    Examples:
+        Top-k sends the larger value first, and the smaller one in the next packet.
+
+        >>> import numpy as np, shoestring
+        >>> sender = shoestring.Sender(policy="topk(0.01)")
+        >>> update = np.zeros(100)
+        >>> update[:2] = 4.0, 3.0
+        >>> shoestring.unpack(sender.pack({"w": update}))["w"][:2], round(sender.error, 1)
+        (array([4., 0.]), 0.6)
+        >>> packet = sender.pack({"w": np.zeros(100)})
+        >>> shoestring.unpack(packet)["w"][:2]
+        array([0., 3.])
+
+        That packet is lost, and the client restarts. Its content is still sent.
+
+        >>> sender.reclaim(packet)
+        >>> sender = shoestring.Sender.load(sender.save())
+        >>> shoestring.unpack(sender.pack({"w": np.zeros(100)}))["w"][:2]
+        array([0., 3.])
     """
 
     def __init__(
@@ -59,12 +91,22 @@ class Sender:
         *,
         extras: Mapping[str, Any] | None = None,
     ) -> bytes:
-        """Packs the update plus the residual, and keeps what the packet lacks.
+        """Packs the update plus the residual, and keeps what the packet lacks as the next residual.
+
+        Args:
+            tensors: As for `shoestring.pack`.
+            base: As for `shoestring.pack`.
+            extras: As for `shoestring.pack`.
+
+        Returns:
+            The packet.
 
         Raises:
             NonFinite: A value that differs from the base is NaN or infinite.
-            Error: A name has another dtype or shape than before. Or the last few models did not
-                follow their bases, so that the residual counts twice. And as `shoestring.pack`.
+            BudgetTooSmall: The headers and the tensors that must be exact exceed the cap.
+            WrongBase: The base does not fit the tensors, or is not a copy.
+            Error: A name has another dtype or shape than before. Or the last few models were not
+                computed from their bases, so that the residual counts twice.
         """
         views = to_core(tensors), base_to_core(base)
         check_base_is_apart(tensors, base, may_be_a_flush=self._may_owe)
@@ -73,12 +115,15 @@ class Sender:
         return data
 
     def reclaim(self, data: Data) -> None:
-        """Takes back a packet that never counted, so that its content is sent again later.
+        """Takes back a packet that was lost or refused, so that its content is sent again later.
 
-        The latest packet can always be reclaimed, and up to 15 before it.
+        The latest packet can always be reclaimed. So can up to 15 before it, as memory allows.
+
+        Args:
+            data: A packet that this Sender made.
 
         Raises:
-            Error: The packet is foreign, too old, or already reclaimed.
+            Error: The packet is from another Sender, is too old, or has been reclaimed already.
         """
         self._sender.reclaim(to_bytes(data))
 
@@ -93,15 +138,26 @@ class Sender:
         return self._sender.error()
 
     def save(self) -> bytes:
-        """Gives the budget and all state, for `load`."""
+        """Saves the settings and the residual.
+
+        Returns:
+            Bytes for `load`, which every later release will read.
+        """
         return self._sender.save()
 
     @classmethod
     def load(cls, data: Data, *, threads: int | None = None) -> "Sender":
-        """Gives a Sender that goes on exactly as the saved one would have.
+        """Restores a saved Sender.
+
+        Args:
+            data: What `save` returned.
+            threads: As for `shoestring.pack`. It is the one setting that is not saved.
+
+        Returns:
+            A Sender that goes on exactly as the saved one would have.
 
         Raises:
-            CorruptPacket: The bytes are cut, damaged or foreign.
+            CorruptPacket: The bytes are cut short or damaged, or are not a saved Sender.
         """
         sender = cls.__new__(cls)
         sender.__setstate__((to_bytes(data), threads))

@@ -42,21 +42,41 @@ def fit_memory(
     *,
     stages: Iterable[nn.Module | str] | None = None,
 ) -> _Model:
-    """Makes the model recompute as little as keeps a training step's activations within a budget.
+    """Keeps a training step's activations within a budget, by recomputing some of them.
 
-    It changes the model in place, and gives it back. `model.memory_plan` is then the
-    `shoestring.recompute.Plan` that was last followed. Under DDP it is on `model.module`.
+    It measures the model on the sample, plans the fastest schedule that fits, and makes the model
+    follow it. Losses, gradients and buffers stay the same, bit for bit.
+
+    `model.memory_plan` is then the `shoestring.recompute.Plan` that was last followed. Under DDP it
+    is on `model.module`. To undo it all, run `del model.forward, model.memory_plan`.
 
     Args:
-        model: In the mode that it will be trained in.
+        model: The model, in the mode that you will train it in. It may be wrapped in DDP.
         sample: A batch as the model takes it: a tensor, a tuple of arguments, or a mapping of
-            keyword arguments. Inputs of other sizes are measured when they first come.
-        budget: In bytes or like "2GB". With None it only measures.
-        stages: Modules that run one after another, or their names. By default they are the layers
-            of an `nn.Sequential`, or the model's repeated blocks.
+            keyword arguments. Batches of other shapes are measured when they first come.
+        budget: The most memory that a step may allocate, in bytes or like "2GB". It does not cover
+            weights, their gradients or optimizer state. With None, the model is only measured.
+        stages: The modules that may be recomputed, or their names. They must run one after another.
+            By default they are the layers of an `nn.Sequential`, or the model's repeated blocks.
+
+    Returns:
+        The same model, changed in place. Its names and its state dict are as they were.
 
     Raises:
-        BudgetTooSmall: Its `minimum` is the least that works. The model is unchanged.
+        BudgetTooSmall: No plan fits. Its `minimum` is the least budget that works, and the model is
+            unchanged.
+        Unsupported: The model has lazy modules, has its own gradient checkpointing on, or does
+            something else that cannot be recomputed safely.
+
+    Examples:
+        >>> import shoestring.torch, torch
+        >>> from torch import nn
+        >>> model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(16)))
+        >>> batch = torch.ones(256, 64)
+        >>> model = shoestring.torch.fit_memory(model, batch, budget="1MB")
+        >>> model(batch).sum().backward()  # and train as before
+        >>> model.memory_plan.peak <= 1_000_000
+        True
     """
     inner = model.module if isinstance(model, DistributedDataParallel) else model
     if not isinstance(inner, nn.Module):

@@ -33,41 +33,71 @@ _NOT_REPLICAS = (
 
 
 class Shampoo(torch.optim.Optimizer):
-    """Shampoo or SOAP. Under `torch.distributed`, each block's state lives on one rank alone.
+    """The optimizers Shampoo and SOAP, with their state shared among ranks and within a budget.
 
-    The ranks of its group hold the same weights and the same, averaged gradients, as under DDP.
-    Each step checks that they do.
+    Each parameter is cut into blocks. For each axis of a block, the optimizer keeps a factor: a
+    running sum of products of the gradient along that axis. From the factors it computes the
+    preconditioners, which turn the gradient into a step.
+
+    Under `torch.distributed`, each block's state lives on one rank alone. Make the optimizer on
+    every rank, after `init_process_group`. The ranks must hold the same weights and the same
+    averaged gradients, as they do under DDP, and each step checks that.
 
     Args:
-        params: Parameters or groups. A group may set any argument down to `bias_correction`.
-        lr: With the default grafting, AdamW's rate is a good start.
-        betas: For the mean of gradients, and for the factors. A second of 1 sums them.
-        method: "shampoo", "soap_eigh" or "soap_qr".
-        frequency: Steps between refreshes of the preconditioners.
-        start: The first refresh. By default it is the frequency.
-        grafting: Whose length each block's step takes: "adam", "rmsprop", "adagrad", "sgd" or None.
-        graft_beta2: For the mean square of "adam" and "rmsprop".
-        graft_eps: Added to its root.
-        eps: Added to the factors, and in SOAP to the denominator.
-        relative_eps: A floor on Shampoo's eigenvalues, as a share of the largest.
-        beta3: The weight of the mean in the gradient that is preconditioned. By default `betas[0]`.
-        weight_decay: Its strength.
-        decay: "decoupled" or "l2".
-        momentum: On the final direction.
-        dampening: Of that momentum.
-        nesterov: Whether that is Nesterov's.
-        bias_correction: Of the mean and of the factors.
-        block_limit: On a block's axes.
-        min_axes: As in `shoestring.placement.merge_axes`.
-        even: As in `shoestring.placement.cut`.
-        budget: On each rank's state, in bytes or like "2GB". It may lower the limit.
-        ratio: Updates travel as packets of their bytes over this, with error feedback.
-        group: The ranks that share the work. The default is all, once they are initialised.
-            Under DiLoCo or local SGD, give `torch.distributed.new_subgroups(1)[0]`.
+        params: Parameters or parameter groups. A group may set any argument from `lr` to
+            `bias_correction`.
+        lr: The learning rate. With the default grafting, AdamW's rate is a good start.
+        betas: The first is the decay of the running mean of gradients. The second is the decay of
+            the factors. If it is 1, the factors are plain sums that never decay.
+        method: "shampoo", or for SOAP "soap_eigh" or "soap_qr". The last refreshes its
+            preconditioners by one QR iteration, in place of an eigendecomposition.
+        frequency: Preconditioners are refreshed at step `start`, and at later multiples of this.
+        start: The step of the first refresh. The default is `frequency`.
+        grafting: Another method that sets the length of each block's step: "adam", "rmsprop",
+            "adagrad", "sgd" or None. Before `start`, that method's own step is taken.
+        graft_beta2: The decay of the mean square that "adam" and "rmsprop" keep.
+        graft_eps: What the grafting method adds to the root of its mean square.
+        eps: It is added to the factors, and in SOAP to the denominator.
+        relative_eps: A floor on the eigenvalues of Shampoo's factors, as a share of the largest.
+            Keep either this or grafting on.
+        beta3: What gets preconditioned is this share of the running mean, and for the rest the new
+            gradient. The default is `betas[0]`.
+        weight_decay: The strength of weight decay.
+        decay: "decoupled" for weight decay as in AdamW, or "l2" to add it to the gradient.
+        momentum: Momentum on the final direction, after preconditioning and grafting.
+        dampening: The dampening of that momentum.
+        nesterov: Whether that momentum is Nesterov's.
+        bias_correction: Whether to correct the mean and the factors for starting at zero.
+        block_limit: The longest axis that a block may have.
+        min_axes: As for `shoestring.placement.merge_axes`.
+        even: As for `shoestring.placement.cut`.
+        budget: The most state that one rank may hold, in bytes or like "2GB". The block limit falls
+            to the largest that fits.
+        ratio: If given, updates travel as packets of their bytes divided by this, with error
+            feedback.
+        group: The process group that shares the blocks. The default is all ranks. Under DiLoCo or
+            local SGD, give a group of one: `torch.distributed.new_subgroups(1)[0]`.
 
     Attributes:
-        placement: The `shoestring.placement.Placement` of the groups that it was made with,
-            without their frozen parameters.
+        placement: The `shoestring.placement.Placement` of the parameters that the optimizer was
+            made with, without the frozen ones.
+
+    Raises:
+        BudgetTooSmall: No block limit fits. Its `minimum` is the least budget that works.
+        Unsupported: A parameter is not a real float, is on another device, or is sharded by FSDP.
+
+    Examples:
+        >>> import shoestring.torch, torch
+        >>> model, head = torch.nn.Linear(60, 30), torch.nn.Linear(30, 2)
+        >>> optimizer = shoestring.torch.Shampoo(model.parameters(), lr=3e-3, budget="100kB")
+        >>> optimizer.placement.largest.state <= 100_000
+        True
+        >>> optimizer.add_param_group({"params": head.parameters(), "lr": 1e-2})
+        >>> head(model(torch.ones(8, 60))).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.bytes_sent  # since there is no other rank
+        0
+        >>> optimizer.load_state_dict(optimizer.state_dict())
     """
 
     def __init__(
@@ -116,11 +146,20 @@ class Shampoo(torch.optim.Optimizer):
 
     @property
     def bytes_sent(self) -> int:
-        """This rank's updates in the last step, which each other rank gets."""
+        """The bytes of this rank's updates in the last step. Each other rank receives that many."""
         return self._exchange.bytes_sent
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Places the new group's blocks in what is left of the budget. Call it on every rank."""
+        """Adds parameters, and places their blocks in what is left of the budget.
+
+        Call it on every rank.
+
+        Args:
+            param_group: A dict with "params", and any settings of the group's own.
+
+        Raises:
+            BudgetTooSmall: The new blocks do not fit. The group has not been added.
+        """
         super().add_param_group(param_group)
         try:
             Settings.of(param_group)
@@ -134,10 +173,18 @@ class Shampoo(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. A parameter with no gradient is left out.
 
+        Args:
+            closure: A function that computes the loss and the gradients, as for any optimizer.
+
+        Returns:
+            What `closure` returned, or None if there is none.
+
         Raises:
-            NonFinite: On every rank, if a gradient is not finite. Nothing has changed.
-                With `ratio`, also if an update is not. The weights have not changed.
-            Error: On every rank, if they differ in weights or gradients. Nothing has changed.
+            NonFinite: A gradient is not finite. Every rank raises it, and nothing has changed. With
+                `ratio`, it is also raised if an update is not finite. The weights are then
+                unchanged, but the state has taken the step.
+            Error: The ranks differ in weights or gradients. Every rank raises it, and nothing has
+                changed.
         """
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -146,16 +193,26 @@ class Shampoo(torch.optim.Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """Gives the state of this rank's blocks."""
+        """Collects the state of this rank's blocks. Each rank saves its own.
+
+        Returns:
+            A dict for `torch.save`.
+        """
         if not take_back(self.state, self._own_batches()):
             raise Error(_STATE_REMOVED)
         own = {"block_limit": self.placement.limit, "frozen": self._frozen()}
         return labelled("Shampoo", **super().state_dict(), **own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Takes this rank's state, or a list of all ranks' states from a run of any size.
+        """Restores the state, and the groups' settings.
 
-        If it raises, nothing has changed.
+        Args:
+            state_dict: What `state_dict` returned on this rank. Or a list of what it returned on
+                all the ranks of a run, which may have had another number of them.
+
+        Raises:
+            Error: The state does not fit this optimizer's parameters, block limit or features.
+                Nothing has changed.
         """
         shards = state_dict if isinstance(state_dict, Sequence) and state_dict else [state_dict]
         prepared = [self._prepared(shard) for shard in shards]

@@ -17,21 +17,51 @@ from shoestring.torch._sync.reducer import Reducer, Settings
 
 
 class DiLoCo:
-    """Call `step()` after each step of your own optimizer. Every rank makes one at the same point.
+    """Lets ranks train apart, and now and then average how far their parameters have moved.
 
-    All ranks then start from the first one's parameters and buffers.
+    Call `step` after each step of your own optimizer. Once in `local_steps` steps the ranks meet.
+    They send their moves as packets, with error feedback, and all take one outer step of SGD with
+    Nesterov momentum along the mean. Buffers are averaged exactly, outside the budget.
+
+    Every rank makes one at the same point, after loading weights and freezing parameters. All ranks
+    then start from the first rank's parameters and buffers.
 
     Args:
-        model: Not wrapped in DDP, unless that is over other ranks than `group`.
-        local_steps: Between outer steps.
-        ratio: What a rank's parameters have moved takes their bytes over this. The default is 100.
-        max_bytes: Or it takes this many.
-        outer_lr: The rate of the outer step, which is SGD with Nesterov momentum.
-        outer_momentum: Its momentum.
-        group: The ranks to average over. The default is all.
-        sharded: As in `compress_gradients`.
-        effort: As in `shoestring.pack`.
-        threads: As in `shoestring.pack`.
+        model: The model. Do not wrap it in DDP, unless that is over other ranks than `group`.
+        local_steps: The number of steps between meetings.
+        ratio: A cap on one rank's move at one meeting: its parameters' bytes divided by this. The
+            default is 100.
+        max_bytes: That cap in bytes, or like "100kB", in place of `ratio`.
+        outer_lr: The learning rate of the outer step.
+        outer_momentum: The momentum of the outer step.
+        group: The process group to average over. The default is all ranks.
+        sharded: As for `compress_gradients`.
+        effort: As for `shoestring.pack`.
+        threads: As for `shoestring.pack`.
+
+    Raises:
+        BudgetTooSmall: `max_bytes` leaves no room for the headers.
+        Error: The ranks differ in their models or settings.
+
+    Examples:
+        After `torch.distributed.init_process_group`, on every rank:
+
+        >>> import shoestring.torch, torch
+        >>> model = torch.nn.Linear(100, 100)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        >>> diloco = shoestring.torch.DiLoCo(model, local_steps=2, max_bytes=2000)
+        >>> for _ in range(3):
+        ...     optimizer.zero_grad()
+        ...     model(torch.ones(8, 100)).square().mean().backward()
+        ...     optimizer.step()
+        ...     print(diloco.step())
+        False
+        True
+        False
+        >>> diloco.sync()  # so that all ranks end with one model
+        >>> diloco.bytes_sent <= 2000 * torch.distributed.get_world_size()
+        True
+        >>> diloco.load_state_dict(diloco.state_dict())
     """
 
     def __init__(
@@ -84,11 +114,19 @@ class DiLoCo:
 
     @property
     def bytes_sent(self) -> int:
-        """By this rank in each outer step, buffers aside."""
+        """The bytes that this rank sends at each meeting, not counting buffers."""
         return self._reducer.bytes_sent
 
     def step(self) -> bool:
-        """Counts a local step, and gives whether an outer step has followed. Raises as `sync`."""
+        """Counts one local step, and meets the other ranks if it is time to.
+
+        Returns:
+            Whether the ranks have met.
+
+        Raises:
+            NonFinite: Some rank has diverged. Every rank raises it, and no model has changed.
+            Error: Weights were loaded, or a parameter was unfrozen, after this DiLoCo was made.
+        """
         if self._loads.seen:
             raise Error(
                 "weights were loaded after DiLoCo was made, and would count as a local step; load "
@@ -103,10 +141,12 @@ class DiLoCo:
 
     @torch.no_grad()
     def sync(self) -> None:
-        """Takes an outer step now, unless there has been no local step. All ranks then agree.
+        """Meets the other ranks now, so that all hold the same model. Call it on every rank.
+
+        It does nothing if there has been no local step since the last meeting.
 
         Raises:
-            NonFinite: On every rank, if one has diverged. Nothing has changed.
+            NonFinite: Some rank has diverged. Every rank raises it, and nothing has changed.
         """
         if self._steps == 0:
             return
@@ -175,7 +215,12 @@ class DiLoCo:
         return momentum, self._anchors[name] - (momentum * self._beta).add_(mean).mul_(self._rate)
 
     def state_dict(self) -> dict[str, Any]:
-        """Gives this rank's state. Save its model and its own optimizer beside it."""
+        """Copies this rank's state, at any step. Save this rank's model and optimizer beside it.
+
+        Returns:
+            A dict for `torch.save`, with the model of the last meeting, the outer momentum and this
+            rank's residuals.
+        """
         fields = {"anchors": self._anchors, "momenta": self._momenta, "buffers": self._buffers}
         state = self._reducer.state_dict()
         for field, own in fields.items():
@@ -183,7 +228,15 @@ class DiLoCo:
         return labelled("DiLoCo", steps=self._steps, checksums=dict(self._checksums), **state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes what this rank's `state_dict` gave, or raises and changes nothing."""
+        """Restores this rank's state.
+
+        Args:
+            state: What `state_dict` returned on this rank.
+
+        Raises:
+            Error: The state is from another rank, another number of ranks or another model. Nothing
+                has changed.
+        """
         check_label("DiLoCo", state)
         steps = count("the saved steps", state.get("steps"))
         anchors = check_tensors("anchors", state, self._anchors)

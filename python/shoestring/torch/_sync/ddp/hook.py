@@ -30,20 +30,40 @@ def compress_gradients(
     effort: Effort = "best",
     threads: int | None = None,
 ) -> "GradientCompression":
-    """Makes the model average its gradients as packets. Call it on every rank, before training.
+    """Makes a DDP model average its gradients as packets, with error feedback.
+
+    Call it on every rank, with the same budget, before the first step. All ranks then get the same
+    gradients, bit for bit.
 
     Args:
-        model: One with no other communication hook.
-        ratio: A rank's gradients take tother own bytes over this. The default is 100.
-        max_bytes: Or they take this many in each step.
-        scaler: The `GradScaler`, if there is one. Without it, the hook works the scale out.
-        sharded: Whether each rank averages one share, so that its traffic does not grow with the
-            number of ranks. By default they do if there are more than four.
-        effort: As in `shoestring.pack`.
-        threads: As in `shoestring.pack`.
+        model: A `DistributedDataParallel` model with no other communication hook.
+        ratio: A cap on one rank's gradients in one step: their own bytes divided by this. The
+            default is 100. If that leaves no room for the headers, the least cap that works is
+            used.
+        max_bytes: That cap in bytes, or like "100kB", in place of `ratio`.
+        scaler: Your `GradScaler`, if you have one. Without it, the hook works the scale out.
+        sharded: If True, each rank averages one share of the gradients. Its traffic then does not
+            grow with the number of ranks, but values are rounded twice. If False, each rank sends
+            its packet to all others. The default is True among more than four ranks.
+        effort: As for `shoestring.pack`.
+        threads: As for `shoestring.pack`.
 
     Returns:
-        The hook's state, for checkpoints.
+        This rank's state, for checkpoints.
+
+    Raises:
+        BudgetTooSmall: `max_bytes` leaves no room for the headers.
+        Unsupported: The model has sparse embeddings or complex parameters, or was made with
+            `skip_all_reduce_unused_params`.
+        Error: The model has a hook already, or the ranks differ in their models or budgets.
+
+    Examples:
+        After `torch.distributed.init_process_group`, on every rank:
+
+        >>> import shoestring.torch, torch
+        >>> model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(400, 400))
+        >>> compression = shoestring.torch.compress_gradients(model, ratio=100)
+        >>> model(torch.ones(8, 400)).sum().backward()  # and train as before
     """
     model = getattr(model, "_orig_mod", model)  # from under `torch.compile`
     if scaler is not None and not hasattr(scaler, "get_scale"):
@@ -55,7 +75,20 @@ def compress_gradients(
 
 
 class GradientCompression:
-    """What `compress_gradients` gives. Each rank has a state of its own."""
+    """One rank's state under `compress_gradients`, which returns it. It holds the residuals.
+
+    Examples:
+        After `torch.distributed.init_process_group`, on every rank:
+
+        >>> import shoestring.torch, torch
+        >>> model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(400, 400))
+        >>> compression = shoestring.torch.compress_gradients(model, max_bytes=5000)
+        >>> compression.bytes_sent <= 5000 * torch.distributed.get_world_size()
+        True
+        >>> path = f"compression-{torch.distributed.get_rank()}.pt"
+        >>> torch.save(compression.state_dict(), path)
+        >>> compression.load_state_dict(torch.load(path))
+    """
 
     def __init__(
         self,
@@ -74,15 +107,27 @@ class GradientCompression:
 
     @property
     def bytes_sent(self) -> int:
-        """By this rank in each step."""
+        """The bytes that this rank sends in each step, to all the other ranks together."""
         return self._reducer.bytes_sent
 
     def state_dict(self) -> dict[str, Any]:
-        """Gives this rank's residuals."""
+        """Copies this rank's state. Each rank saves its own, beside the model and the optimizer.
+
+        Returns:
+            A dict for `torch.save`, with this rank's residuals.
+        """
         return labelled("GradientCompression", **self._feedback.state_dict())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes what this rank's `state_dict` gave, or raises and changes nothing."""
+        """Restores this rank's state, so that a resumed run equals an unbroken one.
+
+        Args:
+            state: What `state_dict` returned on this rank.
+
+        Raises:
+            Error: The state is from another rank, another number of ranks or another model. Nothing
+                has changed.
+        """
         check_label("GradientCompression", state)
         self._feedback.load_state_dict(state)
 
