@@ -1,15 +1,14 @@
 """How far decoded tensors lie from the true ones."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
 import numpy.typing as npt
 
-Array = npt.NDArray[Any]
+from shoestring._numerics import distance
 
-_CHUNK = 1 << 18
+Array = npt.NDArray[Any]
 
 
 class Distortion(NamedTuple):
@@ -27,33 +26,12 @@ class Distortion(NamedTuple):
 
 
 def distortion_of(wanted: Array, found: Array, base: Array | None) -> Distortion:
-    """Leaves out values that are not finite, which travel exactly."""
-    origin = np.broadcast_to(np.zeros((), wanted.dtype), wanted.shape) if base is None else base
-    return Distortion(distance(wanted, origin), distance(wanted, found))
+    """Measures one tensor. It leaves out values that are not finite, which travel exactly."""
+    signal = distance([wanted], None if base is None else [base])
+    return Distortion(signal, distance([wanted], [found]))
 
 
 def combined(parts: Iterable[Distortion]) -> Distortion:
     """Gives the distortion of all tensors as one."""
     signals, noises = zip(Distortion(0, 0), *parts, strict=True)
     return Distortion(math.hypot(*signals), math.hypot(*noises))
-
-
-def distance(one: Array, other: Array) -> float:
-    """Gives the Euclidean distance over the values that are finite in both."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        pairs = zip(_chunks(one), _chunks(other), strict=True)
-        return math.hypot(*(_length(first - second) for first, second in pairs))
-
-
-def _length(gaps: Array) -> float:
-    if 1e-200 < (square := np.vdot(gaps, gaps).real) < math.inf:
-        return math.sqrt(square)
-    gaps = np.nan_to_num(np.abs(gaps), copy=False, posinf=0)
-    peak = float(gaps.max())
-    return peak * math.sqrt(np.square(gaps / peak).sum()) if peak else 0.0
-
-
-def _chunks(array: Array) -> Iterator[Array]:
-    flat = array.reshape(-1)
-    wide = np.complex128 if array.dtype.kind == "c" else np.float64
-    return (flat[start : start + _CHUNK].astype(wide) for start in range(0, flat.size, _CHUNK))

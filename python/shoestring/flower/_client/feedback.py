@@ -7,9 +7,11 @@ import numpy as np
 
 import shoestring
 from shoestring import Sender
+from shoestring._numerics import distance
+from shoestring.flower._client.lossy_packet import LossyPacket, relative_error
 from shoestring.flower._client.storage import SENDER, Storage, load_tensors, save_tensors
 from shoestring.flower._wire.headers import DownlinkHeader
-from shoestring.flower._wire.tensors import Tensors, length
+from shoestring.flower._wire.tensors import Tensors, cast, zeros_like
 
 _MAX_STEPS = 3  # replies that went unused may add up to this many times the norm of an update
 
@@ -32,13 +34,13 @@ class StoredSender:
 
     def pack(
         self, tensors: Tensors, base: Tensors, roles: dict[str, str], cap: int | None
-    ) -> bytes:
+    ) -> LossyPacket:
         """Packs the update plus the residual, and stores what the packet lacks.
 
         With no cap the packet carries the whole residual, and nothing is stored.
         """
-        layouts = _describe_layouts(tensors)
-        sender, known = Sender(), {}
+        layouts = {name: f"{values.dtype}{values.shape}" for name, values in tensors.items()}
+        sender, known, adjusted = Sender(), {}, tensors
         if self._saved:
             sender = Sender.load(self._saved.pop("state"))
             known = json.loads(self._saved["layouts"].tobytes())
@@ -48,18 +50,22 @@ class StoredSender:
                 if known.get(name) == layouts[name]
                 and not (roles.get(name) == "buffer" and start.ndim <= 1)  # They have no residual.
             }
-            tensors = tensors | self._offset_residual(sender, tensors, carried)
+            if offset := self._offset_residual(sender, tensors, carried):
+                adjusted = tensors | offset
             if any(known.get(name, layout) != layout for name, layout in layouts.items()):
                 # A Sender holds each name to one shape and dtype, so a new one takes over.
-                residual = _residual_of(sender, carried)
-                tensors = tensors | {name: tensors[name] + residual[name] for name in residual}
+                residual = _read_residual(sender, carried)
+                adjusted = adjusted | {name: adjusted[name] + residual[name] for name in residual}
                 sender, known = Sender(), {}
 
         sender._set_budget(cap, self._header.effort, roles)
-        packet = sender.pack(tensors, base)
+        packet = sender.pack(adjusted, base)
+        error = sender.error
+        if adjusted is not tensors:  # The error to report is that against the node's own model.
+            error = relative_error(tensors, shoestring.unpack(packet, base), base)
         if cap is None:
             self._storage.pop(SENDER, None)
-            return packet
+            return LossyPacket(packet, error)
         blobs = {
             "state": sender.save(),
             "packet": packet,
@@ -68,7 +74,7 @@ class StoredSender:
         del sender  # Its residual is as large as the model, and storing makes another copy.
         state = {name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items()}
         save_tensors(self._storage, SENDER, self._header.stream, state, serial=self._header.serial)
-        return packet
+        return LossyPacket(packet, error)
 
     def _offset_residual(self, sender: Sender, tensors: Tensors, base: Tensors) -> Tensors:
         """Gives the tensors that must change so as to cancel a part of the sender's residual.
@@ -79,28 +85,25 @@ class StoredSender:
         header = self._header
         if header.counted < self._extras["serial"] < header.serial:
             sender.reclaim(self._saved["packet"])
-            return _drop_repeated_step(tensors, base, _residual_of(sender, base))
+            return _drop_repeated_step(tensors, base, _read_residual(sender, base))
         if header.share_kept is None or header.share_kept == 1:
             return {}
         return {
             name: (tensors[name] - (1 - header.share_kept) * residual).astype(residual.dtype)
-            for name, residual in _residual_of(sender, base).items()
+            for name, residual in _read_residual(sender, base).items()
             if tensors[name].real.min() < 0  # Magnitudes must stay above zero.
         }
 
 
-def _describe_layouts(tensors: Tensors) -> dict[str, str]:
-    return {name: f"{values.dtype}{values.shape}" for name, values in tensors.items()}
-
-
-def _residual_of(sender: Sender, base: Tensors) -> Tensors:
-    """An exact packet of no update holds just the residual."""
-    if not base:
-        return {}
-    twin = Sender.load(sender.save())
-    twin._set_budget(None, "fast", {})
-    packet = twin.pack({name: start.copy() for name, start in base.items()}, base)
-    return {name: values - base[name] for name, values in shoestring.unpack(packet, base).items()}
+def _read_residual(sender: Sender, base: Tensors) -> Tensors:
+    """Gives the sender's residual for each tensor of the base, in that tensor's dtype."""
+    residuals = sender._residuals()
+    return {
+        name: cast(residuals[name], start.dtype)
+        if name in residuals
+        else zeros_like(start, start.dtype)
+        for name, start in base.items()
+    }
 
 
 def _drop_repeated_step(tensors: Tensors, base: Tensors, residual: Tensors) -> Tensors:
@@ -110,10 +113,10 @@ def _drop_repeated_step(tensors: Tensors, base: Tensors, residual: Tensors) -> T
     step. The sum of all its tries would overshoot many times.
     """
     update = {name: tensors[name] - start for name, start in base.items()}
-    if not (update_norm := length(update)):
+    if not (update_norm := distance(update)):
         return {}
-    residual_norm = length(residual)
-    sum_norm = length({name: residual[name] + update[name] for name in base})
+    residual_norm = distance(residual)
+    sum_norm = distance({name: residual[name] + update[name] for name in base})
     # The residual's projection on the update, as a multiple of the update.
     overlap = (sum_norm**2 - residual_norm**2 - update_norm**2) / (2 * update_norm**2)
     new_share = 1 - min(max(overlap, 0), 1)

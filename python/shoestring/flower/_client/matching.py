@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping
 
+from shoestring._numerics import distance
 from shoestring.flower._wire.model_arrays import ModelArrays
 from shoestring.flower._wire.reply_layout import ReplyLayout
 from shoestring.flower._wire.tensors import (
     Tensors,
     are_comparable,
     check_finite,
-    gap,
     is_finite,
     is_float,
     is_same_list,
-    length,
 )
 
 # In these roles a reply holds an update, and not new values for the tensor that was sent.
@@ -56,4 +55,4 @@ def match_reply(
 
 def _looks_like_update(trained: Tensors, sent: Tensors) -> bool:
     """Whether the tensors are less than half as far from zero as from the model."""
-    return 2 * length(trained) < gap(trained, sent)
+    return 2 * distance(trained) < distance(trained, sent)

@@ -6,7 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 import shoestring
-from shoestring.flower._wire.tensors import Tensors, gap
+from shoestring._numerics import distance
+from shoestring.flower._client.lossy_packet import LossyPacket, relative_error
+from shoestring.flower._wire.tensors import Tensors
 
 _FLOWERS_MODS = ("mod.centraldp_mods", "mod.localdp_mod")  # how their modules' names end
 
@@ -36,17 +38,19 @@ def is_inside_privacy_mod() -> bool:
     return False
 
 
-def pack_within_norm(tensors: Tensors, base: Tensors, **options: Any) -> bytes:
+def pack_within_norm(tensors: Tensors, base: Tensors, **options: Any) -> LossyPacket:
     """Packs so that the decoded update has no greater norm than the true one.
 
     So whatever bound the node has clipped to holds for what leaves it. Rounding alone can add to
     the norm, and then the update is scaled down and packed again. `options` go to `pack`.
     """
-    limit, scale, scaled = gap(tensors, base), 1.0, tensors
+    limit, scale, scaled = distance(tensors, base), 1.0, tensors
     for margin in (0.002, 0.02, 0.1, 0.5, 1.0):  # The last leaves no update at all.
         packet = shoestring.pack(scaled, base, **options)
-        if (decoded := gap(shoestring.unpack(packet, base), base)) <= limit:
-            return packet
-        scale *= (1 - margin) * limit / decoded
+        decoded = shoestring.unpack(packet, base)
+        if (norm := distance(decoded, base)) <= limit:
+            return LossyPacket(packet, relative_error(tensors, decoded, base))
+        del decoded  # Packing again needs the memory.
+        scale *= (1 - margin) * limit / norm
         scaled = {name: start + scale * (tensors[name] - start) for name, start in base.items()}
-    return shoestring.pack(scaled, base, **options)
+    return LossyPacket(shoestring.pack(scaled, base, **options), 1.0)

@@ -1,13 +1,16 @@
 """A node's side of one message: it catches up with the server, and packs its reply."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from logging import ERROR, INFO, WARNING
 
 from flwr.common import Array, log
 
 import shoestring
 from shoestring import BudgetTooSmall, Error
+from shoestring._arguments import to_budget
+from shoestring._core import Budget
 from shoestring.flower._client.feedback import StoredSender
+from shoestring.flower._client.lossy_packet import LossyPacket
 from shoestring.flower._client.matching import match_reply
 from shoestring.flower._client.overshoot import detect_overshoot
 from shoestring.flower._client.privacy import pack_within_norm
@@ -18,7 +21,7 @@ from shoestring.flower._wire.masks import decode_dtypes, decode_labels, decode_n
 from shoestring.flower._wire.model_arrays import ModelArrays
 from shoestring.flower._wire.protocol import REPLICA_LOST, Payload
 from shoestring.flower._wire.reply_layout import ReplyLayout
-from shoestring.flower._wire.tensors import Tensors, cast, clip_to_one, gap, is_float
+from shoestring.flower._wire.tensors import Tensors, cast, clip_to_one, is_float
 from shoestring.flower._wire.whole_items import pack_whole, unpack_whole
 
 NO_WRAPPER = (
@@ -63,7 +66,8 @@ class ClientRound:
         if self._is_private:  # A residual would carry other rounds' data past the clipping.
             self._storage.pop(SENDER, None)
         sender = StoredSender(self._storage, header)
-        is_lossy = header.ratio is not None or header.max_bytes is not None or sender.has_residual
+        budget = to_budget(max_bytes=header.max_bytes, ratio=header.ratio)
+        is_lossy = budget.is_set or sender.has_residual
         layout = match_reply(
             reply, self._sent, self._roles, is_lossy=is_lossy, is_private=self._is_private
         )
@@ -74,12 +78,10 @@ class ClientRound:
         exact = shoestring.pack({name: tensors[name] for name in base}, base) if base else b""
         lossy, error = b"", 0.0
         if layout.lossy:
-            lossy, error = self._pack_lossy(tensors, layout, sender, len(exact), len(whole))
-        elif header.max_bytes is not None and len(exact) + len(whole) > header.max_bytes:
-            raise _cap_too_small(header.max_bytes, len(exact) + len(whole))
-        elif header.ratio is not None and any(
-            is_float(tensors[n]) for n in tensors.keys() & unmatched
-        ):
+            lossy, error = self._pack_lossy(tensors, layout, sender, budget, len(exact), len(whole))
+        elif budget.max_bytes is not None and len(exact) + len(whole) > budget.max_bytes:
+            raise _cap_too_small(budget.max_bytes, len(exact) + len(whole))
+        elif budget.ratio is not None and _has_floats(tensors, unmatched):
             log(WARNING, _NOTHING_MATCHES)
 
         has_overshot = self._detect_overshoot(tensors, layout)  # This may write the first file.
@@ -100,29 +102,26 @@ class ClientRound:
         tensors: Tensors,
         layout: ReplyLayout,
         sender: StoredSender,
+        budget: Budget,
         exact_bytes: int,
         whole_bytes: int,
-    ) -> tuple[bytes, float]:
-        """Gives the lossy packet and its error, in the room that the other two packets leave."""
-        header, cap, spent = self._header, self._header.max_bytes, exact_bytes + whole_bytes
-        if header.ratio is not None:  # A ratio covers the matched tensors alone.
-            size = sum(min(tensors[name].nbytes, self._sent[name].nbytes) for name in layout.dtypes)
-            cap, spent = int(size / header.ratio), exact_bytes
+    ) -> LossyPacket:
+        """Packs the lossy tensors into the room that the other two packets leave."""
+        size = sum(min(tensors[name].nbytes, self._sent[name].nbytes) for name in layout.dtypes)
+        cap = budget.cap(size)
+        # A cap in bytes covers the whole reply, and a ratio the matched tensors alone.
+        spent = exact_bytes + (whole_bytes if budget.ratio is None else 0)
         room = None if cap is None else max(cap - spent, 1)
         base = layout.lossy_base(self._sent)
         lossy = {name: cast(tensors[name], start.dtype) for name, start in base.items()}
         roles = {name: role for name, role in self._roles.items() if name in base}
         try:
             if self._is_private:
-                packet = pack_within_norm(
-                    lossy, base, max_bytes=room, effort=header.effort, roles=roles
-                )
-            else:
-                packet = sender.pack(lossy, base, roles, room)
+                effort = self._header.effort
+                return pack_within_norm(lossy, base, max_bytes=room, effort=effort, roles=roles)
+            return sender.pack(lossy, base, roles, room)
         except BudgetTooSmall as error:
             raise _cap_too_small(cap, spent + error.minimum) from None
-        update = gap(lossy, base)
-        return packet, gap(lossy, shoestring.unpack(packet, base)) / update if update else 0.0
 
     def _detect_overshoot(self, tensors: Tensors, layout: ReplyLayout) -> bool:
         # Under differential privacy, a node says nothing more about its data.
@@ -147,6 +146,10 @@ def log_failure(error: Error) -> str:
     cause = f"shoestring: {type(error).__name__}: {error}"
     log(ERROR, "%s", cause)
     return cause
+
+
+def _has_floats(tensors: Tensors, names: Iterable[str]) -> bool:
+    return any(name in tensors and is_float(tensors[name]) for name in names)
 
 
 def _cap_too_small(cap: int | None, needed: int) -> BudgetTooSmall:

@@ -2,22 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from shoestring import Error, Sender
-from shoestring._arguments import size
+from shoestring import Error
+from shoestring._arguments import to_budget
+from shoestring._core import Budget
 
 NodeId: TypeAlias = int | str  # in the legacy API, a client's `cid`
 Setting: TypeAlias = float | str | Callable[[Any], float | str | None] | None
-
-
-class Budget(NamedTuple):
-    ratio: float | None
-    max_bytes: int | None
-
-    @property
-    def is_set(self) -> bool:
-        return self.ratio is not None or self.max_bytes is not None
 
 
 @dataclass(frozen=True)
@@ -45,8 +37,6 @@ class LinkBudget:
         if ratio is not None and max_bytes is not None:
             raise Error(f"give {self.name}_ratio or {self.name}_bytes, not both")
         try:
-            Sender(ratio=ratio, max_bytes=max_bytes)
+            return to_budget(ratio=ratio, max_bytes=max_bytes)
         except Error as error:
             raise Error(f"{self.name}_{'bytes' if ratio is None else 'ratio'}: {error}") from None
-        cap = None if max_bytes is None else size("max_bytes", max_bytes)
-        return Budget(None if ratio is None else float(ratio), cap)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-import shoestring
+from shoestring._numerics import default_roles
 from shoestring.flower._wire.tensors import (
     OBSERVER_EXTREMES,
     Tensors,
@@ -19,9 +19,8 @@ def find_statistics(model: Tensors) -> set[str]:
 
     They get no error feedback. A trained tensor needs that, so a doubtful one is left out.
     """
-    # The roles that the core gives by default show in any packet.
-    entries = shoestring.inspect(shoestring.pack(model, model), model).entries
-    found = {str(e.name) for e in entries if e.role == "buffer" and not str(e.name).isdecimal()}
+    roles = default_roles(model)
+    found = {name for name in model if roles[name] == "buffer" and not name.isdecimal()}
     found |= {name for pair in _find_batch_norms_in_list(model) for name in pair}
     for name, values in model.items():
         scale = name.removesuffix("zero_point") + "scale"

@@ -9,7 +9,7 @@ import numpy as np
 import shoestring
 from shoestring import BudgetTooSmall, Publisher
 from shoestring._arguments import Effort
-from shoestring.flower._server.budgets import Budget
+from shoestring._core import Budget
 from shoestring.flower._server.buffers import find_statistics, find_variances, is_unset
 from shoestring.flower._server.uplink_base import UplinkBase
 from shoestring.flower._wire.model_arrays import Form
@@ -20,7 +20,6 @@ from shoestring.flower._wire.tensors import (
     cast,
     clip_to_one,
     compute_dtype,
-    gap,
     is_finite,
     is_float,
     is_fraction,
@@ -165,7 +164,7 @@ class DownlinkStream:
         self.replica: Tensors = self._publisher._view()
 
     def _patch(self, tensors: Tensors) -> None:
-        change, before = gap(tensors, self.replica), self.fingerprint
+        before = self.fingerprint
         try:
             patch = self._publisher.publish(tensors)
         except BudgetTooSmall as error:
@@ -173,7 +172,7 @@ class DownlinkStream:
         self._add_to_history(before, patch)
         entries = zip(self.replica, shoestring.inspect(patch).entries, strict=True)
         self.magnitudes |= {name for name, entry in entries if entry.codec.startswith("log+")}
-        self.error = gap(tensors, self.replica) / change if change else 0.0
+        self.error = self._publisher.error
 
     def _add(self, tensors: Tensors) -> None:
         """Puts tensors in the replica whole. Their packet names the replica that it adds to."""

@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from shoestring import Aggregator
+from shoestring._numerics import average
 from shoestring.flower._server.packed_reply import PackedReply
 from shoestring.flower._server.uplink_base import UplinkBase
 from shoestring.flower._wire.reply_layout import ReplyLayout
-from shoestring.flower._wire.tensors import Tensors, Values
+from shoestring.flower._wire.tensors import Tensors
 
 
 class _Sum(NamedTuple):
@@ -76,7 +75,7 @@ class PacketMean:
         self.clear()
         if len(means) == 1:
             return means[0]
-        return {name: _blend([mean[name] for mean in means], shares) for name in means[0]}
+        return {name: average([mean[name] for mean in means], shares) for name in means[0]}
 
     def clear(self) -> None:
         """Frees the sums."""
@@ -95,11 +94,3 @@ def _can_average(replies: Sequence[PackedReply], weights: Sequence[float]) -> bo
         and reply.layout is layouts.setdefault(reply.base, reply.layout)
         for reply in replies
     )
-
-
-def _blend(arrays: list[Values], shares: list[float]) -> Values:
-    first = arrays[0]
-    total = np.zeros(first.shape, np.promote_types(first.dtype, np.float32))
-    for values, share in zip(arrays, shares, strict=True):
-        total += values.astype(total.dtype) * share
-    return total.astype(first.dtype, copy=False)

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from flwr.common import Array, log
 
 from shoestring import Error, WrongBase
+from shoestring._arguments import to_budget
+from shoestring._core import Budget
 from shoestring.flower._server.broadcast import Broadcast, Instruction
-from shoestring.flower._server.budgets import Budget, NodeId
+from shoestring.flower._server.budgets import NodeId
 from shoestring.flower._server.buffers import replace_negatives
 from shoestring.flower._server.packed_reply import PackedReply
 from shoestring.flower._server.packet_mean import PacketMean
@@ -58,7 +60,7 @@ class ServerRound:
                 broadcasts[route] = Broadcast(state, instruction, route, is_training)
             self._recipients[node] = _Recipient(
                 broadcasts[route],
-                state.uplink.for_node(node) if is_training else Budget(None, None),
+                state.uplink.for_node(node) if is_training else to_budget(),
                 is_training and instruction.is_private,
                 record.last_used_serial,
             )

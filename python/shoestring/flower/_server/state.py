@@ -10,10 +10,11 @@ import numpy as np
 from flwr.common import Array
 
 import shoestring
-from shoestring import Error, Sender
-from shoestring._arguments import Effort, Roles, role_names
+from shoestring import Error
+from shoestring._arguments import Effort, Roles, pack_options, role_names
+from shoestring._core import Budget
 from shoestring._views import is_extension
-from shoestring.flower._server.budgets import Budget, LinkBudget, NodeId
+from shoestring.flower._server.budgets import LinkBudget, NodeId
 from shoestring.flower._server.downlink import DownlinkStream
 from shoestring.flower._wire.model_arrays import Form, ModelArrays
 from shoestring.flower._wire.protocol import REPLICA_NAMES
@@ -65,7 +66,7 @@ class ServerState:
     def __init__(
         self, uplink: LinkBudget, downlink: LinkBudget, effort: Effort, roles: Roles | None
     ) -> None:
-        Sender(effort=effort, roles=roles)  # judges them
+        pack_options(effort=effort, roles=roles)  # This raises if either is not valid.
         self.uplink, self.effort = uplink, effort
         self.has_budget = uplink.is_set or downlink.is_set
         self._downlink = downlink

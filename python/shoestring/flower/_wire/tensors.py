@@ -1,6 +1,5 @@
 """Tests and casts of tensors, which the server and the nodes must do alike."""
 
-import math
 from collections.abc import Collection
 from typing import Any, TypeAlias
 
@@ -8,7 +7,6 @@ import numpy as np
 import numpy.typing as npt
 
 from shoestring import NonFinite
-from shoestring._cli.compare.distortion import distance as _distance
 from shoestring._views import is_extension
 
 DType: TypeAlias = np.dtype[Any]
@@ -93,14 +91,3 @@ def is_fraction(values: Values) -> bool:
 def zeros_like(values: Values, dtype: DType) -> Values:
     """Gives read-only zeros that take no memory."""
     return np.broadcast_to(np.zeros((), dtype), values.shape)
-
-
-def gap(tensors: Tensors, others: Tensors) -> float:
-    """Gives the Euclidean distance over the float tensors of `tensors`."""
-    floats = (name for name, values in tensors.items() if is_float(values))
-    return math.hypot(*(_distance(tensors[name], others[name]) for name in floats))
-
-
-def length(tensors: Tensors) -> float:
-    """Gives the Euclidean length of the float tensors."""
-    return gap(tensors, {name: zeros_like(v, v.dtype) for name, v in tensors.items()})
