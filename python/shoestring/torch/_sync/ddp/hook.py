@@ -75,7 +75,7 @@ def compress_gradients(
 
 
 class GradientCompression:
-    """One rank's state under `compress_gradients`, which returns it. It holds the residuals.
+    """One rank's residuals and traffic. Get it from `compress_gradients`; do not make one.
 
     Examples:
         After `torch.distributed.init_process_group`, on every rank:
