@@ -5,6 +5,7 @@
 #include <memory>
 #include <string_view>
 
+#include "shoestring/base.h"
 #include "shoestring/extras.h"
 #include "shoestring/options.h"
 #include "shoestring/tensor.h"
@@ -25,8 +26,8 @@ Divisor parse_divisor(std::string_view name);
 // number. Calls from several threads take turns.
 class Aggregator {
  public:
-  // The base's values are not copied: keep them alive and unchanged until the last `finish`.
-  explicit Aggregator(const Tensors* base = nullptr, Divisor divisor = Divisor::kAll,
+  // Plain tensors are not copied: keep them alive and unchanged until the last `finish`.
+  explicit Aggregator(const BaseRef& base = {}, Divisor divisor = Divisor::kAll,
                       const UnpackOptions& options = {});
   Aggregator(Aggregator&&) noexcept;
   Aggregator& operator=(Aggregator&&) noexcept;

@@ -1,6 +1,8 @@
 // Tensors to packets and back, with no state in between.
 //
-// A `base` is a model that both ends hold, or nullptr. With one, only the differences travel.
+// A `base` is a model that both ends hold: a pointer to tensors, a Base, or nullptr for none. With
+// one, only the differences travel.
+//
 // Tensors meet their base by name (in a list, by position), and may cover just a part of it. A
 // receiver may hold the base in another form: with or without the prefixes of DDP and
 // torch.compile, with one name for tied tensors or several, or as a saved list.
@@ -14,6 +16,7 @@
 #include <string>
 #include <vector>
 
+#include "shoestring/base.h"
 #include "shoestring/extras.h"
 #include "shoestring/options.h"
 #include "shoestring/tensor.h"
@@ -24,22 +27,21 @@ namespace shoestring {
 // NaN or an infinity travel exactly.
 //
 // Throws BudgetTooSmall, WrongBase if a tensor has no match in the base, and Error.
-Bytes pack(const Tensors& tensors, const Tensors* base = nullptr, const PackOptions& options = {},
+Bytes pack(const Tensors& tensors, const BaseRef& base = {}, const PackOptions& options = {},
            const Extras& extras = {});
 
 // Called once with a packet's size; returns that many bytes for it to be written to.
 using PacketAllocator = std::function<std::span<uint8_t>(size_t nbytes)>;
 
 // `pack`, into the caller's memory.
-void pack_into(const PacketAllocator& allocate, const Tensors& tensors,
-               const Tensors* base = nullptr, const PackOptions& options = {},
-               const Extras& extras = {});
+void pack_into(const PacketAllocator& allocate, const Tensors& tensors, const BaseRef& base = {},
+               const PackOptions& options = {}, const Extras& extras = {});
 
 // The packed tensors in their original order, with the same bits on every CPU. Takes untrusted
 // bytes. A packet that was made without a base ignores `base`.
 //
 // Throws CorruptPacket, WrongBase and Unsupported.
-Tensors unpack(ByteSpan packet, const Tensors* base = nullptr, const UnpackOptions& options = {});
+Tensors unpack(ByteSpan packet, const BaseRef& base = {}, const UnpackOptions& options = {});
 
 // Patches `tensors` in place, and so needs them writable. They are the packet's base, or if it has
 // none, hold a twin of each of its tensors. If this throws, they are as they were. Tensors may
@@ -69,7 +71,7 @@ struct PacketInfo {
 };
 
 // What a packet holds, without decoding its values. Throws as `unpack` does, but needs no base.
-PacketInfo inspect(ByteSpan packet, const Tensors* base = nullptr, int threads = 1);
+PacketInfo inspect(ByteSpan packet, const BaseRef& base = {}, int threads = 1);
 
 // A hash of names, dtypes, shapes and values. Strides and the order of names do not count. It
 // catches accidents, not forgery.

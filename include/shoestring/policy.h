@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "shoestring/base.h"
 #include "shoestring/role.h"
 #include "shoestring/tensor.h"
 
@@ -44,7 +45,7 @@ class Policy {
   // The size of a packet with no extras, from dtypes and shapes alone. It is exact for value codecs
   // without a selection, unless a tensor is unchanged, tied or not finite. It errs a little high
   // for top-k, and counts tensors left to "auto", "lossless" or "nonzero" at their own size.
-  uint64_t estimate(const Tensors& tensors, const Tensors* base = nullptr,
+  uint64_t estimate(const Tensors& tensors, const BaseRef& base = {},
                     const Roles& roles = {}) const;
 
   struct Rule;  // the library's own

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "shoestring/base.h"
 #include "shoestring/extras.h"
 #include "shoestring/options.h"
 #include "shoestring/packet.h"
@@ -26,9 +27,9 @@ class Sender {
   // As the free functions, but these throw NonFinite if a value that differs from the base is not
   // finite. They throw Error if a name comes back with another dtype or shape, or if the tensors
   // are seen not to follow the base, so that the residual counts twice.
-  Bytes pack(const Tensors& tensors, const Tensors* base = nullptr, const Extras& extras = {});
-  void pack_into(const PacketAllocator& allocate, const Tensors& tensors,
-                 const Tensors* base = nullptr, const Extras& extras = {});
+  Bytes pack(const Tensors& tensors, const BaseRef& base = {}, const Extras& extras = {});
+  void pack_into(const PacketAllocator& allocate, const Tensors& tensors, const BaseRef& base = {},
+                 const Extras& extras = {});
 
   // Says that `packet` never counted: its changes go back into the residual. The latest packet can
   // always be reclaimed, and up to 15 before it while their records are small.

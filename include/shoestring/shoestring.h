@@ -3,6 +3,7 @@
 
 #include "shoestring/aggregator.h"
 #include "shoestring/all_reduce.h"
+#include "shoestring/base.h"
 #include "shoestring/blocking.h"
 #include "shoestring/budget.h"
 #include "shoestring/chain.h"

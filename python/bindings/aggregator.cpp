@@ -5,9 +5,9 @@
 namespace shoestring::python {
 namespace {
 
-void construct(Aggregator* self, const Tensors* base, std::string_view divisor,
+void construct(Aggregator* self, BaseArgument base, std::string_view divisor,
                const UnpackOptions& options) {
-  without_gil([&] { new (self) Aggregator(base, parse_divisor(divisor), options); });
+  without_gil([&] { new (self) Aggregator(to_base(base), parse_divisor(divisor), options); });
 }
 
 void add(Aggregator& aggregator, const nb::bytes& packet, double weight) {

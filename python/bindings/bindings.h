@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/variant.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -33,6 +34,13 @@ void bind_files(nb::module_& module);
 
 using RoleNames = std::variant<std::string, std::map<std::string, std::string>>;
 Roles parse_roles(const RoleNames& names);
+
+// None comes as nullptr.
+using BaseArgument = std::variant<const Tensors*, const Base*>;
+
+inline BaseRef to_base(BaseArgument base) {
+  return base.index() == 0 ? BaseRef(std::get<0>(base)) : BaseRef(*std::get<1>(base));
+}
 
 using IndexArray = nb::ndarray<const uint64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 

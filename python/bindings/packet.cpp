@@ -8,25 +8,25 @@
 namespace shoestring::python {
 namespace {
 
-nb::bytes pack_tensors(const Tensors& tensors, const Tensors* base, const PackOptions& options,
+nb::bytes pack_tensors(const Tensors& tensors, BaseArgument base, const PackOptions& options,
                        const nb::dict& extras) {
   const Extras converted = to_extras(extras);
   return collect_packet([&](const PacketAllocator& allocate) {
-    pack_into(allocate, tensors, base, options, converted);
+    pack_into(allocate, tensors, to_base(base), options, converted);
   });
 }
 
-Tensors unpack_bytes(const nb::bytes& packet, const Tensors* base, const UnpackOptions& options) {
-  return without_gil([&, bytes = view(packet)] { return unpack(bytes, base, options); });
+Tensors unpack_bytes(const nb::bytes& packet, BaseArgument base, const UnpackOptions& options) {
+  return without_gil([&, bytes = view(packet)] { return unpack(bytes, to_base(base), options); });
 }
 
 Tensors apply_bytes(const nb::bytes& packet, const Tensors& tensors, int threads) {
   return without_gil([&, bytes = view(packet)] { return apply(bytes, tensors, threads); });
 }
 
-nb::tuple inspect_bytes(const nb::bytes& packet, const Tensors* base, int threads) {
+nb::tuple inspect_bytes(const nb::bytes& packet, BaseArgument base, int threads) {
   return from_info(
-      without_gil([&, bytes = view(packet)] { return inspect(bytes, base, threads); }));
+      without_gil([&, bytes = view(packet)] { return inspect(bytes, to_base(base), threads); }));
 }
 
 }  // namespace
@@ -56,6 +56,10 @@ nb::bytes collect_packet(const std::function<void(const PacketAllocator&)>& writ
 
 void bind_packet(nb::module_& module) {
   using namespace nb::literals;
+  nb::class_<Base>(module, "Base")
+      .def(nb::init<const Tensors&, int>(), "tensors"_a, "threads"_a, nb::call_guard<ReleasedGil>())
+      .def("tensors", &Base::tensors, nb::rv_policy::copy)
+      .def("fingerprint", &Base::fingerprint);
   module.def("pack", pack_tensors, "tensors"_a, "base"_a.none(), "options"_a, "extras"_a);
   module.def("unpack", unpack_bytes, "packet"_a, "base"_a.none(), "options"_a);
   module.def("apply", apply_bytes, "packet"_a, "tensors"_a, "threads"_a,

@@ -42,9 +42,9 @@ std::pair<std::string, double> choose(const Policy& policy, std::string name, Sh
   return {choice.recipe, choice.ratio};
 }
 
-uint64_t estimate(const Policy& policy, const Tensors& tensors, const Tensors* base,
+uint64_t estimate(const Policy& policy, const Tensors& tensors, BaseArgument base,
                   const RoleNames& roles) {
-  return without_gil([&] { return policy.estimate(tensors, base, parse_roles(roles)); });
+  return without_gil([&] { return policy.estimate(tensors, to_base(base), parse_roles(roles)); });
 }
 
 }  // namespace

@@ -3,11 +3,11 @@
 namespace shoestring::python {
 namespace {
 
-nb::bytes pack_tensors(Sender& sender, const Tensors& tensors, const Tensors* base,
+nb::bytes pack_tensors(Sender& sender, const Tensors& tensors, BaseArgument base,
                        const nb::dict& extras) {
   const Extras converted = to_extras(extras);
   return collect_packet([&](const PacketAllocator& allocate) {
-    sender.pack_into(allocate, tensors, base, converted);
+    sender.pack_into(allocate, tensors, to_base(base), converted);
   });
 }
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from shoestring._aggregator import Aggregator
 from shoestring._apply import apply
+from shoestring._base import Base
 from shoestring._checkpoint.packing import pack_path
 from shoestring._checkpoint.report import PathReport
 from shoestring._checkpoint.unpacking import unpack_path
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Aggregator",
+    "Base",
     "BudgetTooSmall",
     "ByName",
     "ByRole",

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from shoestring import _core
 from shoestring._arguments import Data, real, to_bytes, unpack_options
-from shoestring._arrays import Arrays, Destination, Framework, base_to_core
+from shoestring._arrays import Framework
+from shoestring._base import AnyBase, destination_for, open_base
 
 
 class Aggregator:
@@ -17,8 +18,8 @@ class Aggregator:
     instead, unless the tensor is float64.
 
     Args:
-        base: The model that the packets were made against, if any. It is not copied, so leave it
-            unchanged until `finish`.
+        base: The model that the packets were made against, if any. Plain tensors are not copied, so
+            leave them unchanged until `finish`, or give a `Base`.
         divisor: Whose weights a sum is divided by. With "all", it is every sender's, and a sender
             that leaves a tensor out counts as sending the base. With "tensor", it is those of the
             senders whose packets hold that tensor. With "element", it is those of the senders that
@@ -39,16 +40,16 @@ class Aggregator:
 
     def __init__(
         self,
-        base: Arrays | None = None,
+        base: AnyBase = None,
         *,
         divisor: Literal["all", "tensor", "element"] = "all",
         framework: Framework | None = None,
         max_decoded_bytes: int | str | None = None,
         threads: int | None = None,
     ) -> None:
-        self._destination = Destination(base, framework)
+        self._destination = destination_for(base, framework)
         self._aggregator = _core.Aggregator(
-            base_to_core(base), str(divisor), unpack_options(max_decoded_bytes, threads)
+            open_base(base), str(divisor), unpack_options(max_decoded_bytes, threads)
         )
 
     def add(self, data: Data, weight: float = 1.0) -> None:

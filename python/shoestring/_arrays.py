@@ -40,9 +40,9 @@ def to_core(arrays: Arrays, argument: str = "tensors", *, dense: bool = False) -
     return tensors
 
 
-def base_to_core(base: Arrays | None) -> _core.Tensors | None:
-    """As `to_core`, for an optional base, in which sparse tensors are made dense."""
-    return None if base is None else to_core(base, "base", dense=True)
+def base_to_core(base: Arrays) -> _core.Tensors:
+    """As `to_core`, for a base, in which sparse tensors are made dense."""
+    return to_core(base, "base", dense=True)
 
 
 def check_framework(framework: Framework | None) -> None:

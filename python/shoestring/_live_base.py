@@ -10,14 +10,14 @@ from shoestring._errors import WrongBase
 from shoestring._views import is_torch
 
 
-def check_base_is_apart(tensors: Arrays, base: Arrays | None, *, may_be_a_flush: bool) -> None:
+def check_base_is_apart(tensors: Arrays, base: Arrays, *, may_be_a_flush: bool) -> None:
     """Raises if the tensors are the base's own memory, so that no update could show.
 
     Scalars do not count, as a program binds those anew. Nor does a packet of under half the base,
     which may be of frozen layers. Giving one object as both says that nothing has changed. With
     `may_be_a_flush`, so does giving the base's very arrays in another container.
     """
-    if base is None or tensors is base:
+    if tensors is base:
         return
     twins = dict(named_items(base, "base"))
     olds = twins.values()
@@ -40,7 +40,8 @@ def check_base_is_apart(tensors: Arrays, base: Arrays | None, *, may_be_a_flush:
         return
     raise WrongBase(
         "every tensor is its base's own memory, so the packet would hold no update; a state_dict() "
-        "or a dict's copy() moves along with the model, so take the base with copy.deepcopy"
+        "or a dict's copy() moves along with the model, so take the base with shoestring.Base "
+        "or copy.deepcopy"
     )
 
 

@@ -13,7 +13,8 @@ def distance(tensors: Arrays, others: Arrays | None = None) -> float:
 
     Values that are not finite on either side do not count. The two sides may differ in dtype.
     """
-    return _core.distance(to_core(tensors, dense=True), base_to_core(others), thread_count(None))
+    theirs = None if others is None else base_to_core(others)
+    return _core.distance(to_core(tensors, dense=True), theirs, thread_count(None))
 
 
 def average(arrays: Sequence[Any], weights: Sequence[float] | None = None) -> Any:

@@ -15,14 +15,14 @@ from shoestring._arguments import (
     to_extras,
     unpack_options,
 )
-from shoestring._arrays import Arrays, Destination, Framework, base_to_core, to_core
-from shoestring._live_base import check_base_is_apart
+from shoestring._arrays import Arrays, Framework, to_core
+from shoestring._base import AnyBase, check_is_a_copy, destination_for, open_base
 from shoestring._policy import Policy, policy_to_core
 
 
 def pack(
     tensors: Arrays,
-    base: Arrays | None = None,
+    base: AnyBase = None,
     *,
     max_bytes: int | str | None = None,
     ratio: float | None = None,
@@ -46,7 +46,7 @@ def pack(
         tensors: A mapping from names to arrays, or a list of arrays, from NumPy, torch or anything
             with DLPack. They are never written to.
         base: A model that the receiver holds too, so that only the differences from it travel. It
-            must be a copy, and not a live `state_dict()`.
+            must be a copy, such as a `Base`, and not a live `state_dict()`.
         max_bytes: A cap on the whole packet, in bytes or like "50kB".
         ratio: A cap of the tensors' own bytes divided by this.
         bits: A cap of this many bits for each element.
@@ -89,14 +89,14 @@ def pack(
         policy=policy_to_core(policy),
         threads=threads,
     )
-    views = to_core(tensors), base_to_core(base)
-    check_base_is_apart(tensors, base, may_be_a_flush=False)
+    views = to_core(tensors), open_base(base)
+    check_is_a_copy(base, tensors, may_be_a_flush=False)
     return _core.pack(*views, options, to_extras(extras))
 
 
 def unpack(
     data: Data,
-    base: Arrays | None = None,
+    base: AnyBase = None,
     *,
     framework: Framework | None = None,
     max_decoded_bytes: int | str | None = None,
@@ -128,9 +128,9 @@ def unpack(
         >>> shoestring.unpack(shoestring.pack(new, base=old), base=old)
         {'w': array([1. , 2.5])}
     """
-    destination = Destination(base, framework)
+    destination = destination_for(base, framework)
     options = unpack_options(max_decoded_bytes, threads)
-    return destination(_core.unpack(to_bytes(data), base_to_core(base), options))
+    return destination(_core.unpack(to_bytes(data), open_base(base), options))
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ class PacketInfo:
     entries: list[EntryInfo]
 
 
-def inspect(data: Data, base: Arrays | None = None, *, threads: int | None = None) -> PacketInfo:
+def inspect(data: Data, base: AnyBase = None, *, threads: int | None = None) -> PacketInfo:
     """Checks a packet's checksum and lists what it holds, without decoding its values.
 
     Args:
@@ -211,7 +211,7 @@ def inspect(data: Data, base: Arrays | None = None, *, threads: int | None = Non
         >>> shoestring.inspect(shoestring.pack({"w": np.ones(3)}, extras={"round": 3})).extras
         {'round': 3}
     """
-    return to_info(_core.inspect(to_bytes(data), base_to_core(base), thread_count(threads)))
+    return to_info(_core.inspect(to_bytes(data), open_base(base), thread_count(threads)))
 
 
 def to_info(fields: "_core.Info") -> PacketInfo:

@@ -9,7 +9,8 @@ import numpy as np
 
 from shoestring import _core
 from shoestring._arguments import Roles, count, dtype_name, role_names, text_of
-from shoestring._arrays import Arrays, base_to_core, to_core
+from shoestring._arrays import Arrays, to_core
+from shoestring._base import AnyBase, open_base
 from shoestring._errors import Error
 
 PolicyLike: TypeAlias = "Policy | str"
@@ -90,9 +91,7 @@ class Policy:
         name = dtype_name(dtype)
         return Choice(*self._policy.choose(text_of(key), lengths, name, role, position))
 
-    def estimate(
-        self, tensors: Arrays, base: Arrays | None = None, *, roles: Roles | None = None
-    ) -> int:
+    def estimate(self, tensors: Arrays, base: AnyBase = None, *, roles: Roles | None = None) -> int:
         """Predicts the size of a packet from dtypes and shapes alone, before anything is coded.
 
         The result is exact for codecs with no selection, unless a tensor is unchanged, tied or not
@@ -110,7 +109,7 @@ class Policy:
         Returns:
             The bytes of a packet with no extras.
         """
-        return self._policy.estimate(to_core(tensors), base_to_core(base), role_names(roles))
+        return self._policy.estimate(to_core(tensors), open_base(base), role_names(roles))
 
     def _define(self, policy: _core.Policy, *arguments: Any) -> None:
         self._policy, self._arguments = policy, arguments

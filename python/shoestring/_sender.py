@@ -13,8 +13,8 @@ from shoestring._arguments import (
     to_bytes,
     to_extras,
 )
-from shoestring._arrays import Arrays, Destination, base_to_core, to_core
-from shoestring._live_base import check_base_is_apart
+from shoestring._arrays import Arrays, Destination, to_core
+from shoestring._base import AnyBase, check_is_a_copy, open_base
 from shoestring._policy import Policy, policy_to_core
 
 
@@ -87,7 +87,7 @@ class Sender:
     def pack(
         self,
         tensors: Arrays,
-        base: Arrays | None = None,
+        base: AnyBase = None,
         *,
         extras: Mapping[str, Any] | None = None,
     ) -> bytes:
@@ -108,8 +108,8 @@ class Sender:
             Error: A name has another dtype or shape than before. Or the last few models were not
                 computed from their bases, so that the residual counts twice.
         """
-        views = to_core(tensors), base_to_core(base)
-        check_base_is_apart(tensors, base, may_be_a_flush=self._may_owe)
+        views = to_core(tensors), open_base(base)
+        check_is_a_copy(base, tensors, may_be_a_flush=self._may_owe)
         data = self._sender.pack(*views, to_extras(extras))
         self._may_owe = True
         return data

@@ -31,7 +31,7 @@ struct TensorTotal {
 }  // namespace
 
 struct Aggregator::State {
-  State(const Tensors* given_base, Divisor divisor, const UnpackOptions& options)
+  State(const BaseRef& given_base, Divisor divisor, const UnpackOptions& options)
       : base(open_base(given_base, options.threads)), divisor(divisor), options(options) {
     if (!base) return;
     is_list = base->tensors().is_list;
@@ -198,7 +198,7 @@ struct Aggregator::State {
     });
   }
 
-  const std::unique_ptr<const Base> base;
+  const std::shared_ptr<const IndexedBase> base;
   const Divisor divisor;
   const UnpackOptions options;
 
@@ -216,7 +216,7 @@ Divisor parse_divisor(std::string_view name) {
   return static_cast<Divisor>(choose("divisor", name, kNames));
 }
 
-Aggregator::Aggregator(const Tensors* base, Divisor divisor, const UnpackOptions& options)
+Aggregator::Aggregator(const BaseRef& base, Divisor divisor, const UnpackOptions& options)
     : state_(std::make_unique<State>(base, divisor, options)) {}
 Aggregator::Aggregator(Aggregator&&) noexcept = default;
 Aggregator& Aggregator::operator=(Aggregator&&) noexcept = default;

@@ -40,7 +40,7 @@ struct Section {
 
   Tensors tensors;
   PackOptions options;
-  std::unique_ptr<const Base> base;
+  std::shared_ptr<const IndexedBase> base;
   Packer packer;
   Header header;
 };

@@ -6,7 +6,7 @@ namespace shoestring {
 namespace {
 
 // It may have another size than the target's, so nothing else bounds it.
-Tensors decode_extra_state(const Decoder& decoder, const Base& target) {
+Tensors decode_extra_state(const Decoder& decoder, const IndexedBase& target) {
   Tensors extra_state;
   double nbytes = 0;
   for (size_t i = 0; i < decoder.entries().size(); ++i) {

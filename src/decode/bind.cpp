@@ -13,7 +13,7 @@
 namespace shoestring {
 namespace {
 
-void bind_twin(ReadEntry& entry, const Base& base, size_t slot) {
+void bind_twin(ReadEntry& entry, const IndexedBase& base, size_t slot) {
   const Tensor& twin = base[slot];
   if (entry.whole_shape &&
       (entry.tensor.dtype != twin.dtype || entry.whole_shape->size() != twin.shape.size())) {
@@ -37,7 +37,7 @@ void bind_rims(std::vector<ReadEntry>& entries) {
 }
 
 // Extra state travels without its twin, but those who write to the base or average need to know it.
-void bind_extra_state(ReadEntry& entry, const Base& base, bool takes_name) {
+void bind_extra_state(ReadEntry& entry, const IndexedBase& base, bool takes_name) {
   const std::optional<size_t> slot = base.find(entry.tensor.name);
   if (!slot) return;
   if (takes_name) entry.tensor.name = base[*slot].name;
@@ -47,7 +47,7 @@ void bind_extra_state(ReadEntry& entry, const Base& base, bool takes_name) {
 }
 
 // Each follower becomes what its leader does.
-void add_followers(Packet& packet, const Base& base, const SendersBase& senders) {
+void add_followers(Packet& packet, const IndexedBase& base, const SendersBase& senders) {
   std::map<size_t, size_t> leaders;
   for (const auto [slot, leader] : senders.followers) leaders.emplace(slot, leader);
   std::map<size_t, size_t> entry_by_slot;
@@ -75,7 +75,7 @@ void add_followers(Packet& packet, const Base& base, const SendersBase& senders)
   }
 }
 
-void mark_repeats(Packet& packet, const Base& base) {
+void mark_repeats(Packet& packet, const IndexedBase& base) {
   std::vector<std::optional<size_t>> firsts(base.tensors().items.size());
   for (size_t i = 0; i < packet.entries.size(); ++i) {
     ReadEntry& entry = packet.entries[i];
@@ -85,7 +85,8 @@ void mark_repeats(Packet& packet, const Base& base) {
   }
 }
 
-void bind_entries(Packet& packet, const Base& base, const SendersBase& senders, Names names) {
+void bind_entries(Packet& packet, const IndexedBase& base, const SendersBase& senders,
+                  Names names) {
   const bool takes_names =
       names == Names::kReceivers && !packet.header.is_list && !base.tensors().is_list;
   for (ReadEntry& entry : packet.entries) {
@@ -112,7 +113,7 @@ void bind_entries(Packet& packet, const Base& base, const SendersBase& senders, 
 
 }  // namespace
 
-void bind_base(Packet& packet, const Base* base, Names names) {
+void bind_base(Packet& packet, const IndexedBase* base, Names names) {
   const std::optional<BaseId>& wanted = packet.header.base;
   if (!wanted) return;
   const std::string hint = "give the base that it was packed against, whose fingerprint is " +

@@ -17,7 +17,7 @@ enum class Names : uint8_t {
 // Afterwards the entries' slots are those of `base`, and two entries may have the same. Throws
 // WrongBase, with the name of a tensor that differs if it can be known. Does nothing to a packet
 // that needs no base.
-void bind_base(Packet& packet, const Base* base, Names names = Names::kReceivers);
+void bind_base(Packet& packet, const IndexedBase* base, Names names = Names::kReceivers);
 
 // For those who hold one tensor for each slot. Throws WrongBase unless an entry that repeats a slot
 // decodes as the first did.

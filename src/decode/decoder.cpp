@@ -100,10 +100,10 @@ Decoder::Decoder(Packet packet, const DecodeContext& context)
 
 void Decoder::use_base(const DecodeContext& context, bool is_needed) {
   check_threads(threads_);
-  if (const auto* hashed = std::get_if<const Base*>(&context.base)) base_ = *hashed;
-  const auto* tensors = std::get_if<const Tensors*>(&context.base);
-  if (tensors == nullptr || !is_needed || own_base_) return;
-  own_base_ = open_base(*tensors, threads_);
+  if (const auto* hashed = std::get_if<const IndexedBase*>(&context.base)) base_ = *hashed;
+  const auto* given = std::get_if<BaseRef>(&context.base);
+  if (given == nullptr || !is_needed || own_base_) return;
+  own_base_ = open_base(*given, threads_);
   base_ = own_base_.get();
 }
 

@@ -44,7 +44,7 @@ using LayoutsOnly = std::function<const Tensor&(const Packet& packet, size_t ent
 // What the reader brings.
 struct DecodeContext {
   // Plain tensors are hashed only if the packet needs a base.
-  std::variant<const Base*, const Tensors*, LayoutsOnly> base{};
+  std::variant<const IndexedBase*, BaseRef, LayoutsOnly> base{};
   int threads = 1;
   Names names = Names::kReceivers;
 };
@@ -63,7 +63,7 @@ class Decoder {
   const Packet& packet() const { return packet_; }
   const Header& header() const { return packet_.header; }
   const std::vector<ReadEntry>& entries() const { return packet_.entries; }
-  const Base* base() const { return base_; }  // may be nullptr if the packet needs none
+  const IndexedBase* base() const { return base_; }  // may be nullptr if the packet needs none
   int threads() const { return threads_; }
 
   // The tiles of all entries, or of these, in order. It decodes their contexts.
@@ -89,8 +89,8 @@ class Decoder {
   void bind(const DecodeContext& context);
 
   int threads_;
-  std::unique_ptr<const Base> own_base_;
-  const Base* base_ = nullptr;
+  std::shared_ptr<const IndexedBase> own_base_;
+  const IndexedBase* base_ = nullptr;
   Packet packet_;
 };
 

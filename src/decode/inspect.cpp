@@ -15,11 +15,11 @@ std::string codec_of(const ReadEntry& entry) {
 
 }  // namespace
 
-PacketInfo describe_packet(Packet packet, uint64_t nbytes, const Tensors* base, Names names,
+PacketInfo describe_packet(Packet packet, uint64_t nbytes, const BaseRef& base, Names names,
                            int threads) {
-  const bool is_described = !packet.header.base || base != nullptr;
+  const bool is_described = !packet.header.base || static_cast<bool>(base);
   if (is_described)
-    bind_base(packet, open_base(packet.header.base ? base : nullptr, threads).get(), names);
+    bind_base(packet, open_base(packet.header.base ? base : BaseRef(), threads).get(), names);
 
   PacketInfo info{nbytes, std::nullopt, std::move(packet.header.extras), {}};
   if (packet.header.base) info.base_fingerprint = packet.header.base->fingerprint;
@@ -41,7 +41,7 @@ PacketInfo describe_packet(Packet packet, uint64_t nbytes, const Tensors* base, 
   return info;
 }
 
-PacketInfo inspect(ByteSpan packet, const Tensors* base, int threads) {
+PacketInfo inspect(ByteSpan packet, const BaseRef& base, int threads) {
   return describe_packet(read_packet(packet), packet.size(), base, Names::kReceivers, threads);
 }
 

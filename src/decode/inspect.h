@@ -9,7 +9,7 @@
 namespace shoestring {
 
 // Binds the packet if that is possible.
-PacketInfo describe_packet(Packet packet, uint64_t nbytes, const Tensors* base, Names names,
+PacketInfo describe_packet(Packet packet, uint64_t nbytes, const BaseRef& base, Names names,
                            int threads);
 
 }  // namespace shoestring

@@ -18,7 +18,7 @@ std::string one_too_many(const Tensor& tensor) {
   return "tensor " + quote(tensor.name) + " was not in the packet's base";
 }
 
-std::optional<std::string> compare_with_outline(const Header& header, const Base& base) {
+std::optional<std::string> compare_with_outline(const Header& header, const IndexedBase& base) {
   NameIndex tied;
   for (const std::vector<std::string>& group : header.ties) {
     const auto here =
@@ -47,7 +47,7 @@ std::optional<std::string> compare_with_outline(const Header& header, const Base
 }
 
 // An exact tile carries a hash of its result, which another base does not give.
-std::optional<std::string> try_exact_entries(const Packet& packet, const Base& base) {
+std::optional<std::string> try_exact_entries(const Packet& packet, const IndexedBase& base) {
   for (const ReadEntry& entry : packet.entries) {
     const CodecRow& codec = entry.codec_row();
     if (codec.is_lossy || entry.whole_shape || entry.tiles.empty()) continue;
@@ -66,7 +66,7 @@ std::optional<std::string> try_exact_entries(const Packet& packet, const Base& b
   return std::nullopt;
 }
 
-std::optional<std::string> leave_one_out(const Header& header, const Base& base) {
+std::optional<std::string> leave_one_out(const Header& header, const IndexedBase& base) {
   constexpr size_t kMostTried = 512;  // as the time goes by the square
   if (base.size() == 0 || base.size() > kMostTried || base.tensors().is_list) return std::nullopt;
   std::vector<NamedSlot> others;
@@ -80,7 +80,7 @@ std::optional<std::string> leave_one_out(const Header& header, const Base& base)
 
 }  // namespace
 
-std::optional<std::string> find_difference(const Packet& packet, const Base& base) {
+std::optional<std::string> find_difference(const Packet& packet, const IndexedBase& base) {
   const Header& header = packet.header;
   if (!header.outline.empty()) return compare_with_outline(header, base);
   if (header.base && base.id().layout == header.base->layout)

@@ -29,7 +29,7 @@ void check_writable(WriteProbe& probe, const Tensor& tensor) {
 }
 
 // Each entry's tensor, or an empty one where nothing is to be written.
-std::vector<Tensor> find_targets(const Decoder& decoder, const Base& target) {
+std::vector<Tensor> find_targets(const Decoder& decoder, const IndexedBase& target) {
   const Packet& packet = decoder.packet();
   if (!packet.header.base) target.check_form(packet.header.is_list);
   std::vector<Tensor> targets(packet.entries.size(), Tensor{.shape = {0}});
@@ -87,7 +87,7 @@ std::vector<Way> choose_ways(const Packet& packet, std::span<const Tensor> targe
 
 }  // namespace
 
-Overwrite::Overwrite(const Decoder& decoder, const Base& target)
+Overwrite::Overwrite(const Decoder& decoder, const IndexedBase& target)
     : threads_(decoder.threads()), targets_(find_targets(decoder, target)) {
   const std::vector<Way> ways = choose_ways(decoder.packet(), targets_);
   all_ = decoder.open_tiles(SparseTiles::kDense);

@@ -15,7 +15,7 @@ class Overwrite {
  public:
   // Opens and checks every tile, and writes nothing. If the packet has a base, it is bound to
   // `target`. Both must outlive this. Throws as `apply` does.
-  Overwrite(const Decoder& decoder, const Base& target);
+  Overwrite(const Decoder& decoder, const IndexedBase& target);
 
   // All of the packet's.
   std::span<const CodedTile> tiles() const { return all_; }

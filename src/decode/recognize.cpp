@@ -23,7 +23,7 @@ constexpr size_t kMostNamesTried = 1 << 15;
 
 // Tensors that lie apart and are equal may be a tie that was cloned, or a target network that has
 // just been copied. Models tie an embedding to a head, so the names tell.
-bool may_be_tied(const Base& base, const std::vector<size_t>& group) {
+bool may_be_tied(const IndexedBase& base, const std::vector<size_t>& group) {
   const auto is_same = [&](size_t slot) { return is_same_view(base[group[0]], base[slot]); };
   const auto is_named_so = [&](size_t slot) {
     constexpr std::array<std::string_view, 5> kWords = {"emb", "wte", "shared", "head", "decoder"};
@@ -42,7 +42,7 @@ bool may_be_tied(const Base& base, const std::vector<size_t>& group) {
 }
 
 // The likeliest first.
-std::vector<Kept> guess_kept(const Base& base, const Groups& groups, size_t most) {
+std::vector<Kept> guess_kept(const IndexedBase& base, const Groups& groups, size_t most) {
   std::vector<Kept> guesses{Kept(groups.size(), kAll)};
   if (groups.empty()) return guesses;
 
@@ -80,7 +80,7 @@ std::vector<Kept> guess_kept(const Base& base, const Groups& groups, size_t most
 
 class Search {
  public:
-  Search(const Header& header, const Base& base) : header_(header), base_(base) {}
+  Search(const Header& header, const IndexedBase& base) : header_(header), base_(base) {}
 
   Recognition run() && {
     SendersBase same;
@@ -201,12 +201,14 @@ class Search {
   }
 
   const Header& header_;
-  const Base& base_;
+  const IndexedBase& base_;
   Recognition result_;
 };
 
 }  // namespace
 
-Recognition recognize(const Header& header, const Base& base) { return Search(header, base).run(); }
+Recognition recognize(const Header& header, const IndexedBase& base) {
+  return Search(header, base).run();
+}
 
 }  // namespace shoestring

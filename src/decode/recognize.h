@@ -30,6 +30,6 @@ struct Recognition {
 };
 
 // `header` has a base.
-Recognition recognize(const Header& header, const Base& base);
+Recognition recognize(const Header& header, const IndexedBase& base);
 
 }  // namespace shoestring

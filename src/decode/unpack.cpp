@@ -14,7 +14,7 @@ namespace {
 
 // For each entry, the first whose result it may share: they are one tensor in the base, and stay
 // so.
-std::vector<size_t> find_shared(const Packet& packet, const Base* base) {
+std::vector<size_t> find_shared(const Packet& packet, const IndexedBase* base) {
   std::vector<Tensor> twins(base ? packet.entries.size() : 0, Tensor{.shape = {0}});
   for (size_t i = 0; i < twins.size(); ++i) {
     const ReadEntry& entry = packet.entries[i];
@@ -74,7 +74,7 @@ Tensor decode_tensor(const Decoder& decoder, size_t entry) {
   return whole;
 }
 
-Tensors unpack(ByteSpan packet, const Tensors* base, const UnpackOptions& options) {
+Tensors unpack(ByteSpan packet, const BaseRef& base, const UnpackOptions& options) {
   const Decoder decoder(packet, {base, options.threads});
   check_limits(decoder.packet(), SparseTiles::kNone, options.max_decoded_bytes);
   std::vector<CodedTile> tiles = decoder.open_tiles(SparseTiles::kNone);

@@ -56,7 +56,7 @@ void reserve(TensorJob& job, const TensorJob& owner) {
 
 }  // namespace
 
-uint64_t Policy::estimate(const Tensors& tensors, const Tensors* base, const Roles& roles) const {
+uint64_t Policy::estimate(const Tensors& tensors, const BaseRef& base, const Roles& roles) const {
   const Tensors named = checked(tensors);
   const auto opened = open_base(base, 1);
   check_keys(*this, [&] { return nameable(named, opened.get()); });

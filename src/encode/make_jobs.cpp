@@ -11,7 +11,7 @@
 namespace shoestring {
 namespace {
 
-TensorJob job_of(Entry entry, const Base* base) {
+TensorJob job_of(Entry entry, const IndexedBase* base) {
   Tensor& tensor = entry.tensor;
   Reference reference{value_type(tensor.dtype)};
   if (entry.slot) {
@@ -35,8 +35,9 @@ void keep_exact(TensorJob& job, const char* why) {
 
 }  // namespace
 
-std::vector<TensorJob> make_jobs(const Tensors& tensors, const Base* base, const Roles& roles,
-                                 const Policy& policy, MissingFromBase missing) {
+std::vector<TensorJob> make_jobs(const Tensors& tensors, const IndexedBase* base,
+                                 const Roles& roles, const Policy& policy,
+                                 MissingFromBase missing) {
   const size_t count = tensors.items.size();
   const bool is_checkpoint = missing != MissingFromBase::kRefused;
   const auto twins =
@@ -76,7 +77,7 @@ std::vector<TensorJob> make_jobs(const Tensors& tensors, const Base* base, const
   return jobs;
 }
 
-std::vector<Tensor> nameable(const Tensors& tensors, const Base* base) {
+std::vector<Tensor> nameable(const Tensors& tensors, const IndexedBase* base) {
   std::vector<Tensor> found = tensors.items;
   if (base == nullptr) return found;
   std::vector<bool> is_twin(base->tensors().items.size());

@@ -12,11 +12,11 @@ namespace shoestring {
 // One for each of `tensors`, which comes from `checked`. For a checkpoint, where `missing` is not
 // kRefused, there is also one for each rim, and an optimizer's state is told by its names. Throws
 // WrongBase and Error.
-std::vector<TensorJob> make_jobs(const Tensors& tensors, const Base* base, const Roles& roles,
-                                 const Policy& policy,
+std::vector<TensorJob> make_jobs(const Tensors& tensors, const IndexedBase* base,
+                                 const Roles& roles, const Policy& policy,
                                  MissingFromBase missing = MissingFromBase::kRefused);
 
 // The tensors that a policy may name: these, and those of the base that they leave out.
-std::vector<Tensor> nameable(const Tensors& tensors, const Base* base);
+std::vector<Tensor> nameable(const Tensors& tensors, const IndexedBase* base);
 
 }  // namespace shoestring

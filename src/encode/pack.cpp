@@ -7,7 +7,7 @@
 
 namespace shoestring {
 
-void pack_into(const PacketAllocator& allocate, const Tensors& tensors, const Tensors* base,
+void pack_into(const PacketAllocator& allocate, const Tensors& tensors, const BaseRef& base,
                const PackOptions& options, const Extras& extras) {
   const DefaultFloatMode mode;
   check_options(options);
@@ -17,7 +17,7 @@ void pack_into(const PacketAllocator& allocate, const Tensors& tensors, const Te
   Packer(named, opened.get(), options).write(extras, allocate);
 }
 
-Bytes pack(const Tensors& tensors, const Tensors* base, const PackOptions& options,
+Bytes pack(const Tensors& tensors, const BaseRef& base, const PackOptions& options,
            const Extras& extras) {
   Bytes packet;
   pack_into(resizing(packet), tensors, base, options, extras);
@@ -26,7 +26,7 @@ Bytes pack(const Tensors& tensors, const Tensors* base, const PackOptions& optio
 
 uint64_t fingerprint(const Tensors& tensors, int threads) {
   check_threads(threads);
-  return Base(tensors, threads).id().fingerprint;
+  return IndexedBase(tensors, threads).id().fingerprint;
 }
 
 }  // namespace shoestring

@@ -53,7 +53,7 @@ void throw_too_small(uint64_t cap, uint64_t minimum, uint64_t other_bytes, Jobs 
   throw BudgetTooSmall(message + "; allow at least " + std::to_string(minimum) + " bytes", minimum);
 }
 
-Packer::Packer(const Tensors& tensors, const Base* base, const PackOptions& options)
+Packer::Packer(const Tensors& tensors, const IndexedBase* base, const PackOptions& options)
     : Packer(make_jobs(tensors, base, options.roles, options.policy), header_for(tensors, base),
              Budget(options).cap(tensors.items), options) {}
 

@@ -43,7 +43,7 @@ std::vector<std::string> tails_of(const std::string& name) {
   return tails;
 }
 
-void match_missing(const Tensors& tensors, const Base& base, Twins& twins) {
+void match_missing(const Tensors& tensors, const IndexedBase& base, Twins& twins) {
   std::vector<bool> is_taken(base.tensors().items.size());
   for (const std::optional<size_t> slot : twins) {
     if (slot) is_taken[*slot] = true;
@@ -70,7 +70,8 @@ void match_missing(const Tensors& tensors, const Base& base, Twins& twins) {
   }
 }
 
-void follow_ties(const Tensors& tensors, const Base& base, MissingFromBase missing, Twins& twins) {
+void follow_ties(const Tensors& tensors, const IndexedBase& base, MissingFromBase missing,
+                 Twins& twins) {
   const std::vector<size_t> firsts = find_ties(tensors.items);
   Twins by_first(twins.size());
   for (size_t i = 0; i < twins.size(); ++i) {
@@ -85,7 +86,7 @@ void follow_ties(const Tensors& tensors, const Base& base, MissingFromBase missi
 
 }  // namespace
 
-Twins find_twins(const Tensors& tensors, const Base& base, MissingFromBase missing) {
+Twins find_twins(const Tensors& tensors, const IndexedBase& base, MissingFromBase missing) {
   base.check_form(tensors.is_list);
   Twins twins(tensors.items.size());
   const auto lacks_one = [&](size_t i) {

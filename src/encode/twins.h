@@ -23,7 +23,7 @@ enum class MissingFromBase : uint8_t {
 
 // Each tensor's slot. Names are seen through wrappers, and a tensor whose name the base lacks takes
 // the twin of one that it is tied to. Extra state has none. Throws WrongBase.
-std::vector<std::optional<size_t>> find_twins(const Tensors& tensors, const Base& base,
+std::vector<std::optional<size_t>> find_twins(const Tensors& tensors, const IndexedBase& base,
                                               MissingFromBase missing);
 
 // Whether differences from `base` are smaller than the values themselves, judged from a sample.

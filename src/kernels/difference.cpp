@@ -66,6 +66,18 @@ float add_float_differences(Differences differences, size_t count, float* sums) 
   return sum_of(energy) + scalar::add_differences(differences.after(i), count - i, sums + i);
 }
 
+void add_finite_floats(const float* to, const float* from, size_t count, float* sums) {
+  const auto high = hn::Set(kF32, FLT_MAX);
+  const auto low = hn::Set(kF32, -FLT_MAX);
+  size_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const auto difference = hn::LoadU(kF32, to + i) - hn::LoadU(kF32, from + i);
+    const auto counted = hn::IfThenElseZero(hn::Abs(difference) <= high, difference);
+    hn::StoreU(hn::Min(hn::Max(hn::LoadU(kF32, sums + i) + counted, low), high), kF32, sums + i);
+  }
+  scalar::add_finite_differences(to + i, from + i, count - i, sums + i);
+}
+
 float sum_float_squares(Differences differences, size_t count) {
   // Two sums, so that one addition need not wait for the last.
   auto even = hn::Zero(kF32);
@@ -107,6 +119,7 @@ namespace shoestring {
 HWY_EXPORT(scan_floats);
 HWY_EXPORT(write_float_differences);
 HWY_EXPORT(add_float_differences);
+HWY_EXPORT(add_finite_floats);
 HWY_EXPORT(sum_float_squares);
 HWY_EXPORT(add_floats);
 
@@ -120,6 +133,10 @@ void write_differences(Differences differences, size_t count, float* out) {
 
 float add_differences(Differences differences, size_t count, float* sums) {
   return HWY_DYNAMIC_DISPATCH(add_float_differences)(differences, count, sums);
+}
+
+void add_finite_differences(const float* to, const float* from, size_t count, float* sums) {
+  HWY_DYNAMIC_DISPATCH(add_finite_floats)(to, from, count, sums);
 }
 
 float sum_of_squares(Differences differences, size_t count) {

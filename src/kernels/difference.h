@@ -1,7 +1,7 @@
 // Looking differences over, and adding them back.
 //
-// float64 has the scalar twins alone. Only `scan` and `sum_of_squares` may be given values that are
-// not finite.
+// float64 has the scalar twins alone. Values must be finite, except where a kernel says what it
+// does with those that are not.
 #pragma once
 
 #include <algorithm>
@@ -76,6 +76,16 @@ inline float add_differences(Differences differences, size_t count, float* sums)
   return energy;
 }
 
+// sums += to - from, kept finite. A difference that is not finite counts as nothing.
+template <class Real>
+void add_finite_differences(const Real* to, const Real* from, size_t count, Real* sums) {
+  for (size_t i = 0; i < count; ++i) {
+    const Real difference = to[i] - from[i];
+    const bool counts = std::abs(difference) <= std::numeric_limits<Real>::max();
+    sums[i] = saturate(sums[i] + (counts ? difference : 0));
+  }
+}
+
 inline float sum_of_squares(Differences differences, size_t count) {
   float sum = 0;
   for (size_t i = 0; i < count; ++i) sum += differences[i] * differences[i];
@@ -105,6 +115,12 @@ void write_differences(Differences differences, size_t count, float* out);
 float add_differences(Differences differences, size_t count, float* sums);
 // Its rounding does too. It is not finite if any value is not.
 float sum_of_squares(Differences differences, size_t count);
+
+void add_finite_differences(const float* to, const float* from, size_t count, float* sums);
+inline void add_finite_differences(const double* to, const double* from, size_t count,
+                                   double* sums) {
+  scalar::add_finite_differences(to, from, count, sums);
+}
 
 void add_scaled(const float* origin, const float* offsets, float scale, Range<float> range,
                 size_t count, float* out);

@@ -1,10 +1,7 @@
-// Which CPUs the kernels are compiled for, and running them as if on each.
+// Which CPUs the kernels are compiled for.
 //
 // A kernel's file includes this before any Highway header.
 #pragma once
-
-#include <functional>
-#include <string_view>
 
 // Kernels are built for SSE4, AVX2, NEON and a portable fallback. Most use at most eight 32-bit
 // lanes; a file that gains from AVX-512 defines SHOESTRING_WIDE_KERNELS first. Targets go by
@@ -16,11 +13,3 @@
 #define SHOESTRING_X86_TARGETS ((1LL << 9) | (1LL << 11))
 #endif
 #define HWY_DISABLED_TARGETS (((1LL << 60) - 1) & ~(SHOESTRING_X86_TARGETS | (3LL << 28)))
-
-namespace shoestring {
-
-// Calls `use(name)` once for each target that this CPU can run, with all kernels switched to it.
-// For tests: nothing else may run kernels meanwhile.
-void for_each_target(const std::function<void(std::string_view)>& use);
-
-}  // namespace shoestring

@@ -45,7 +45,7 @@ void check_dense(const Tensor& tensor) {
     throw WrongBase("tensor " + quote(tensor.name) + " is sparse, but a base must be dense");
 }
 
-Base::Base(const Tensors& tensors, int threads)
+IndexedBase::IndexedBase(const Tensors& tensors, int threads)
     : tensors_(checked(tensors)), by_slot_(tensors_.items.size()) {
   std::iota(by_slot_.begin(), by_slot_.end(), 0);
   const auto name_of = [&](size_t index) -> const std::string& {
@@ -70,7 +70,7 @@ Base::Base(const Tensors& tensors, int threads)
   id_ = identify(counted, tensors_.is_list);
 }
 
-std::optional<size_t> Base::find(const std::string& name) const {
+std::optional<size_t> IndexedBase::find(const std::string& name) const {
   if (const auto found = slots_.find(name); found != slots_.end()) return found->second;
   const std::string stripped = strip_wrappers(name);
   for (const NameIndex* index : {&slots_, &unwrapped_}) {
@@ -80,13 +80,13 @@ std::optional<size_t> Base::find(const std::string& name) const {
   return std::nullopt;
 }
 
-void Base::check_form(bool is_list) const {
+void IndexedBase::check_form(bool is_list) const {
   if (is_list == tensors_.is_list) return;
   throw WrongBase(is_list ? "the tensors are a list, but the base has names; give both alike"
                           : "the tensors have names, but the base is a list; give both alike");
 }
 
-size_t Base::match(const Tensor& tensor) const {
+size_t IndexedBase::match(const Tensor& tensor) const {
   const std::optional<size_t> slot = find(tensor.name);
   if (!slot) {
     throw WrongBase("unknown name: tensor " + quote(tensor.name) +
@@ -98,12 +98,12 @@ size_t Base::match(const Tensor& tensor) const {
   return *slot;
 }
 
-bool Base::has_twin(const Tensor& tensor) const {
+bool IndexedBase::has_twin(const Tensor& tensor) const {
   const std::optional<size_t> slot = find(tensor.name);
   return slot && have_same_layout((*this)[*slot], tensor);
 }
 
-BaseId Base::identify(std::span<const NamedSlot> slots, bool is_list) const {
+BaseId IndexedBase::identify(std::span<const NamedSlot> slots, bool is_list) const {
   ByteWriter summary;
   summary.byte(is_list ? 1 : 0);
   for (const auto& [name, slot] : slots) {
@@ -115,11 +115,11 @@ BaseId Base::identify(std::span<const NamedSlot> slots, bool is_list) const {
   return {hash(summary.bytes()), layout};
 }
 
-uint64_t Base::digest(size_t slot) const { return hash(bytes_of(hashes_[slot])); }
+uint64_t IndexedBase::digest(size_t slot) const { return hash(bytes_of(hashes_[slot])); }
 
-bool Base::has_changed(int threads) const { return hash_values(threads) != hashes_; }
+bool IndexedBase::has_changed(int threads) const { return hash_values(threads) != hashes_; }
 
-std::vector<std::vector<size_t>> Base::ties() const {
+std::vector<std::vector<size_t>> IndexedBase::ties() const {
   std::vector<size_t> slot_at(by_slot_.size());
   for (size_t slot = 0; slot < by_slot_.size(); ++slot) slot_at[by_slot_[slot]] = slot;
   std::map<size_t, std::vector<size_t>> by_first;
@@ -134,7 +134,7 @@ std::vector<std::vector<size_t>> Base::ties() const {
   return groups;
 }
 
-Base::Hashes Base::hash_values(int threads) const {
+IndexedBase::Hashes IndexedBase::hash_values(int threads) const {
   const std::vector<size_t> firsts = find_first_views(tensors_.items);
   Hashes by_position(firsts.size());
   std::vector<std::pair<size_t, size_t>> pieces;
@@ -155,9 +155,20 @@ Base::Hashes Base::hash_values(int threads) const {
   return hashes;
 }
 
-std::unique_ptr<const Base> open_base(const Tensors* tensors, int threads) {
+Base::Base(const Tensors& tensors, int threads) {
+  const Tensors views = checked(tensors);
+  std::ranges::for_each(views.items, check_dense);
+  const Tensors copy = copy_of(views);
+  indexed_ = open_base(&copy, threads);
+}
+
+const Tensors& Base::tensors() const { return indexed_->tensors(); }
+
+uint64_t Base::fingerprint() const { return indexed_->id().fingerprint; }
+
+std::shared_ptr<const IndexedBase> BaseRef::open(int threads) const {
   check_threads(threads);
-  return tensors == nullptr ? nullptr : std::make_unique<const Base>(*tensors, threads);
+  return tensors_ != nullptr ? std::make_shared<const IndexedBase>(*tensors_, threads) : indexed_;
 }
 
 }  // namespace shoestring

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/tensor.h"
-#include "shoestring/tensor.h"
+#include "shoestring/base.h"
 
 namespace shoestring {
 
@@ -32,9 +32,9 @@ void check_dense(const Tensor& tensor);
 
 // Packets refer to a base's tensors by slot: their place in order of name, or in a list as given.
 // Extra state comes after all others, in slots that no packet and no fingerprint counts.
-class Base {
+class IndexedBase {
  public:
-  Base(const Tensors& tensors, int threads);
+  IndexedBase(const Tensors& tensors, int threads);
 
   const Tensors& tensors() const { return tensors_; }
   const BaseId& id() const { return id_; }
@@ -81,7 +81,9 @@ class Base {
   BaseId id_;
 };
 
-// Nothing for nullptr.
-std::unique_ptr<const Base> open_base(const Tensors* tensors, int threads);
+// Nothing for no base.
+inline std::shared_ptr<const IndexedBase> open_base(const BaseRef& base, int threads) {
+  return base.open(threads);
+}
 
 }  // namespace shoestring

@@ -82,6 +82,6 @@ struct Entry {
 };
 
 // The header of a packet of these tensors, with no extras yet.
-Header header_for(const Tensors& tensors, const Base* base);
+Header header_for(const Tensors& tensors, const IndexedBase* base);
 
 }  // namespace shoestring

@@ -15,20 +15,20 @@ namespace {
 
 // A name takes hundreds of times its bytes in memory, so a reader with a base counts them first.
 // Ties and extra state may give a packet more names than its base has, but not this many more.
-void check_names(size_t count, const Base* base) {
+void check_names(size_t count, const IndexedBase* base) {
   if (base == nullptr || count <= 4096 + (16 * base->tensors().items.size())) return;
   throw WrongBase("wrong base: the packet names " + std::to_string(count) +
                   " tensors or more, but the base has " +
                   std::to_string(base->tensors().items.size()));
 }
 
-size_t read_count(ByteReader& in, const Base* base) {
+size_t read_count(ByteReader& in, const IndexedBase* base) {
   const size_t count = read_tensor_count(in);
   check_names(count, base);
   return count;
 }
 
-void read_about_base(ByteReader& in, uint8_t flags, const Base* base, Header& header) {
+void read_about_base(ByteReader& in, uint8_t flags, const IndexedBase* base, Header& header) {
   if ((flags & Header::kHasBase) != 0) header.base = {in.fixed<uint64_t>(), in.fixed<uint16_t>()};
   if (!header.base && (flags & (Header::kHasTies | Header::kHasOutline)) != 0) {
     throw_malformed("a packet with no base describes one");
@@ -126,7 +126,7 @@ uint64_t read_entry(ByteReader& in, bool has_features, Packet& packet, NameCode&
 }
 
 // Returns the entries that have a payload of their own.
-std::vector<PendingPayload> read_section(ByteReader& in, uint8_t flags, const Base* base,
+std::vector<PendingPayload> read_section(ByteReader& in, uint8_t flags, const IndexedBase* base,
                                          Packet& packet) {
   constexpr uint8_t kKnown = Header::kHasBase | Header::kIsList | Header::kHasManifest |
                              Header::kHasTies | Header::kHasFeatures | Header::kHasOutline;
@@ -166,7 +166,7 @@ void finish_section(Packet& packet) {
   if (!packet.header.base) check_entries(packet);
 }
 
-Contents read_checkpoint(ByteReader& in, const Base* base) {
+Contents read_checkpoint(ByteReader& in, const IndexedBase* base) {
   if (in.remaining() < sizeof(uint64_t)) throw_malformed("a checkpoint has no table");
   ByteReader table(in.raw(in.remaining() - sizeof(uint64_t)));
   ByteReader heap(table.raw(in.fixed<uint64_t>()));
@@ -192,7 +192,7 @@ Contents read_checkpoint(ByteReader& in, const Base* base) {
 
 }  // namespace
 
-Contents read_contents(ByteSpan bytes, const Base* base) {
+Contents read_contents(ByteSpan bytes, const IndexedBase* base) {
   ByteReader in = kPacketEnvelope.open(bytes);
   Contents contents;
   if (const uint8_t flags = in.byte(); flags == kCheckpointMark) {

@@ -46,8 +46,8 @@ struct Contents {
 // Entries with a twin in the base have no name, dtype or shape until the packet is bound.
 // Both throw CorruptPacket and Unsupported. Given the base that all entries are to have a twin in,
 // they throw WrongBase as soon as the packet turns out to have far too many.
-Contents read_contents(ByteSpan bytes, const Base* base = nullptr);
-inline Packet read_packet(ByteSpan bytes, const Base* base = nullptr) {
+Contents read_contents(ByteSpan bytes, const IndexedBase* base = nullptr);
+inline Packet read_packet(ByteSpan bytes, const IndexedBase* base = nullptr) {
   return read_contents(bytes, base).model;
 }
 

@@ -135,7 +135,7 @@ void walk(const Header& header, std::span<CodedEntry* const> entries, const Emit
 
 }  // namespace
 
-Header header_for(const Tensors& tensors, const Base* base) {
+Header header_for(const Tensors& tensors, const IndexedBase* base) {
   Header header{.is_list = tensors.is_list};
   if (base == nullptr) return header;
   header.base = base->id();

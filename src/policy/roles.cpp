@@ -45,7 +45,8 @@ bool is_batch_norm(const Tensor& mean, const Tensor& variance, const Tensor& cou
 
 }  // namespace
 
-std::vector<Role> assign_roles(const Roles& roles, const Tensors& tensors, const Base* base) {
+std::vector<Role> assign_roles(const Roles& roles, const Tensors& tensors,
+                               const IndexedBase* base) {
   const std::vector<Tensor>& items = tensors.items;
   std::vector<Role> assigned(items.size(), Role::kParameter);
   if (const auto* role = std::get_if<Role>(&roles)) {

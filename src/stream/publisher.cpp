@@ -139,7 +139,7 @@ struct Publisher::State : PublisherState {
     Packet packet = read_packet(bytes);
     const std::optional<Tensors> apart = untied(packet);
     const auto own_base = open_base(apart ? &*apart : nullptr, threads());
-    const Base& target = apart ? *own_base : *base;
+    const IndexedBase& target = apart ? *own_base : *base;
     const Decoder decoder(std::move(packet), {&target, threads()});
     const Overwrite overwrite(decoder, target);
     ErrorMeter meter(jobs, decoder, overwrite.tiles());
@@ -193,8 +193,8 @@ struct Publisher::State : PublisherState {
     return copy;
   }
 
-  std::unique_ptr<const Base> base;  // the replica
-  Bytes copy;                        // of the replica, once a receiver has needed it
+  std::shared_ptr<const IndexedBase> base;  // the replica
+  Bytes copy;                               // of the replica, once a receiver has needed it
   FeedbackSetting feedback = error_feedback ? FeedbackSetting::kOn : FeedbackSetting::kOff;
   FeedbackCheck check;
   double error = 0;

@@ -20,13 +20,8 @@ template <class Real>
 void add_difference(DType dtype, const void* to, const void* from, size_t count, Real* sums) {
   Block to_scratch;
   Block from_scratch;
-  const Real* more = as_real<Real>(dtype, to, count, to_scratch);
-  const Real* less = as_real<Real>(dtype, from, count, from_scratch);
-  for (size_t i = 0; i < count; ++i) {
-    const Real difference = more[i] - less[i];
-    const bool counts = std::abs(difference) <= std::numeric_limits<Real>::max();
-    sums[i] = saturate(sums[i] + (counts ? difference : 0));
-  }
+  add_finite_differences(as_real<Real>(dtype, to, count, to_scratch),
+                         as_real<Real>(dtype, from, count, from_scratch), count, sums);
 }
 
 }  // namespace

@@ -49,8 +49,8 @@ struct PacketResiduals {
 
 // Keeps what the packet lacks, and its receipt. Returns its error. If this throws, nothing has
 // changed.
-double record_packet(SenderState& state, ByteSpan packet, const Base* base, Feedback& feedback,
-                     PacketResiduals& residuals) {
+double record_packet(SenderState& state, ByteSpan packet, const IndexedBase* base,
+                     Feedback& feedback, PacketResiduals& residuals) {
   const Decoder decoder(packet, {base, state.options.threads});
   const std::vector<CodedTile> tiles = decoder.open_tiles(SparseTiles::kNone);
   ReceiptWriter receipt(checksum_of(packet), decoder, tiles, residuals.places);
@@ -109,13 +109,13 @@ Sender::Sender(Sender&&) noexcept = default;
 Sender& Sender::operator=(Sender&&) noexcept = default;
 Sender::~Sender() = default;
 
-Bytes Sender::pack(const Tensors& tensors, const Tensors* base, const Extras& extras) {
+Bytes Sender::pack(const Tensors& tensors, const BaseRef& base, const Extras& extras) {
   Bytes packet;
   pack_into(resizing(packet), tensors, base, extras);
   return packet;
 }
 
-void Sender::pack_into(const PacketAllocator& allocate, const Tensors& tensors, const Tensors* base,
+void Sender::pack_into(const PacketAllocator& allocate, const Tensors& tensors, const BaseRef& base,
                        const Extras& extras) {
   const std::scoped_lock lock(state_->mutex);
   const DefaultFloatMode mode;

@@ -9,7 +9,6 @@
 #include "base/bytes.h"
 #include "base/tensor.h"
 #include "kernels/convert.h"
-#include "kernels/targets.h"
 
 namespace shoestring {
 
@@ -82,16 +81,6 @@ std::vector<double> doubles_of(const Tensor& tensor) {
     scalar::widen(tensor.dtype, tensor.data, floats.size(), floats.data());
   }
   return {floats.begin(), floats.end()};
-}
-
-void on_every_target(const std::function<void()>& check) {
-  int targets = 0;
-  for_each_target([&](std::string_view name) {
-    SCOPED_TRACE(name);
-    ++targets;
-    check();
-  });
-  EXPECT_GE(targets, 1);
 }
 
 }  // namespace shoestring

@@ -33,7 +33,8 @@ Tensor tensor_of(std::string name, Shape shape, const std::vector<float>& floats
 Bytes bytes_of(const Tensor& tensor);
 std::vector<double> doubles_of(const Tensor& tensor);
 
-// Runs `check` with the kernels switched to each target in turn.
+// Runs `check` with the kernels switched to each target in turn. Nothing else may run kernels
+// meanwhile.
 void on_every_target(const std::function<void()>& check);
 
 }  // namespace shoestring

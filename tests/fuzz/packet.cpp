@@ -23,7 +23,7 @@ Bytes resealed(ByteSpan input, const Tensors* base) {
     flags_at += 1 + (load<uint64_t>(&packet[packet.size() - kEnding]) % packet.size());
   }
   if (base != nullptr && packet.size() >= flags_at + 1 + sizeof(BaseId)) {
-    const BaseId id = Base(*base, 1).id();
+    const BaseId id = IndexedBase(*base, 1).id();
     packet[flags_at] |= Header::kHasBase;
     store(id.fingerprint, &packet[flags_at + 1]);
     store(id.layout, &packet[flags_at + 1 + sizeof(id.fingerprint)]);

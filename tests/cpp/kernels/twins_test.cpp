@@ -211,6 +211,29 @@ TEST(Twins, DifferencesAndDots) {
   }
 }
 
+TEST(Twins, FiniteDifferences) {
+  Random random(16);
+  constexpr std::array kOdd = {0.0F, -0.0F, 1.5F, FLT_MAX, -FLT_MAX, INFINITY, NAN};
+  for (const size_t count : kCounts) {
+    const auto draw = [&](size_t kinds) {
+      std::vector<float> values(count);
+      for (float& value : values) value = kOdd[random() % kinds];
+      return values;
+    };
+    const std::vector<float> to = draw(kOdd.size());
+    const std::vector<float> from = draw(kOdd.size());
+    const std::vector<float> start = draw(kOdd.size() - 2);
+    std::vector<float> expected = start;
+    scalar::add_finite_differences(to.data(), from.data(), count, expected.data());
+    on_every_target([&] {
+      std::vector<float> found = start;
+      add_finite_differences(to.data(), from.data(), count, found.data());
+      EXPECT_TRUE(
+          std::ranges::equal(std::as_bytes(std::span(found)), std::as_bytes(std::span(expected))));
+    });
+  }
+}
+
 constexpr std::array<Extent, 5> kExtents = {
     {{1, 2, 16}, {4, 6, 32}, {7, 30, 48}, {11, 96, 112}, {17, 256, 64}}};
 

@@ -66,6 +66,20 @@ TEST(Rounds, ARoundFromSenderToAggregator) {
   EXPECT_THAT(doubles_of(total.finish().items.at(0)), testing::ElementsAre(4, 3));
 }
 
+TEST(Rounds, ABaseServesAsItsTensorsDidWhenItWasMade) {
+  const Tensors model = make_model(1, 20);
+  const Tensors old = make_model(2, 20);
+  const Base base(old);
+  const Bytes packet = pack(model, &old, {.ratio = 10});
+  const uint64_t received = fingerprint(unpack(packet, &old));
+  EXPECT_EQ(base.fingerprint(), fingerprint(old));
+  shoestring::apply(packet, old);
+
+  EXPECT_EQ(pack(model, base, {.ratio = 10}), packet);
+  EXPECT_EQ(Sender({.ratio = 10}).pack(model, base), packet);
+  EXPECT_EQ(fingerprint(unpack(packet, base)), received);
+}
+
 TEST(Rounds, AFailedAllocationLeavesTheSenderAsItWas) {
   Sender sender({.ratio = 50});
   sender.pack(make_model(1, 10));
