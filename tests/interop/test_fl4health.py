@@ -33,6 +33,7 @@ from fl4health.strategies.client_dp_fedavgm import ClientLevelDPFedAvgM
 from fl4health.strategies.fedavg_dynamic_layer import FedAvgDynamicLayer
 from fl4health.strategies.fedavg_sparse_coo_tensor import FedAvgSparseCooTensor
 from fl4health.strategies.fedavg_with_adaptive_constraint import FedAvgWithAdaptiveConstraint
+from fl4health.strategies.flash import Flash
 from fl4health.strategies.scaffold import Scaffold
 from flwr.common import ndarrays_to_parameters
 from flwr.server import ServerConfig, SimpleClientManager
@@ -184,3 +185,10 @@ def test_a_method_learns_as_it_does_without_packets(name, monkeypatch):
     models = {"sparse": 0.6, "SCAFFOLD": 2 / RATIO}.get(name.split(",")[0], 1 / RATIO)
     assert sent / 2 < models * MODEL_BYTES + 200
     assert received / 2 < (1 if name == "sparse" else models) * MODEL_BYTES + 400
+
+
+def test_flash_learns_though_a_budget_leaves_weights_unchanged():
+    history = train(starting(Flash, eta=0.003, tau=1e-3), FlServer, BasicClient, ratio=100)
+    losses = [loss for _, loss in history.losses_distributed]
+    assert len(losses) == ROUNDS
+    assert losses[-1] < losses[0]

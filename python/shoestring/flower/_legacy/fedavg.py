@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 from flwr.common import FitRes, Parameters, Scalar
 from flwr.server import strategy as flower
 from flwr.server.client_proxy import ClientProxy
@@ -68,6 +69,16 @@ def aggregate_fit(
     merged = replace(first, parameters=Parameters(tensors, NUMPY), num_examples=1)
     view = StrategyView(strategy, fit_metrics_aggregation_fn=release_mean)
     return type(strategy).aggregate_fit(view, server_round, [(proxy, merged)], [])
+
+
+def keep_flash_finite(strategy: Any) -> None:
+    """Keeps the second moments of FL4Health's Flash above zero, by the least amount.
+
+    Flash divides 0 by 0 where a weight's mean has never changed. Under a budget, many have not.
+    """
+    if any(_is_fl4health_class(kind, "flash", "Flash") for kind in type(strategy).__mro__):
+        floors = (np.finfo(v.dtype if v.dtype.kind == "f" else float).tiny for v in strategy.v_t)
+        strategy.v_t = [*map(np.maximum, strategy.v_t, floors)]
 
 
 def read_weight(result: FitRes, strategy: Any) -> float:

@@ -11,6 +11,7 @@ from shoestring.flower._legacy.lazy_tensors import load_parameters
 from shoestring.flower._legacy.parameters import Ins, from_parameters, to_parameters
 from shoestring.flower._legacy.round import LegacyRound, open_results, unwrap_proxies
 from shoestring.flower._server.state import ServerState
+from shoestring.flower._server.strategies import unwrap
 from shoestring.flower._wire.protocol import KEY
 
 
@@ -55,6 +56,8 @@ class LegacyHooks:
         failures = unwrap_proxies(failures)
         if current is None:
             return self._strategy.aggregate_fit(server_round, results, failures)
+        if self._state.has_budget:
+            fedavg.keep_flash_finite(unwrap(self._strategy))
         parameters, metrics = fedavg.aggregate_fit(
             self._strategy, current.core.mean, server_round, results, failures
         )

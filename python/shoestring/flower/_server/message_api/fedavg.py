@@ -41,17 +41,18 @@ def aggregate_train(
         inner = strategy.strategy
         inner_view = StrategyView(inner, aggregate_train=partial(aggregate_train, inner, mean))
         view = StrategyView(strategy, strategy=inner_view)
-    elif reader is flower.FedAvg:
-        merger = _ReplyMerger(strategy, mean)
+        return type(strategy).aggregate_train(view, server_round, replies)
+    if reader is flower.FedAvg:
+        merger = _ReplyMerger(strategy, mean, is_mean_needed=definers[0] is not reader)
         view = StrategyView(
             strategy,
             _check_and_log_replies=merger.check_and_merge,
             train_metrics_aggr_fn=merger.aggregate_metrics,
         )
-    else:
-        mean.clear()
-        return strategy.aggregate_train(server_round, replies)
-    return type(strategy).aggregate_train(view, server_round, replies)
+        arrays, metrics = type(strategy).aggregate_train(view, server_round, replies)
+        return arrays if merger.held_back is None else merger.held_back, metrics
+    mean.clear()
+    return strategy.aggregate_train(server_round, replies)
 
 
 def read_weight(content: RecordDict, key: str | None) -> float:
@@ -64,10 +65,14 @@ class _ReplyMerger:
     """The steps of `FedAvg.aggregate_train` that come before and after it averages the arrays.
 
     Both may be the user's code, so both see the real replies. Only the average sees the merged one.
+
+    Attributes:
+        held_back: The mean, unless it is needed by an optimizer. FedAvg itself would only copy it.
     """
 
-    def __init__(self, strategy: Any, mean: PacketMean) -> None:
-        self._strategy, self._mean = strategy, mean
+    def __init__(self, strategy: Any, mean: PacketMean, *, is_mean_needed: bool) -> None:
+        self._strategy, self._mean, self._is_mean_needed = strategy, mean, is_mean_needed
+        self.held_back: ArrayRecord | None = None
         self._contents: list[RecordDict] = []
 
     def check_and_merge(
@@ -80,6 +85,8 @@ class _ReplyMerger:
         if (arrays := _average_packets(self._contents, self._mean, weight_key)) is None:
             self._mean.clear()
             return valid, failed
+        if not self._is_mean_needed:
+            self.held_back, arrays = arrays, ArrayRecord()
         merged = copy.copy(valid[0])
         merged.content = RecordDict({"arrays": arrays, "metrics": MetricRecord({weight_key: 1})})
         return [merged], failed
