@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from shoestring._cli.demo import fashion_mnist, federated
+from shoestring._demo import fashion_mnist, federated
 from tables import print_table
 
 SEEDS = (0, 1, 2)

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from corpus.update import size_of
-from shoestring._cli.demo.network import Floats, Weights
+from shoestring._demo.network import Floats, Weights
 
 
 class Job(NamedTuple):

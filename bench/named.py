@@ -8,7 +8,7 @@ import shoestring
 from baselines import Job
 from corpus.update import Update, size_of
 from rivals import ours
-from shoestring._cli.demo.network import Weights
+from shoestring._demo.network import Weights
 from speed import as_one_matrix
 from tables import print_table
 from timing import speeds

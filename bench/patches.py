@@ -8,7 +8,7 @@ import numpy as np
 
 import shoestring
 from corpus.update import Update, size_of
-from shoestring._cli.demo.network import Weights
+from shoestring._demo.network import Weights
 from tables import print_table
 from timing import Prepared, Timed, speeds
 

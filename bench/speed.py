@@ -12,7 +12,7 @@ from baselines import Job
 from corpus.update import Update, size_of
 from rivals import ours
 from shoestring._arguments import Effort
-from shoestring._cli.demo.network import Weights
+from shoestring._demo.network import Weights
 from tables import print_table
 from timing import speeds
 

@@ -15,7 +15,7 @@ from corpus.update import Update, size_of
 from rivals.coded import Coded, Rival
 from shoestring._cli.compare.distortion import combined, distortion_of
 from shoestring._cli.compare.plot import draw_curves
-from shoestring._cli.demo.network import Weights
+from shoestring._demo.network import Weights
 from tables import print_table
 from timing import speeds
 

@@ -15,8 +15,8 @@ import numpy as np
 import numpy.typing as npt
 
 import shoestring
-from shoestring._cli.demo import fashion_mnist, network
-from shoestring._cli.demo.fashion_mnist import Examples
+from shoestring._demo import fashion_mnist, network
+from shoestring._demo.fashion_mnist import Examples
 
 CLIENTS, CHOSEN, BATCH = 10, 5, 20
 SGD_RATE, ADAM_RATE, BETAS = 0.2, 0.001, (0.9, 0.999)

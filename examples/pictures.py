@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import nn
 
-from shoestring._cli.demo import fashion_mnist
+from shoestring._demo import fashion_mnist
 
 
 def make_model() -> nn.Module:

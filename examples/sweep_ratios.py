@@ -17,7 +17,7 @@ import torch.distributed as dist
 import pictures
 import shoestring
 import shoestring.torch
-from shoestring._cli.demo import fashion_mnist, federated, network
+from shoestring._demo import fashion_mnist, federated, network
 
 STEPS, LAST_STEPS = 400, 100
 

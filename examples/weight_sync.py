@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 import shoestring
-from shoestring._cli.demo import network
+from shoestring._demo import network
 
 WORKERS, STEPS, RATE = 3, 12, 1e-4
 UNLUCKY = 2

@@ -7,7 +7,7 @@ import transformers
 from torch.nn.functional import interpolate
 
 from corpus import training
-from shoestring._cli.demo.network import Weights
+from shoestring._demo.network import Weights
 
 WARM_UP_STEPS = 5
 STEPS = 20

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shoestring._cli.demo import fashion_mnist, federated, network
-from shoestring._cli.demo.network import Weights
+from shoestring._demo import fashion_mnist, federated, network
+from shoestring._demo.network import Weights
 
 
 def mlp() -> tuple[Weights, Weights]:

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from corpus import training
-from shoestring._cli.demo import federated
-from shoestring._cli.demo.network import Weights
+from shoestring._demo import federated
+from shoestring._demo.network import Weights
 
 WIDTH = 192
 CONTEXT = 64

@@ -6,8 +6,8 @@ from pydoc_data.topics import topics
 
 import torch
 
-from shoestring._cli.demo import fashion_mnist
-from shoestring._cli.demo.network import Weights
+from shoestring._demo import fashion_mnist
+from shoestring._demo.network import Weights
 
 TEXT = "\n".join(topics.values())  # Python's language reference, which every Python has
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from shoestring._checkpoint.model.reading import read_model
-from shoestring._cli.demo.network import Weights
+from shoestring._demo.network import Weights
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from shoestring._cli.demo.network import Weights
+from shoestring._demo.network import Weights
 
 
 class Coded(NamedTuple):

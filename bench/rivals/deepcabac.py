@@ -11,7 +11,7 @@ import numpy as np
 from nncodec.extensions import deepCABAC
 
 from rivals.coded import Coded, Encode
-from shoestring._cli.demo.network import Weights
+from shoestring._demo.network import Weights
 
 # NNCodec's defaults. A quantization parameter, qp, counts the step in quarter octaves.
 _QP_DENSITY = 2

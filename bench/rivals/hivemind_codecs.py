@@ -9,7 +9,7 @@ from hivemind.compression import deserialize_torch_tensor, serialize_torch_tenso
 from hivemind.proto.runtime_pb2 import CompressionType
 
 from rivals.coded import Coded, Encode
-from shoestring._cli.demo.network import Weights
+from shoestring._demo.network import Weights
 
 warnings.filterwarnings("ignore", module="hivemind")
 

@@ -8,7 +8,7 @@ import xxhash
 import zstandard
 from zipnn import ZipNN
 
-from shoestring._cli.demo.network import Floats, Weights
+from shoestring._demo.network import Floats, Weights
 
 
 class Patch(NamedTuple):

@@ -6,7 +6,7 @@ from functools import partial
 import shoestring
 from rivals.coded import Coded, Encode
 from shoestring._arguments import Effort
-from shoestring._cli.demo.network import Weights
+from shoestring._demo.network import Weights
 
 _PAGE = 1024  # in float32 values
 

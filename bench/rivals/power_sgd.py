@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
 from rivals.coded import Coded, Encode
-from shoestring._cli.demo.network import Weights
+from shoestring._demo.network import Weights
 
 
 def encode(update: Weights, state: PowerSGDState) -> Coded:

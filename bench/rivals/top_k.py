@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from rivals.coded import Coded, Encode
-from shoestring._cli.demo.network import Weights
+from shoestring._demo.network import Weights
 
 
 def encode(update: Weights, share: float) -> Coded:

@@ -21,7 +21,8 @@ class Packer {
  public:
   // `tensors` comes from `checked`. All arguments must outlive this. Throws WrongBase and Error.
   Packer(const Tensors& tensors, const IndexedBase* base, const PackOptions& options);
-  // For a caller that has called `make_jobs` itself, and has worked out the cap of the options.
+  // For a caller that has called `make_jobs` itself, and has worked out the cap of the options. The
+  // header and the cap serve `write` alone.
   Packer(std::vector<TensorJob> jobs, Header header, std::optional<uint64_t> cap,
          const PackOptions& options);
 

@@ -127,15 +127,15 @@ struct Publisher::State : PublisherState {
   }
 
   // Packs the jobs, and has the replica take the patch. If this throws, nothing has changed.
-  void pack_and_take(Packer& packer, Feedback* round, const Extras& extras,
+  void pack_and_take(Packer& packer, Feedback* feedback, const Extras& extras,
                      const PacketAllocator& allocate) {
-    FeedbackCheck next_check = check.after(packer.jobs(), feedback);
-    take(packer.write(extras, allocate), packer.jobs(), round);
+    FeedbackCheck next_check = check.after(packer.jobs(), setting);
+    take(packer.write(extras, allocate), packer.jobs(), feedback);
     check = std::move(next_check);
   }
 
   // The replica takes the patch as any receiver does, and so cannot differ from theirs.
-  void take(ByteSpan bytes, std::span<const TensorJob> jobs, Feedback* round) {
+  void take(ByteSpan bytes, std::span<const TensorJob> jobs, Feedback* feedback) {
     Packet packet = read_packet(bytes);
     const std::optional<Tensors> apart = untied(packet);
     const auto own_base = open_base(apart ? &*apart : nullptr, threads());
@@ -143,7 +143,7 @@ struct Publisher::State : PublisherState {
     const Decoder decoder(std::move(packet), {&target, threads()});
     const Overwrite overwrite(decoder, target);
     ErrorMeter meter(jobs, decoder, overwrite.tiles());
-    if (round != nullptr) round->reserve(decoder);
+    if (feedback != nullptr) feedback->reserve(decoder);
 
     // Extra state may have changed its layout, which writing in place cannot follow.
     Tensors next = apart.value_or(replica);
@@ -158,7 +158,7 @@ struct Publisher::State : PublisherState {
 
     const std::span<const CodedTile> tiles = overwrite.tiles();
     Commit commit(decoder.working_bytes(tiles));
-    if (round != nullptr) round->keep_shortfall(commit, tiles);
+    if (feedback != nullptr) feedback->keep_shortfall(commit, tiles);
     overwrite.write(commit);
     commit.for_each(tiles.size(), threads_for(values_in(tiles), threads()), [&](size_t i) {
       if (!meter.needs(i)) return;
@@ -195,7 +195,7 @@ struct Publisher::State : PublisherState {
 
   std::shared_ptr<const IndexedBase> base;  // the replica
   Bytes copy;                               // of the replica, once a receiver has needed it
-  FeedbackSetting feedback = error_feedback ? FeedbackSetting::kOn : FeedbackSetting::kOff;
+  FeedbackSetting setting = error_feedback ? FeedbackSetting::kOn : FeedbackSetting::kOff;
   FeedbackCheck check;
   double error = 0;
   ForkSafeMutex mutex;
@@ -203,7 +203,7 @@ struct Publisher::State : PublisherState {
 
 Publisher::Publisher(const Tensors& initial, const PublishOptions& options)
     : Publisher(std::make_unique<State>(start(initial, options))) {
-  if (!options.error_feedback) state_->feedback = FeedbackSetting::kOffByDefault;
+  if (!options.error_feedback) state_->setting = FeedbackSetting::kOffByDefault;
 }
 Publisher::Publisher(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Publisher::Publisher(Publisher&&) noexcept = default;
@@ -241,9 +241,9 @@ void Publisher::publish_into(const PacketAllocator& allocate, const Tensors& mod
 
   Header header = header_for(all, state.base.get());
   if (state.error_feedback) {
-    Feedback round(std::move(jobs), std::move(residuals), std::move(header),
-                   budget.cap(given.items), options);
-    state.pack_and_take(round.packer(), &round, extras, allocate);
+    Feedback feedback(std::move(jobs), std::move(residuals), std::move(header),
+                      budget.cap(given.items), options);
+    state.pack_and_take(feedback.packer(), &feedback, extras, allocate);
   } else {
     Packer packer(std::move(jobs), std::move(header), budget.cap(given.items), options);
     state.pack_and_take(packer, nullptr, extras, allocate);

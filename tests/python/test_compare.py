@@ -11,6 +11,7 @@ import torch
 
 import shoestring
 from samples import low_rank, model_pair, nbytes, normal, snr
+from shoestring import _core
 
 BOTH = "compare new.safetensors --base old.safetensors"
 
@@ -70,7 +71,9 @@ def test_an_unchanged_model_is_exact_at_every_budget(run):
     safetensors.numpy.save_file(
         {"w": normal(0, 300, 300, dtype=ml_dtypes.bfloat16)}, "a.safetensors"
     )
-    assert run("compare a.safetensors --base a.safetensors").count("exact") == 22
+    assert run("compare a.safetensors --base a.safetensors").count("exact") == 13 + len(
+        _core.codec_names()
+    )
 
 
 @pytest.mark.parametrize(

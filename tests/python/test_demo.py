@@ -12,7 +12,7 @@ import threading
 import pytest
 
 import shoestring
-from shoestring._cli.demo import fashion_mnist
+from shoestring._demo import fashion_mnist
 
 needs_data = pytest.mark.skipif(
     not fashion_mnist.DEBIAN_FOLDER.exists(), reason="needs Debian's dataset-fashion-mnist"

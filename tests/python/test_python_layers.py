@@ -17,7 +17,7 @@ LAYERS = {
         ["*"],
         ["_checkpoint"],
         ["__init__"],
-        ["fl4health", "placement", "recompute"],
+        ["_demo", "fl4health", "placement", "recompute"],
         ["_cli", "flower", "hivemind", "torch"],
         ["__main__"],
     ],

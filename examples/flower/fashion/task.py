@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from shoestring._cli.demo import fashion_mnist
+from shoestring._demo import fashion_mnist
 
 Examples = tuple[torch.Tensor, torch.Tensor]
 

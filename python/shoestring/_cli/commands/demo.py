@@ -4,12 +4,12 @@ from pathlib import Path
 
 import click
 
-from shoestring._cli.demo import fashion_mnist, federated
 from shoestring._cli.demo.report import print_summary, run_with_progress
 from shoestring._cli.options import PATH
 from shoestring._cli.plots import can_plot, check_plot_output, plot_option, save_plot
 from shoestring._cli.quantities import parse_ratio
 from shoestring._cli.terminal import say
+from shoestring._demo import fashion_mnist, federated
 
 
 @click.command()

@@ -1,1 +1,1 @@
-"""Federated training on Fashion-MNIST in NumPy, for `shoestring demo`."""
+"""What `shoestring demo` prints and draws."""

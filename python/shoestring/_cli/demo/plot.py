@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from shoestring._cli.demo.federated import Round
+from shoestring._demo.federated import Round
 
 
 def draw(histories: dict[str, list[Round]]) -> Figure:

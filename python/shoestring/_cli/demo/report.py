@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from rich import box
 from rich.table import Table
 
-from shoestring._cli.demo import federated
-from shoestring._cli.demo.federated import Round
 from shoestring._cli.display import console, steps
 from shoestring._cli.quantities import format_ratio, format_size
 from shoestring._cli.terminal import say
+from shoestring._demo import federated
+from shoestring._demo.federated import Round
 
 
 def run_with_progress(runs: dict[str, Iterator[Round]], rounds: int) -> dict[str, list[Round]]:

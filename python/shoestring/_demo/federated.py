@@ -7,9 +7,9 @@ import numpy as np
 import numpy.typing as npt
 
 import shoestring
-from shoestring._cli.demo import network
-from shoestring._cli.demo.fashion_mnist import Examples
-from shoestring._cli.demo.network import Weights
+from shoestring._demo import network
+from shoestring._demo.fashion_mnist import Examples
+from shoestring._demo.network import Weights
 
 CLIENTS = 10
 CONCENTRATION = 0.3  # of the Dirichlet draw that shares each class out; lower is more unequal
