@@ -2,10 +2,12 @@
 
 import collections
 import copy
+import ctypes
 import dataclasses
 import gc
 import itertools
 import os
+import queue
 import random
 import threading
 import types
@@ -214,6 +216,31 @@ def test_a_hook_that_has_a_part_in_the_result_is_run_again(hook):
 def test_a_stage_may_fill_a_tensor_after_it_has_saved_it():
     plain, fitted = twins(lambda: Stack(lambda: nn.Sequential(Scaled(), nn.RReLU())))
     assert_same(train(fitted), train(plain))
+
+
+@pytest.mark.parametrize("filled", [0, 100])
+def test_a_stage_may_save_uninitialised_memory(filled):
+    garbage = queue.Queue()  # Out of reach, as the allocator's leftovers are.
+    garbage.put(0)
+
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(context, hidden):
+            workspace = torch.empty(1000)
+            ctypes.memset(workspace.data_ptr(), garbage.queue[0], workspace.nbytes)
+            workspace[:filled] = 1
+            context.save_for_backward(hidden, workspace)
+            return hidden.square()
+
+        @staticmethod
+        def backward(context, gradient):
+            return 2 * context.saved_tensors[0] * gradient
+
+    models = twins(lambda: Stack(lambda: Scaled(None, lambda _, wide: Square.apply(wide))))
+    losses = [model(batch()).sum() for model in models]
+    garbage.queue[0] = 1
+    sum(losses).backward()
+    assert_same(*([weight.grad for weight in model.parameters()] for model in models))
 
 
 def test_a_saved_activation_may_be_written_to_through_data():

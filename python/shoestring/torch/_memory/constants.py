@@ -1,7 +1,7 @@
 """Telling a model's data from its state, so that a data set or a vocabulary is not copied."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -30,9 +30,11 @@ class Lengths:
         """Gives the constants that still have the same length."""
         return [value for value, length in self._lengths if len(value) == length]
 
-    def restore(self) -> None:
-        """Removes what has been appended since."""
+    def restore(self, is_undone: Callable[[Any], bool]) -> None:
+        """Removes what has been appended since, from each constant that `is_undone` accepts."""
         for value, length in self._lengths:
+            if len(value) <= length or not is_undone(value):
+                continue
             for _ in range(len(value) - length):
                 if isinstance(value, dict):
                     del value[next(reversed(value))]

@@ -221,7 +221,7 @@ class Capture(_Copier):
         return self._found
 
     def _search_module(self, module: nn.Module) -> None:
-        own = vars(module)
+        own = vars(module).copy()
         tables, others = objects.filled_tables(own), objects.own_attributes(own)
         attributes = self._copy_attributes(ModuleCopy(module, own, tables, others), _BLANK)
         self._found.modules.append(ModuleCopy(module, attributes, tables, others))

@@ -40,17 +40,14 @@ class Digest:
 
     def add(self, tensor: torch.Tensor, *, is_summed: bool = False) -> None:
         """Takes a sample, or sums that cover the values."""
-        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested:
+        if not is_digested(tensor) or tensor.device != self._device:
             return
-        if (count := tensor.numel()) == 0 or tensor.device != self._device:
-            return
+        count = tensor.numel()
         values = tensor.detach() if torch.is_grad_enabled() else tensor
         if (dtype := values.dtype) in _FLOATS:
             self._floats.add(dtype)
         elif dtype in _COMPLEX:
             values = values.resolve_conj().real
-        elif dtype not in _WHOLE or values.ndim == 0:
-            return
         self._layouts.append(layout_of(tensor))
         if count < 2 * _WIDTH or not is_dense(values):
             row = values.take(_positions(count, self._device))
@@ -93,6 +90,15 @@ class Digest:
         if self._layouts != first._layouts[:count]:
             return None
         return self._table, first._table[: 1 + count].to(self._table.dtype)
+
+
+def is_digested(tensor: torch.Tensor) -> bool:
+    """Whether a digest takes values from such a tensor."""
+    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    dtype = tensor.dtype
+    is_known = dtype in _FLOATS or dtype in _COMPLEX or (dtype in _WHOLE and tensor.ndim > 0)
+    return is_known and tensor.numel() > 0
 
 
 @lru_cache(1024)

@@ -18,8 +18,9 @@ from shoestring.torch._memory.constants import Constants
 from shoestring.torch._memory.measuring import Trial
 from shoestring.torch._memory.plans import Fitting, Plans
 from shoestring.torch._memory.raw_access import listening
-from shoestring.torch._memory.reach import Reach, Snapshot
+from shoestring.torch._memory.reach import Reach, Snapshot, ambient
 from shoestring.torch._memory.setting import Keeping, autocast_state
+from shoestring.torch._memory.signals import ALL_SIGNALS, intercept_signals
 from shoestring.torch._memory.stages import blocks_in, named_stages
 from shoestring.torch._memory.step import Step
 from shoestring.torch._memory.tensors import (
@@ -29,6 +30,7 @@ from shoestring.torch._memory.tensors import (
     weights_in,
     weights_of,
 )
+from shoestring.torch._memory.writers import SharedScans
 
 _ATTEMPTS = 4  # at a forward pass whose sizes outgrow its plan
 
@@ -183,8 +185,8 @@ class _FittedForward:
         copied = set(effects.at_risk(self._model))
         sample = tensors_within((forward.args, forward.keywords)) if effects.writes_sample else []
         saved = copied | {id(tensor) for tensor in sample if tensor.is_leaf}
-        snapshot = Snapshot(Reach(constants, forward, self._model), device, saved)
-        step = Step(self._model, fitting.script, Keeping(device, copied, constants))
+        scans = SharedScans([self._model, self.__wrapped__, *ambient()])
+        step = Step(self._model, fitting.script, Keeping(device, copied, constants, scans))
         stages = {visit.module for visit in fitting.script.visits}
         guarded: set[int] = set()
         if effects.accessed is not None:
@@ -195,17 +197,20 @@ class _FittedForward:
             if id(tensor) in guarded:  # It may be about to write to it, which was not measured.
                 step.outgrow()
 
-        try:
-            with listening(listen, effects.accessed is not None):
-                result = step.run(forward, [*stages, *self._blocks])
-        except BaseException as error:
-            if not step.is_outgrown or isinstance(error, KeyboardInterrupt):
-                raise
-        else:
-            snapshot.update(constants)
-            return [result]
-        is_complete = snapshot.is_complete()
-        snapshot.restore()
+        with intercept_signals() as handlers:
+            snapshot = Snapshot(Reach(constants, forward, self._model), device, saved)
+            try:
+                with listening(listen, effects.accessed is not None):
+                    result = step.run(forward, [*stages, *self._blocks])
+            except BaseException as error:
+                if not step.is_outgrown or isinstance(error, KeyboardInterrupt | SystemExit):
+                    raise
+            else:
+                snapshot.update(constants)
+                return [result]
+            is_complete = snapshot.is_complete()
+            with intercept_signals(delayed=ALL_SIGNALS):
+                snapshot.restore(handlers)
         if effects.communicates or not is_complete:
             deed = "runs collectives" if effects.communicates else "has changed a tensor in place"
             raise Unsupported(

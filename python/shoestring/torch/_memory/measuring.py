@@ -16,10 +16,11 @@ from shoestring.recompute import Chain
 from shoestring.torch._memory.constants import Constants
 from shoestring.torch._memory.meter import Label, Mark, Reading, metered
 from shoestring.torch._memory.raw_access import Listener, listening, may_access
-from shoestring.torch._memory.reach import Reach, Snapshot
+from shoestring.torch._memory.reach import Reach, Snapshot, ambient
 from shoestring.torch._memory.rehearsal import Rehearsal
 from shoestring.torch._memory.saving import Saved, saving
 from shoestring.torch._memory.setting import Keeping
+from shoestring.torch._memory.signals import ALL_BUT_ALARM, intercept_signals
 from shoestring.torch._memory.stages import intercepting
 from shoestring.torch._memory.survey import Survey
 from shoestring.torch._memory.tensors import (
@@ -33,6 +34,7 @@ from shoestring.torch._memory.tensors import (
 )
 from shoestring.torch._memory.visit import Effects, TensorSet, Visit
 from shoestring.torch._memory.watch import Watch
+from shoestring.torch._memory.writers import SharedScans
 
 _TIMED_PASSES = 2
 _MAX_ARRAY = 1 << 24  # values. A larger NumPy array is taken for data, and is not copied.
@@ -109,7 +111,8 @@ class Trial:
 
         with self._sandbox() as (run, pairs):
             copied = {id(new) for old, new in pairs if id(old) in originals}
-            keeping = Keeping(self.device, copied, self.constants)
+            roots = [self.model, self._forward, *ambient()]
+            keeping = Keeping(self.device, copied, self.constants, SharedScans(roots))
             readings = metered(self.device, work)
         if not (visits := surveys[0].visits):
             raise Error("the model has run none of its stages on the sample")
@@ -155,8 +158,7 @@ class Trial:
     def _sandbox(self) -> Iterator[tuple[Callable[[], Any], list[tuple[Any, Any]]]]:
         """Gives a way to run the model on stand-ins, and each tensor with its stand-in."""
         arguments: list[Any] = [self._arguments[0], dict(self._arguments[1])]
-        reach, pairs = Reach(self.constants, arguments, self.model, self._forward), []
-        snapshot = Snapshot(reach, self.device, (), _MAX_ARRAY)
+        pairs = []
         cloned = {id(own[name]) for own, name in state_in(self.model)}
         sample = set(map(id, tensors_within(arguments)))
 
@@ -174,14 +176,21 @@ class Trial:
                 return self._forward(*arguments[0], **arguments[1])
 
         # These hooks hide the caller's, which must not see a pass that is not the caller's own.
-        with torch.inference_mode(False), torch.enable_grad(), saving(Saved):
+        with (
+            intercept_signals(delayed=ALL_BUT_ALARM) as handlers,
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            saving(Saved),
+        ):
+            reach = Reach(self.constants, arguments, self.model, self._forward)
+            snapshot = Snapshot(reach, self.device, (), _MAX_ARRAY)
             try:
                 reach.replace(stand_in)
                 yield run, pairs
             finally:
-                snapshot.restore()
                 self._watch.undo_writes()
                 torch.clear_autocast_cache()
+                snapshot.restore(handlers)
 
     def _watched(self, work: Callable[[Mark], None]) -> None:
         with self._watch:

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import compress, filterfalse, islice
 from types import BuiltinMethodType, FunctionType, MethodType, SimpleNamespace
@@ -23,12 +24,14 @@ MAX_OBJECTS = 2000  # besides modules, tensors and code
 OBJECTS_A_MODULE = 20  # on top of that
 MAX_ENTRIES = 256  # that are looked into, from the end of a container
 
+_READ_ATTEMPTS = 8
+
 ATOMS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 
 # The dicts in which a module keeps its parameters, buffers, children and hooks. Most are empty.
 _TABLES = {name: type(held) for name, held in vars(nn.Module()).items() if isinstance(held, dict)}
 
-_USUAL = frozenset(vars(nn.Module()))  # those tables, and flags
+MODULE_FIELDS = frozenset(vars(nn.Module()))  # those tables, and flags
 _PLAIN_BASES = {"abc", "argparse", "collections", "collections.abc", "contextlib", "typing"}
 _SHARED = {"_io", "_thread", "asyncio", "multiprocessing", "queue", "socket", "threading"}
 
@@ -97,8 +100,8 @@ def fresh_tables() -> dict[str, Any]:
 
 def own_attributes(attributes: dict[str, Any]) -> tuple[str, ...]:
     """Takes a module's, and gives the names of those that may hold state and are not tables."""
-    names = filterfalse(_USUAL.__contains__, attributes)
-    return tuple([name for name in names if type(attributes[name]) not in ATOMS])
+    names = list(filterfalse(MODULE_FIELDS.__contains__, attributes))  # A thread may add to them.
+    return tuple([name for name in names if type(attributes.get(name)) not in ATOMS])
 
 
 def referent_of(weak: Any) -> Any:
@@ -144,6 +147,14 @@ def entries_of(contents: Any, limit: int | None = MAX_ENTRIES) -> list[tuple[Any
     return [pair for pair in pairs if type(pair[1]) not in ATOMS]
 
 
+def last_values(values: Any) -> list[Any]:
+    """Gives the last few hundred of a sequence or of a dict's items, while they may change."""
+    for _ in range(_READ_ATTEMPTS):
+        with suppress(RuntimeError):  # Its size has changed meanwhile.
+            return list(islice(reversed(values), MAX_ENTRIES))
+    return []
+
+
 def fill(container: Any, contents: Any) -> None:
     """Runs no code of a subclass, which may refuse changes."""
     base = _base_of(container)
@@ -159,6 +170,11 @@ def fill(container: Any, contents: Any) -> None:
             base.__setitem__(container, key, value)
     else:
         (base.update if base is set else base.extend)(container, contents)
+
+
+def set_entry(container: Any, key: Any, value: Any) -> None:
+    """Sets one entry of a dict, a list or a deque, past any `__setitem__` of a subclass."""
+    _base_of(container).__setitem__(container, key, value)
 
 
 def empty_like(container: Any) -> Any:

@@ -2,13 +2,16 @@
 
 import pickle
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 from shoestring.torch._memory.objects import set_state, state_of
+
+# The objects behind the functions of `random` and `np.random`.
+_PYTHON_GENERATOR, _NUMPY_GENERATOR = vars(random)["_inst"], vars(np.random.mtrand)["_rand"]
 
 
 class RandomState:
@@ -27,12 +30,15 @@ class RandomState:
         tensors = (state for _, state in self._states if isinstance(state, torch.Tensor))
         return sum(tensor.nbytes for tensor in tensors if tensor.device == self._device)
 
-    def restore(self) -> None:
-        """Goes back to it."""
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+    def restore(self, is_left: Callable[[Any], bool]) -> None:
+        """Winds the generators back, except those that `is_left` accepts."""
+        if not is_left(_PYTHON_GENERATOR):
+            random.setstate(self._python)
+        if not is_left(_NUMPY_GENERATOR):
+            np.random.set_state(self._numpy)
         for generator, state in self._states:
-            set_state(generator, state)
+            if not is_left(generator):
+                set_state(generator, state)
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_rng_state(self._own, self._device)
 

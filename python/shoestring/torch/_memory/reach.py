@@ -16,7 +16,15 @@ from shoestring.torch._memory.constants import MAX_ARRAY, Constants, Lengths, is
 from shoestring.torch._memory.objects import Kind
 from shoestring.torch._memory.randomness import RandomState
 from shoestring.torch._memory.tensors import version_of
-from shoestring.torch._memory.variables import Variable, variables_of
+from shoestring.torch._memory.variables import UNSET, Variable, variables_of
+from shoestring.torch._memory.writers import (
+    SharedScans,
+    WriteConflict,
+    Writer,
+    Writers,
+    active_frames,
+    describe_conflict,
+)
 
 _AT_ONCE = "_modules", "_parameters", "_buffers"
 
@@ -46,10 +54,11 @@ class Reach:
         self.generators: list[Any] = []
         self.iterators: list[Any] = []
         self.constants: list[Any] = []
+        self.roots = [*roots, *ambient(), *copy_context().values()]
         self._known = known
         self._seen: dict[int, Any] = {}
         self._room = objects.MAX_OBJECTS
-        level = [*roots, *ambient(), *copy_context().values()]
+        level = self.roots
         for _ in range(objects.MAX_DEPTH):
             level = [part for value in level for part in self._visit(value)]
 
@@ -59,13 +68,16 @@ class Reach:
         replaced = partial(self._replaced, made)
         for container, contents in self.containers if made else ():
             pairs = objects.entries_of(contents, None)
-            if changes := [(key, new) for key, old in pairs if (new := replaced(old)) is not old]:
-                changed = contents.copy()
-                for key, value in changes:
-                    changed[key] = value
-                objects.fill(container, changed)
+            changes = [(key, old, new) for key, old in pairs if (new := replaced(old)) is not old]
+            for key, old, new in changes:  # Another thread may be writing to the other entries.
+                if isinstance(container, set):
+                    set.discard(container, old)
+                    set.add(container, new)
+                elif isinstance(container, dict) or key < len(container):
+                    objects.set_entry(container, key, new)
         for variable, value in self.variables if made else ():
-            variable.set(replaced(value))
+            if (new := replaced(value)) is not value:
+                variable.set(new)
 
     def _replaced(self, made: dict[int, torch.Tensor], value: Any) -> Any:
         if isinstance(value, tuple) and id(value) in self._seen and not is_large(value):
@@ -147,6 +159,8 @@ class Snapshot:
         self, reach: Reach, device: torch.device, copied: Container[int], max_array: int = MAX_ARRAY
     ) -> None:
         self._reach, self._lengths = reach, Lengths(reach.constants)
+        self._scans = SharedScans(reach.roots)
+        self._stacks = self._scans.other_stacks()
         self._random = RandomState(device, reach.generators)
         self._arrays = [
             (a, a.copy()) for a in reach.arrays if a.size <= max_array and a.flags.writeable
@@ -166,22 +180,88 @@ class Snapshot:
         constants.clear()
         constants.update((id(value), value) for value in found)
 
-    def restore(self) -> None:
-        """Touches only what has changed, where that is cheap to tell."""
-        self._lengths.restore()
+    def restore(self, handlers: Iterable[Any]) -> None:
+        """Takes back the model's writes, and leaves those of other threads and signal handlers.
+
+        Args:
+            handlers: The signal handlers that have run since the snapshot.
+
+        Raises:
+            WriteConflict: The model and another may both have written to something.
+        """
+        now = self._scans.other_stacks()
+        active = [*active_frames(self._stacks, now), *handlers]
+        undo = _Undo(Writers(self._scans, [*active, *now.values()]), Writers(self._scans, active))
+        self._lengths.restore(undo.is_models)
+        for variable, value in self._reach.variables:
+            undo.restore_variable(variable, value)
         for container, contents in self._reach.containers:
             if not _has(container, contents):
-                objects.fill(container, contents)
+                undo.restore_container(container, contents)
         for table in filter(None, self._reach.empty_tables):
             table.clear()
-        for variable, value in self._reach.variables:
-            variable.set(value)
         for array, values in self._arrays:
-            array[...] = values
+            if not undo.writers or (not _has_bytes(array, values) and undo.is_models(array)):
+                array[...] = values
         for tensor, memory, values in self._copies:
+            if undo.writers.of_contents(tensor) is Writer.OTHER:
+                continue
             is_same = memory.layout == torch.strided and 0 not in memory.stride()
             tensor.data = memory.copy_(values) if is_same and not memory.is_inference() else values
-        self._random.restore()
+        self._random.restore(undo.writers.draws_alone)
+        if undo.conflicts:
+            raise WriteConflict(describe_conflict(undo.conflicts[0]))
+
+
+class _Undo:
+    """Takes back each change that is the model's.
+
+    Args:
+        writers: Has all the other threads, as one that has been idle may wake at any moment.
+        active: Has only the threads and handlers that have run since the snapshot.
+
+    Attributes:
+        conflicts: Describes what the model and another may both have written to.
+    """
+
+    def __init__(self, writers: Writers, active: Writers) -> None:
+        self.writers, self._active = writers, active
+        self.conflicts: list[str] = []
+
+    def is_models(self, changed: Any) -> bool:
+        """Whether a container or an array has been changed by the model."""
+        if self._active.of_contents(changed) is Writer.BOTH:
+            self.conflicts.append(f"a {type(changed).__name__}")
+        if self._active and self._active.model_cannot_reach(changed):
+            return False
+        return self.writers.of_contents(changed) is not Writer.OTHER
+
+    def restore_variable(self, variable: Variable, value: Any) -> bool:
+        """Gives whether the variable now has the value."""
+        if (now := variable.get()) is value:
+            return True
+        if self._active.of_entry(variable) is Writer.BOTH:
+            self.conflicts.append(repr(variable.name))
+        if self._active and self._active.model_cannot_assign(variable, now):
+            return False
+        # A tensor that another assigns to may be one of measuring's own stand-ins.
+        if self.writers.of_entry(variable) is Writer.OTHER and not isinstance(now, torch.Tensor):
+            return False
+        variable.set(value)
+        return True
+
+    def restore_container(self, container: Any, contents: Any) -> None:
+        """Restores a dict entry by entry, since it may hold an object's attributes."""
+        if not self.writers or not isinstance(container, dict):
+            if self.is_models(container):
+                objects.fill(container, contents)
+            return
+        restored = [
+            self.restore_variable(Variable(container, key), contents.get(key, UNSET))
+            for key in {**contents, **objects.contents_of(container)}
+        ]
+        if all(restored) and list(container) != list(contents):
+            objects.fill(container, contents)  # for the order of its keys
 
 
 def _has_bytes(array: np.ndarray[Any, Any], values: np.ndarray[Any, Any]) -> bool:

@@ -12,9 +12,11 @@ from shoestring.torch._memory.digest import Digest
 from shoestring.torch._memory.hooks import HookWatch
 from shoestring.torch._memory.saving import Saved, Unpack, saving
 from shoestring.torch._memory.setting import Keeping, Setting
+from shoestring.torch._memory.signals import ALL_SIGNALS, intercept_signals
 from shoestring.torch._memory.stages import Call
 from shoestring.torch._memory.tensors import copy_of, detached, layout_of, tensors_in, version_of
 from shoestring.torch._memory.visit import Visit
+from shoestring.torch._memory.writers import WriteConflict
 
 Rerun = tuple[list[torch.Tensor], Digest]  # a call's outputs, and the digest of the run
 
@@ -121,8 +123,9 @@ class Record:
     def run(self, kind: str, *, needs_outputs: bool) -> Rerun:
         """Runs it as this operation of a schedule, and gives its outputs and their digest."""
         self.check()
-        found = self._run_without_hooks(kind, needs_outputs) if self._skips_hooks() else None
-        found = found or self._run(kind, needs_outputs, has_hooks=True)
+        with intercept_signals(delayed=ALL_SIGNALS):  # Their handlers must see the live state.
+            found = self._run_without_hooks(kind, needs_outputs) if self._skips_hooks() else None
+            found = found or self._run(kind, needs_outputs, has_hooks=True)
         if kind != "CF":
             self._held = {p: held for p, held in self._held.items() if p not in self.links}
         return found
@@ -138,7 +141,7 @@ class Record:
             found = self._run(kind, needs_outputs, has_hooks=False)
             if not found[1].differs(self.digest):
                 return found
-        except (MemoryError, torch.OutOfMemoryError):
+        except (MemoryError, torch.OutOfMemoryError, WriteConflict):
             raise
         except Exception:
             pass  # If the hooks are not the cause, the run with them raises it again.

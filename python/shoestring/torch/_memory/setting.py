@@ -1,5 +1,6 @@
 """All that a stage's forward pass depends on, besides the tensors among its arguments."""
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,15 +14,26 @@ from shoestring.torch._memory.constants import Constants, Lengths
 from shoestring.torch._memory.copying import Capture, Copies, Replay
 from shoestring.torch._memory.hooks import FORWARD_HOOKS
 from shoestring.torch._memory.randomness import RandomState
+from shoestring.torch._memory.swapping import Swap
 from shoestring.torch._memory.tensors import (
     detached,
     like,
     memory_of,
     modules_in,
     nbytes_of,
+    storages_of,
     version_of,
 )
 from shoestring.torch._memory.variables import Variable
+from shoestring.torch._memory.writers import (
+    SharedScans,
+    Stacks,
+    WriteConflict,
+    Writer,
+    Writers,
+    active_frames,
+    describe_conflict,
+)
 
 _TINY = 64  # values. A tensor of this size inside an argument may be a running total.
 _KERNELS = "flash", "mem_efficient", "math", "cudnn"  # `sdpa_kernel` sets these, on the CPU too.
@@ -37,6 +49,7 @@ class Keeping(NamedTuple):
     device: torch.device
     copied: Container[int]  # the ids of the tensors that it may write to. Others are not copied.
     constants: Constants
+    scans: SharedScans
 
 
 class _Held(NamedTuple):
@@ -60,8 +73,11 @@ class Setting:
     """
 
     def __init__(self, module: nn.Module, arguments: Any, keeping: Keeping) -> None:
-        device, copied, constants = keeping
-        self._lasting: set[int] = set()  # the ids and memory of the tensors within reach
+        device, copied, constants, self._scans = keeping
+        # The tensors within reach, by id, and their memory. The stage may free either, and the
+        # weak references keep a new tensor at the same address from being taken for the old one.
+        self._tensors: dict[int, weakref.ref[torch.Tensor]] = {}
+        self._memory: dict[int, Any] = {}
         self._device, self.inner = device, modules_in(module)
         self._held: dict[int, _Held] = {}  # by the id of what stands for it in the copy
         self._copies: set[int] = set()
@@ -95,7 +111,8 @@ class Setting:
 
     def has(self, tensor: torch.Tensor) -> bool:
         """Whether it is one of those within reach, or a view of one, and so outlives the stage."""
-        return id(tensor) in self._lasting or memory_of(tensor) in self._lasting
+        known = self._tensors.get(id(tensor))
+        return (known is not None and known() is tensor) or memory_of(tensor) in self._memory
 
     def note_writes(self) -> None:
         """Follows the first run. What that has written to, another run must not write to again."""
@@ -119,26 +136,36 @@ class Setting:
         context = [(key, copier.copy(value)) for key, value in self._context]
         arguments = copier.copy(self._arguments)
         copier.finish()
-        owners, variables = copier.owners, copier.variables
+        variables = copier.variables
+        if not has_hooks:
+            variables += [(variable, OrderedDict()) for variable in _GLOBAL_HOOKS]
         with ExitStack() as stack:
-            stack.callback(Lengths(self._state.constants).restore)
-            stack.callback(RandomState(self._device, self._random.generators).restore)
-            self._random.restore()
+            stacks = self._scans.other_stacks()
+            writers = Writers(self._scans, stacks.values())
+            swap = Swap(copier.owners, variables, writers, set(map(id, self._state.constants)))
+            stack.callback(
+                Lengths(self._state.constants).restore,
+                lambda value: writers.of_contents(value) is not Writer.OTHER,
+            )
+            random_now = RandomState(self._device, self._random.generators)
+            stack.callback(random_now.restore, writers.draws_alone)
+            self._random.restore(writers.draws_alone)
             stack.callback(_set_attention_kernels, _attention_kernels())
             _set_attention_kernels(self._kernels)
             for kind, is_enabled, dtype in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, is_enabled, cache_enabled=False))
             for key, value in context:
                 stack.callback(key.reset, key.set(value))
-            stack.callback(
-                _assign,
-                [(owner, vars(owner)) for owner, _ in owners],
-                [(variable, variable.get()) for variable, _ in variables],
-            )
-            _assign(owners, variables)
-            for variable in () if has_hooks else _GLOBAL_HOOKS:
-                variable.set(OrderedDict())
+            if writers:
+                stack.callback(self._keep_other_writes, swap, stacks)
+            stack.callback(swap.end)
+            swap.begin()
             yield arguments
+
+    def _keep_other_writes(self, swap: Swap, before: Stacks) -> None:
+        active = Writers(self._scans, active_frames(before, self._scans.other_stacks()))
+        if active and (name := swap.keep_other_writes(active)) is not None:
+            raise WriteConflict(describe_conflict(repr(name)))
 
     def _without_hooks(self) -> Copies:
         """An object that only a hook leads to, such as a trainer, is then left as it is."""
@@ -150,7 +177,9 @@ class Setting:
 
     def _hold(self, tensor: torch.Tensor, is_copied: bool) -> torch.Tensor:
         memory = memory_of(tensor)
-        self._lasting.update((id(tensor), memory))
+        self._tensors[id(tensor)] = weakref.ref(tensor)
+        if tensor.layout is torch.strided:
+            self._memory[memory] = storages_of([tensor]) if is_copied else None
         values = tensor.detach().clone() if is_copied else tensor.detach()
         if tensor.grad_fn is not None:
             own = detached(values, True)
@@ -174,13 +203,6 @@ def autocast_state(device: torch.device) -> tuple[tuple[str, bool, torch.dtype],
     """For the CPU and the device."""
     kinds = sorted({"cpu", device.type})
     return tuple((k, torch.is_autocast_enabled(k), torch.get_autocast_dtype(k)) for k in kinds)
-
-
-def _assign(owners: list[tuple[Any, Any]], variables: list[tuple[Variable, Any]]) -> None:
-    for owner, attributes in owners:
-        object.__setattr__(owner, "__dict__", attributes)
-    for variable, value in variables:
-        variable.set(value)
 
 
 def _is_changed(held: _Held) -> bool:

@@ -28,6 +28,7 @@ from shoestring.torch._memory.tensors import (
     tensors_within,
     weights_of,
 )
+from shoestring.torch._memory.writers import WriteConflict
 
 _OTHER_VALUES = (
     "gave other values when it was recomputed. Something that it reads has changed since its "
@@ -161,6 +162,9 @@ class Step:
                     self._later.clear()
                     if isinstance(error, Unrepeatable):
                         self._refuse(self._script.visits[now.call].module, str(error))
+                    if isinstance(error, WriteConflict):
+                        stage = self._script.visits[now.call].module
+                        self._refuse(stage, f"cannot be recomputed, as {error}")
                     raise
             return gap.saved
 

@@ -23,6 +23,7 @@ from shoestring.torch._memory.tensors import (
 )
 from shoestring.torch._memory.visit import Visit
 from shoestring.torch._memory.watch import Watch
+from shoestring.torch._memory.writers import WriteConflict
 
 
 class Survey:
@@ -103,6 +104,7 @@ class Survey:
         if call.module in self._watch.unrepeatable:
             visit.is_repeatable = False
             return
+        self._keeping.scans.forget_others()
         digest = _agreeing_digest(record)
         visit.is_repeatable = digest is not None
         if digest is not None and not digest.equals(record.digest):
@@ -138,7 +140,7 @@ def _agreeing_digest(record: Record) -> Digest | None:
     """Runs the call again. Gives nothing unless that agrees with the first run."""
     try:
         _, digest = record.run("Fn", needs_outputs=True)
-    except (MemoryError, torch.OutOfMemoryError):
+    except (MemoryError, torch.OutOfMemoryError, WriteConflict):
         raise
     except Exception:  # It has just run, so this comes of running it on copies, or twice.
         return None

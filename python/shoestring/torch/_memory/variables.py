@@ -4,6 +4,7 @@ import dis
 import sys
 import sysconfig
 import threading
+from collections import OrderedDict
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
@@ -27,7 +28,7 @@ class Variable(NamedTuple):
         """Gives its value, or `UNSET`."""
         owner, name = self
         if isinstance(owner, dict):
-            return owner.get(name, UNSET)
+            return dict.get(owner, name, UNSET)
         if isinstance(owner, type):
             return vars(owner).get(name, UNSET)
         try:
@@ -40,22 +41,31 @@ class Variable(NamedTuple):
         if self.get() is value:
             return
         if value is UNSET and isinstance(self.owner, dict):
-            del self.owner[self.name]
+            _dict_base_of(self.owner).__delitem__(self.owner, self.name)
         elif value is UNSET:
             delattr(self.owner, self.name)
         elif isinstance(self.owner, dict):
-            self.owner[self.name] = value
+            _dict_base_of(self.owner).__setitem__(self.owner, self.name, value)
         elif isinstance(self.owner, type | threading.local | torch.jit.ScriptModule):
             setattr(self.owner, self.name, value)
         else:
             object.__setattr__(self.owner, self.name, value)
 
 
+def _dict_base_of(owner: dict[Any, Any]) -> Any:
+    return OrderedDict if isinstance(owner, OrderedDict) else dict
+
+
 def is_framework(value: type | FunctionType) -> bool:
     """Whether it belongs to Python, torch, NumPy or this package, whose state is their own."""
     is_class = isinstance(value, type)
     module = value.__module__ if is_class else value.__globals__.get("__name__")  # type: ignore[union-attr]
-    return str(module).partition(".")[0] in _FRAMEWORKS
+    return is_framework_module(module)
+
+
+def is_framework_module(name: object) -> bool:
+    """As `is_framework`, for the name of a Python module."""
+    return str(name).partition(".")[0] in _FRAMEWORKS
 
 
 def variables_of(value: Any) -> list[Variable]:
@@ -103,7 +113,7 @@ def parts_of(function: FunctionType) -> list[Variable]:
 
 def globals_of(function: FunctionType) -> list[Variable]:
     """Gives those that it names, also in another module. An installed library has none."""
-    if _is_installed(function.__code__.co_filename):
+    if is_installed(function.__code__.co_filename):
         return []
     own, attributes = names_in(function.__code__)
     found = [Variable(function.__globals__, name) for name in own]
@@ -128,26 +138,28 @@ def _own_classes(kind: type) -> list[type]:
 def _is_own_module(module: ModuleType | None) -> bool:
     """An installed library's globals are registries and caches, which are costly to follow."""
     names = {} if module is None else vars(module)
-    is_known = str(names.get("__name__")).partition(".")[0] in _FRAMEWORKS
-    return not is_known and not _is_installed(names.get("__file__") or "")
+    is_known = is_framework_module(names.get("__name__"))
+    return not is_known and not is_installed(names.get("__file__") or "")
 
 
 @lru_cache(1024)
-def _is_installed(path: str) -> bool:
+def is_installed(path: str) -> bool:
+    """Whether a source file belongs to an installed library or to Python."""
     return "-packages" in path or path.startswith(sysconfig.get_path("stdlib"))
 
 
 @lru_cache(4096)
 def names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """Gives the globals that it uses, and all the names that it uses."""
-    codes = list(_nested(code))
+    codes = list(nested_code(code))
     steps = (step for inner in codes for step in dis.get_instructions(inner))
     own = frozenset(step.argval for step in steps if step.opname.endswith("_GLOBAL"))
     return own, frozenset(name for inner in codes for name in inner.co_names)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Gives the code, and that of the functions and comprehensions that it defines."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)

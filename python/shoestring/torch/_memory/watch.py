@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shoestring.torch._memory.digest import is_digested
 from shoestring.torch._memory.saving import saving
 from shoestring.torch._memory.stages import Call
-from shoestring.torch._memory.tensors import storages_of, tensors_in
+from shoestring.torch._memory.tensors import nbytes_of, storages_of, tensors_in
 
 # All the bytes that are allocated in each call, by its module and its number among that module's.
 # Under None, those that are allocated outside the calls.
 Footprint = Counter[Hashable]
+
+_PARTIAL_WRITES = "index", "masked", "put", "scatter"  # in the names of operations
 
 
 class Watch(TorchDispatchMode):
@@ -26,7 +29,8 @@ class Watch(TorchDispatchMode):
         unrepeatable: The stages that must not be recomputed. Some run collectives, while each rank
             has a plan of its own. Others take or save an activation that is then written to
             through `.data`.
-        rewriting: The stages that write to a tensor after they have saved it, as RReLU does.
+        rewriting: The stages that write to a tensor after they have saved it, as RReLU does,
+            or that save uninitialised memory.
         accessed: The ids of the tensors that `listen` has been given.
     """
 
@@ -42,6 +46,7 @@ class Watch(TorchDispatchMode):
         self._calls: Counter[Hashable] = Counter()
         self._inside: tuple[torch.nn.Module, int] | None = None
         self._made: set[Any] = set()
+        self._unfilled: set[Any] = set()  # the storages that may hold uninitialised values
         self._raw: set[Any] = set()  # the storages of the tensors that were accessed
         self._savers: dict[Any, set[torch.nn.Module]] = defaultdict(set)  # by storage
         self._takers: dict[Any, set[torch.nn.Module]] = defaultdict(set)
@@ -58,6 +63,8 @@ class Watch(TorchDispatchMode):
         def pack(tensor: torch.Tensor) -> None:
             for storage in storages_of([tensor]):
                 self._savers[storage].add(module)
+                if storage in self._unfilled and is_digested(tensor):
+                    self.rewriting.add(module)
 
         module = call.module  # The graph holds `pack`, and must not hold the call's inputs.
         try:
@@ -95,13 +102,22 @@ class Watch(TorchDispatchMode):
                 given = args[place] if place < len(args) else kwargs.get(formal.name)
                 for tensor in tensors_in(given):
                     self._before_write(tensor)
+                    if not any(word in operation.__name__ for word in _PARTIAL_WRITES):
+                        self._note_filled(tensor)
         taken = storages_of(tensors_in((args, kwargs)))
         result = operation(*args, **kwargs)
         for storage, nbytes in storages_of(tensors_in(result)).items():
             if storage not in taken:
                 self._made.add(storage)
+                if "empty" in operation.__name__:
+                    self._unfilled.add(storage)
                 self.footprint[self._inside] += nbytes
         return result
+
+    def _note_filled(self, tensor: torch.Tensor) -> None:
+        for storage, nbytes in storages_of([tensor]).items():
+            if nbytes_of([tensor]) >= nbytes:
+                self._unfilled.discard(storage)
 
     def _before_write(self, tensor: torch.Tensor) -> None:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
