@@ -38,11 +38,12 @@ class Sender {
   void reclaim(ByteSpan packet);
 
   // How far the latest packet decodes from its tensors, as a share of how far those were from the
-  // base. Both are Euclidean distances over all floating-point values. It may exceed 1, since a
-  // packet also carries what earlier ones owed. It is 0 until a packet is made, and is not saved.
+  // base. Both are Euclidean distances over the floating-point tensors, without running statistics
+  // and scalars. It may exceed 1, since a packet also carries the residual, and is infinite if that
+  // is all it carries. It is 0 until a packet is made, and is not saved.
   double error() const;
 
-  // A copy of what is owed for each name that has a residual, as float32 or float64, or as complex.
+  // A copy of each residual by name, as float32 or float64, or as complex.
   Tensors residuals() const;
 
   // Sets the budget and the rest for later packets. The residual stays. Throws as the constructor.
@@ -58,11 +59,11 @@ class Sender {
   std::unique_ptr<State> state_;
 };
 
-// Error feedback for a caller that keeps the residual itself. `owed` is an update plus the last
-// residual, as writable row-major float32 or float64 tensors that do not overlap. This packs them,
-// and overwrites them with what the packet lacks.
+// Error feedback for a caller that keeps the residual itself. Each of `sums` is an update plus the
+// last residual. This packs them, and overwrites them with the next residual. So they must be
+// writable, row-major float32 or float64, and must not overlap.
 //
 // Throws as `pack` does, and NonFinite. They are then as they were.
-Bytes pack_and_subtract(const Tensors& owed, const PackOptions& options);
+Bytes pack_and_subtract(const Tensors& sums, const PackOptions& options);
 
 }  // namespace shoestring

@@ -15,8 +15,8 @@ void reclaim(Sender& sender, const nb::bytes& packet) {
   without_gil([&, bytes = view(packet)] { sender.reclaim(bytes); });
 }
 
-nb::bytes pack_owed(const Tensors& owed, const PackOptions& options) {
-  return to_bytes(without_gil([&] { return pack_and_subtract(owed, options); }));
+nb::bytes pack_sums(const Tensors& sums, const PackOptions& options) {
+  return to_bytes(without_gil([&] { return pack_and_subtract(sums, options); }));
 }
 
 nb::bytes save(const Sender& sender) {
@@ -41,7 +41,7 @@ void bind_sender(nb::module_& module) {
       .def("residuals", &Sender::residuals, nb::call_guard<ReleasedGil>())
       .def("save", save)
       .def_static("load", load, "saved"_a, "threads"_a);
-  module.def("pack_and_subtract", pack_owed, "owed"_a, "options"_a);
+  module.def("pack_and_subtract", pack_sums, "sums"_a, "options"_a);
 }
 
 }  // namespace shoestring::python

@@ -6,7 +6,7 @@ import numpy as np
 
 from shoestring import _core
 from shoestring._arguments import thread_count
-from shoestring._arrays import Arrays, Destination, Framework, base_to_core, stand_ins
+from shoestring._arrays import Arrays, Destination, Framework, base_to_core, named_items, stand_ins
 from shoestring._live_base import check_base_is_apart
 
 
@@ -32,9 +32,12 @@ class Base:
         >>> model["w"] += 1  # Training does not change the Base.
         >>> shoestring.unpack(shoestring.pack(model, base), base)
         {'w': array([1., 1., 1.])}
+        >>> base.tensors
+        {'w': array([0., 0., 0.])}
     """
 
     def __init__(self, tensors: Arrays, *, threads: int | None = None) -> None:
+        named_items(tensors, "tensors")  # so that an error names this argument
         self._copy = _core.Base(base_to_core(tensors), thread_count(threads))
         self._like = stand_ins(tensors)
 
@@ -42,6 +45,11 @@ class Base:
     def fingerprint(self) -> str:
         """The `shoestring.fingerprint` of the model as it was copied."""
         return f"{self._copy.fingerprint():016x}"
+
+    @property
+    def tensors(self) -> Any:
+        """A fresh copy of the model as it was, for `load_state_dict` or any other call."""
+        return destination_for(self, None)(_core.Base(self._copy.tensors(), 1).tensors())
 
     def __getstate__(self) -> tuple[Arrays, dict[str, Any]]:
         """Tied tensors become one object, which pickle stores once."""
@@ -73,7 +81,7 @@ def destination_for(base: AnyBase, framework: Framework | None) -> Destination:
     return Destination(base._like if isinstance(base, Base) else base, framework)
 
 
-def check_is_a_copy(base: AnyBase, tensors: Arrays, *, may_be_a_flush: bool) -> None:
-    """As `check_base_is_apart`. A Base always is."""
+def check_is_a_copy(base: AnyBase, tensors: Arrays, *, has_residual: bool) -> None:
+    """Raises if plain tensors serve as their own base. A Base is a copy, and needs no check."""
     if base is not None and not isinstance(base, Base):
-        check_base_is_apart(tensors, base, may_be_a_flush=may_be_a_flush)
+        check_base_is_apart(tensors, base, has_residual=has_residual)

@@ -10,12 +10,13 @@ from shoestring._errors import WrongBase
 from shoestring._views import is_torch
 
 
-def check_base_is_apart(tensors: Arrays, base: Arrays, *, may_be_a_flush: bool) -> None:
+def check_base_is_apart(tensors: Arrays, base: Arrays, *, has_residual: bool) -> None:
     """Raises if the tensors are the base's own memory, so that no update could show.
 
-    Scalars do not count, as a program binds those anew. Nor does a packet of under half the base,
-    which may be of frozen layers. Giving one object as both says that nothing has changed. With
-    `may_be_a_flush`, so does giving the base's very arrays in another container.
+    Scalars do not count, as a program binds those anew, and nor do empty tensors. Nor does a packet
+    of under half the base, which may be of frozen layers. Giving one object as both says that
+    nothing has changed. A caller that `has_residual` may want to send just that, and can also say
+    so by giving the base's very arrays in another container.
     """
     if tensors is base:
         return
@@ -24,7 +25,7 @@ def check_base_is_apart(tensors: Arrays, base: Arrays, *, may_be_a_flush: bool) 
     places: set[object] = set()
     own = []
     for name, array in named_items(tensors, "tensors"):
-        if not getattr(array, "shape", ()):
+        if not getattr(array, "shape", ()) or not _size_of(array):
             continue
         own.append((name, array))
         if name not in twins:  # A wrapper has renamed it.
@@ -34,7 +35,7 @@ def check_base_is_apart(tensors: Arrays, base: Arrays, *, may_be_a_flush: bool) 
             place != _place_of(twins[name]) if name in twins else place not in places
         ):
             return
-    if may_be_a_flush and all(array is twins.get(name) for name, array in own):
+    if has_residual and all(array is twins.get(name) for name, array in own):
         return
     if not own or 2 * sum(_size_of(array) for _, array in own) < sum(map(_size_of, olds)):
         return

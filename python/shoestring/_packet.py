@@ -16,7 +16,7 @@ from shoestring._arguments import (
     unpack_options,
 )
 from shoestring._arrays import Arrays, Framework, to_core
-from shoestring._base import AnyBase, check_is_a_copy, destination_for, open_base
+from shoestring._base import AnyBase, Base, check_is_a_copy, destination_for, open_base
 from shoestring._policy import Policy, policy_to_core
 
 
@@ -90,7 +90,7 @@ def pack(
         threads=threads,
     )
     views = to_core(tensors), open_base(base)
-    check_is_a_copy(base, tensors, may_be_a_flush=False)
+    check_is_a_copy(base, tensors, has_residual=False)
     return _core.pack(*views, options, to_extras(extras))
 
 
@@ -228,14 +228,14 @@ def to_info(fields: "_core.Info") -> PacketInfo:
     )
 
 
-def fingerprint(tensors: Arrays, *, threads: int | None = None) -> str:
+def fingerprint(tensors: Arrays | Base, *, threads: int | None = None) -> str:
     """Hashes a model's names, dtypes, shapes and values.
 
     The framework, the device, the memory layout, the order of the names and a layer's extra state
     make no difference. It catches accidents, and not forgery.
 
     Args:
-        tensors: A mapping from names to arrays, or a list of arrays.
+        tensors: A mapping from names to arrays, a list of arrays, or a `Base`.
         threads: As for `pack`.
 
     Returns:
@@ -247,4 +247,6 @@ def fingerprint(tensors: Arrays, *, threads: int | None = None) -> str:
         >>> shoestring.fingerprint({"a": a, "b": b}) == shoestring.fingerprint({"b": b, "a": a})
         True
     """
+    if isinstance(tensors, Base):
+        return tensors.fingerprint
     return f"{_core.fingerprint(to_core(tensors, dense=True), thread_count(threads)):016x}"

@@ -116,8 +116,8 @@ class Publisher:
     def error(self) -> float:
         """How far the latest patch has left the replica from its model, as a share of the gap.
 
-        It is `‖model - new replica‖ / ‖model - old replica‖` over all floating-point values. It is
-        0 for an exact patch and until `publish` is called, and is not saved.
+        It is `‖model - new replica‖ / ‖model - old replica‖`, over the same tensors as
+        `Sender.error`. It is 0 for an exact patch and until `publish` is called, and is not saved.
         """
         return self._publisher.error()
 

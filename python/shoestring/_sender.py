@@ -70,7 +70,7 @@ class Sender:
         roles: Roles | None = None,
         threads: int | None = None,
     ) -> None:
-        self._threads, self._may_owe = threads, False
+        self._threads, self._has_packed = threads, False
         self._sender = _core.Sender(
             pack_options(
                 max_bytes=max_bytes,
@@ -109,9 +109,9 @@ class Sender:
                 computed from their bases, so that the residual counts twice.
         """
         views = to_core(tensors), open_base(base)
-        check_is_a_copy(base, tensors, may_be_a_flush=self._may_owe)
+        check_is_a_copy(base, tensors, has_residual=self._has_packed)
         data = self._sender.pack(*views, to_extras(extras))
-        self._may_owe = True
+        self._has_packed = True
         return data
 
     def reclaim(self, data: Data) -> None:
@@ -131,9 +131,10 @@ class Sender:
     def error(self) -> float:
         """How far the latest packet decodes from its tensors, as a share of their update.
 
-        It is `‖tensors - decoded‖ / ‖tensors - base‖` over all floating-point values. It may exceed
-        1, since a packet also carries what earlier ones owed. It is 0 until `pack` is called, and
-        is not saved.
+        It is `‖tensors - decoded‖ / ‖tensors - base‖` over the floating-point tensors, without
+        running statistics and scalars. It is 1 for a packet that carries nothing. It may exceed 1,
+        since a packet also carries the residual, and is infinite if that is all it carries. It is 0
+        until `pack` is called, and is not saved.
         """
         return self._sender.error()
 
@@ -164,7 +165,7 @@ class Sender:
         return sender
 
     def _residuals(self) -> Any:
-        """Gives NumPy copies of what is owed, by name. A tensor that owes nothing may be absent."""
+        """Gives NumPy copies of the residuals, by name. One of zeros may be absent."""
         return Destination(None, "numpy")(self._sender.residuals())
 
     def _set_budget(self, max_bytes: int | None, effort: Effort, roles: Roles) -> None:
@@ -179,5 +180,5 @@ class Sender:
 
     def __setstate__(self, state: tuple[bytes, int | None]) -> None:
         saved, self._threads = state
-        self._may_owe = True
+        self._has_packed = True
         self._sender = _core.Sender.load(saved, thread_count(self._threads))

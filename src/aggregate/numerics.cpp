@@ -115,6 +115,7 @@ void average_floats(std::span<const Tensor> tensors, std::span<const double> wei
       const double* values = readers[k].read(run);
       for (size_t i = 0; i < run.count; ++i) {
         if (!std::isfinite(values[i])) continue;
+        if (totals[i] == 0) means[i] = values[i];
         totals[i] += weights[k];
         means[i] = std::lerp(means[i], values[i], weights[k] / totals[i]);
       }

@@ -35,7 +35,7 @@ Reference in_domain(Reference reference);
 struct Update {
   Reference reference{};
   Values values{};
-  Values residual{};           // owed from earlier packets, as Reals
+  Values residual{};           // left unsent by earlier packets, as Reals
   bool prefers_speed = false;  // speed is worth a few percent of the bytes
   bool is_checked = false;     // lossless tiles with a base carry a hash of their result
   bool finite = true;          // the values and the base both are

@@ -31,9 +31,9 @@ class Round {
         std::span<const float> residual, const AllToAll& exchange)
       : bucket_(bucket), options_(options), values_(values), exchange_(exchange) {
     for (const Share& share : bucket.shares) {
-      std::vector<double>& sizes = sizes_.emplace_back();
+      std::vector<double>& magnitudes = magnitudes_.emplace_back();
       for (const Piece& piece : share.pieces)
-        sizes.push_back(root_mean_square(values.subspan(piece.offset, piece.count)));
+        magnitudes.push_back(root_mean_square(values.subspan(piece.offset, piece.count)));
     }
     for (size_t i = 0; i < values.size(); ++i) values[i] += residual[i];
   }
@@ -60,7 +60,8 @@ class Round {
         const IncomingMessage message(bytes, bucket_.shares[own], rank, options_.threads);
         is_finite_ = message.is_finite();
         message.add_to({values_, 1});
-        for (const size_t i : message.pieces()) sizes_[own][i] = std::max(sizes_[own][i], DBL_MIN);
+        for (const size_t i : message.pieces())
+          magnitudes_[own][i] = std::max(magnitudes_[own][i], DBL_MIN);
       });
     });
   }
@@ -110,7 +111,7 @@ class Round {
   }
 
   OutgoingMessage& pack(size_t share, std::optional<OutgoingMessage>& message) {
-    return message.emplace(bucket_.shares[share], values_, sizes_[share], options_);
+    return message.emplace(bucket_.shares[share], values_, magnitudes_[share], options_);
   }
 
   Bytes bytes_of(const std::optional<OutgoingMessage>& message, size_t share) const {
@@ -137,7 +138,7 @@ class Round {
   const AllReduceOptions& options_;
   std::span<float> values_;
   const AllToAll& exchange_;
-  std::vector<std::vector<double>> sizes_;  // by share and piece, for an OutgoingMessage
+  std::vector<std::vector<double>> magnitudes_;  // by share and piece, for an OutgoingMessage
   bool is_finite_ = true;
   std::optional<std::string> failure_;
 };

@@ -22,21 +22,23 @@ Bytes padded(MessageKind kind, ByteSpan content, size_t size) {
   return message;
 }
 
-// An optimizer such as Adam takes steps of one size, however small a tensor's gradient is. So one
-// that is smaller than usual counts as if it were of the usual size. Those that are larger keep
-// their lead: they are mostly vectors, which cost little and on which the loss hangs most.
+// An optimizer such as Adam takes steps of one size, however small a tensor's gradient is. So the
+// error of a gradient that is smaller than usual is scaled up to count as much as the others'.
+// Larger gradients are not scaled down: they are mostly vectors, which cost little and on which the
+// loss depends most.
 //
-// Sizes leave out the residual, so a tensor's claim grows while it waits.
-void set_scales(Jobs jobs, std::vector<double> sizes) {
-  constexpr double kLargestClaim = 64;
+// `magnitudes` leave out the residual. So the longer a tensor goes unsent, the more its error
+// counts.
+void set_scales(Jobs jobs, std::vector<double> magnitudes) {
+  constexpr double kMostResidual = 64;
   double energy = 0;
   for (size_t i = 0; i < jobs.size(); ++i) {
-    sizes[i] = std::max(sizes[i], jobs[i]->root_mean_square() / kLargestClaim);
-    energy += sizes[i] * sizes[i] * static_cast<double>(jobs[i]->tiling.values());
+    magnitudes[i] = std::max(magnitudes[i], jobs[i]->root_mean_square() / kMostResidual);
+    energy += magnitudes[i] * magnitudes[i] * static_cast<double>(jobs[i]->tiling.values());
   }
   const double usual = std::sqrt(energy / static_cast<double>(values_in(jobs)));
   for (size_t i = 0; i < jobs.size(); ++i) {
-    if (jobs[i]->survey.peak > 0) jobs[i]->weighting.scale = std::min(sizes[i] / usual, 1.0);
+    if (jobs[i]->survey.peak > 0) jobs[i]->weighting.scale = std::min(magnitudes[i] / usual, 1.0);
   }
 }
 
@@ -73,23 +75,24 @@ Bytes write_refusal(MessageKind kind, std::string_view cause, size_t size) {
 }
 
 OutgoingMessage::OutgoingMessage(const Share& share, std::span<float> values,
-                                 std::span<const double> sizes, const AllReduceOptions& options)
+                                 std::span<const double> magnitudes,
+                                 const AllReduceOptions& options)
     : options_{.max_bytes = room_in(share.message_size),
                .effort = options.effort,
                .roles = Role::kGradient,
                .threads = options.threads} {
-  std::vector<double> sent_sizes;
+  std::vector<double> sent_magnitudes;
   for (size_t i = 0; i < share.pieces.size(); ++i) {
-    if (sizes[i] == 0) continue;
+    if (magnitudes[i] == 0) continue;
     const Piece& piece = *pieces_.emplace_back(&share.pieces[i]);
     tensors_.items.push_back(
         {std::to_string(i), DType::kFloat32, piece.shape, &values[piece.offset]});
-    sent_sizes.push_back(sizes[i]);
+    sent_magnitudes.push_back(magnitudes[i]);
   }
   ByteSpan packet;
   if (!pieces_.empty()) {
     InPlaceFeedback& feedback = feedback_.emplace(tensors_, options_);
-    set_scales(feedback.jobs(), std::move(sent_sizes));
+    set_scales(feedback.jobs(), std::move(sent_magnitudes));
     packet = feedback.pack();
   }
   bytes_ = padded(MessageKind::kPacket, packet, share.message_size);

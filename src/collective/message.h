@@ -28,9 +28,9 @@ struct Sums {
 // A share of this rank's values, packed with error feedback.
 class OutgoingMessage {
  public:
-  // `sizes` has the root mean square of each piece before its residual was added. A piece of size 0
-  // is left out. The share and the values must outlive this. Throws NonFinite and Error.
-  OutgoingMessage(const Share& share, std::span<float> values, std::span<const double> sizes,
+  // `magnitudes` has the root mean square of each piece before its residual was added. A piece with
+  // 0 is left out. The share and the values must outlive this. Throws NonFinite and Error.
+  OutgoingMessage(const Share& share, std::span<float> values, std::span<const double> magnitudes,
                   const AllReduceOptions& options);
 
   const Bytes& bytes() const { return bytes_; }

@@ -5,7 +5,7 @@
 namespace shoestring {
 namespace {
 
-// It may have another size than the target's, so nothing else bounds it.
+// Extra state may be of any size, whatever the target holds, so the default limits apply to it.
 Tensors decode_extra_state(const Decoder& decoder, const IndexedBase& target) {
   Tensors extra_state;
   double nbytes = 0;

@@ -163,15 +163,16 @@ SharedPositions Decoder::decode_sparse_positions(size_t entry) const {
 
 uint64_t Decoder::working_bytes(std::span<const CodedTile> tiles) const {
   constexpr uint64_t kForAValue = 32;
-  constexpr uint64_t kForANote = 1024;
+  constexpr uint64_t kBookkeeping = 1024;
   uint64_t nbytes = 0;
   for (const CodedTile& coded : tiles) nbytes = std::max(nbytes, kForAValue * coded.tile.count);
-  for (const ReadEntry& entry : entries()) nbytes += kForANote + (4 * entry.tensor.name.size());
+  for (const ReadEntry& entry : entries()) nbytes += kBookkeeping + (4 * entry.tensor.name.size());
   for (const auto& [name, extra] : header().extras) {
     const auto* list = std::get_if<std::vector<Scalar>>(&extra);
-    nbytes += kForANote + (4 * name.size()) + (list != nullptr ? list->size() * sizeof(double) : 0);
+    nbytes +=
+        kBookkeeping + (4 * name.size()) + (list != nullptr ? list->size() * sizeof(double) : 0);
   }
-  return nbytes + (kForANote * tiles.size()) + (1 << 20);
+  return nbytes + (kBookkeeping * tiles.size()) + (1 << 20);
 }
 
 }  // namespace shoestring

@@ -80,8 +80,8 @@ class Decoder {
   // A sparse entry's positions. It checks that the entry's context is the elements there.
   std::shared_ptr<const Positions> decode_sparse_positions(size_t entry) const;
 
-  // A bound on the memory that it takes to decode any one of these tiles, and to keep a note of
-  // each entry and extra.
+  // A bound on the memory that it takes to decode any one of these tiles, and for a reader's
+  // records of each entry and extra.
   uint64_t working_bytes(std::span<const CodedTile> tiles) const;
 
  private:

@@ -44,10 +44,10 @@ void take_any(int mantissa_bits, const void* values, size_t count, uint8_t lowes
 
 // A chunk's members, group by group. Counting first, with no branch, is far quicker than stopping
 // at each member that is sought.
-struct Census {
+struct MemberCounts {
   static constexpr size_t kGroups = BandChunk::kMost / BandChunk::kGroup;
 
-  Census(const BandChunk& chunk, Members& members) {
+  MemberCounts(const BandChunk& chunk, Members& members) {
     const hn::CappedTag<uint8_t, 32> u8;
     const auto band = hn::Set(u8, members.band);
     const uint8_t* HWY_RESTRICT bands = chunk.bands.data();
@@ -87,35 +87,35 @@ HWY_INLINE size_t find_bit(uint64_t flags, size_t rank) {
 }
 
 void rank_pending(const BandChunk& chunk, Members& members) {
-  const Census census(chunk, members);
+  const MemberCounts counts(chunk, members);
   auto pending = members.pending;
   for (; !pending.empty() && pending[0] < chunk.end; pending = pending.subspan(1)) {
     const size_t place = pending[0] - chunk.first;
     const size_t group = place / BandChunk::kGroup;
     const uint64_t earlier =
-        census.flags[group] & ((uint64_t{1} << (place % BandChunk::kGroup)) - 1);
-    pending[0] = census.before[group] + static_cast<uint32_t>(hwy::PopCount(earlier));
+        counts.flags[group] & ((uint64_t{1} << (place % BandChunk::kGroup)) - 1);
+    pending[0] = counts.before[group] + static_cast<uint32_t>(hwy::PopCount(earlier));
   }
   members.pending = pending;
 }
 
 // The search and the finding of bits are loops apart, so that several of each run at once.
 void place_pending(const BandChunk& chunk, Members& members) {
-  const Census census(chunk, members);
+  const MemberCounts counts(chunk, members);
   size_t count = 0;
   for (uint32_t& rank : members.pending) {
     if (rank >= members.seen) break;
     size_t group = 0;
     HWY_UNROLL(8)
-    for (size_t half = Census::kGroups / 2; half > 0; half /= 2) {
-      group += half & (0 - static_cast<size_t>(census.before[group + half] <= rank));
+    for (size_t half = MemberCounts::kGroups / 2; half > 0; half /= 2) {
+      group += half & (0 - static_cast<size_t>(counts.before[group + half] <= rank));
     }
-    rank = static_cast<uint32_t>(group * BandChunk::kGroup) + (rank - census.before[group]);
+    rank = static_cast<uint32_t>(group * BandChunk::kGroup) + (rank - counts.before[group]);
     ++count;
   }
   for (uint32_t& rank : members.pending.first(count)) {
     const size_t group = rank / BandChunk::kGroup;
-    const size_t bit = find_bit(census.flags[group], rank % BandChunk::kGroup);
+    const size_t bit = find_bit(counts.flags[group], rank % BandChunk::kGroup);
     rank = chunk.first + static_cast<uint32_t>((group * BandChunk::kGroup) + bit);
   }
   members.pending = members.pending.subspan(count);

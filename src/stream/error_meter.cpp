@@ -6,6 +6,13 @@
 #include "codecs/arithmetic.h"
 
 namespace shoestring {
+namespace {
+
+// Running statistics and scalars are sent well at any budget, and often change far more than the
+// weights do. They would hide the weights' error.
+bool is_counted(const Entry& entry) { return !entry.is_statistic() && !entry.tensor.shape.empty(); }
+
+}  // namespace
 
 ErrorMeter::ErrorMeter(std::span<const TensorJob> jobs, const Decoder& decoder,
                        std::span<const CodedTile> tiles)
@@ -16,7 +23,7 @@ bool ErrorMeter::needs(size_t tile) const {
   const ReadEntry& entry = decoder_.entries()[index];
   // An exact entry that has a residual overshoots by that.
   const bool may_differ = is_lossy(entry) || jobs_[index].update.residual.present();
-  return may_differ && !entry.tied_to && is_float(entry.reference.dtype);
+  return may_differ && !entry.tied_to && is_float(entry.reference.dtype) && is_counted(entry);
 }
 
 void ErrorMeter::measure(size_t tile, const Reader& received) {
@@ -39,8 +46,10 @@ double ErrorMeter::relative_error() const {
   double error = 0;
   double update = 0;
   for (const double own : errors_) error = std::hypot(error, own);
-  for (const TensorJob& job : jobs_) update = std::hypot(update, job.survey.length);
-  return update > 0 ? error / update : 0;
+  for (const TensorJob& job : jobs_) {
+    if (is_counted(job.entry)) update = std::hypot(update, job.survey.length);
+  }
+  return error > 0 ? error / update : 0;
 }
 
 }  // namespace shoestring

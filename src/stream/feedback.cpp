@@ -47,7 +47,8 @@ Feedback::Feedback(std::vector<TensorJob> jobs, std::vector<Residual*> residuals
 
 void Feedback::reserve(const Decoder& decoder) {
   decoder_ = &decoder;
-  // For each one's memory, how many residuals will go on sharing it.
+  // A residual is changed in its own memory, so it needs a copy unless all who hold that memory are
+  // tied to it in this packet too.
   std::vector<size_t> holders(residuals_.size(), 1);
   for (size_t i = 0; i < residuals_.size(); ++i) {
     const Residual* source = source_of(i);
@@ -60,8 +61,8 @@ void Feedback::reserve(const Decoder& decoder) {
   }
 }
 
-void Feedback::keep_shortfall(Commit& commit, std::span<const CodedTile> tiles,
-                              const TileObserver& observer) {
+void Feedback::update_residuals(Commit& commit, std::span<const CodedTile> tiles,
+                                const TileObserver& observer) {
   const std::span<const TensorJob> jobs = packer_.jobs();
   for (size_t i = 0; i < residuals_.size(); ++i) {
     Residual* residual = residuals_[i];
@@ -78,7 +79,7 @@ void Feedback::keep_shortfall(Commit& commit, std::span<const CodedTile> tiles,
     if (is_wanted) observer.take(i, decoded);
     // This cannot be done twice, so it comes last, and allocates nothing.
     if (must_update(coded.entry))
-      residuals_[coded.entry]->keep_shortfall(jobs[coded.entry].update.values, decoded, coded.tile);
+      residuals_[coded.entry]->add_unsent(jobs[coded.entry].update.values, decoded, coded.tile);
   });
 }
 

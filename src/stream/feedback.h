@@ -23,13 +23,13 @@ struct TileObserver {
   std::function<void(size_t tile, const DecodedTile& decoded)> take;
 };
 
-// One packet's round of it, in three steps:
+// The error feedback for one packet. It has three steps:
 //
 // 1. `packer().write` packs each tensor plus its residual.
 // 2. `reserve` allocates what the residuals will need.
-// 3. `keep_shortfall` sets them to what the packet lacks. Nothing has changed until then.
+// 3. `update_residuals` sets them to what the packet lacks. Nothing has changed until then.
 //
-// The shortfall is taken from the packet's own bytes, so it is true to what a receiver decodes,
+// What it lacks is taken from the packet's own bytes, so it is true to what a receiver decodes,
 // rounding included.
 class Feedback {
  public:
@@ -41,12 +41,12 @@ class Feedback {
 
   Packer& packer() { return packer_; }
 
-  // The decoder is of the packet that was written, and must outlive `keep_shortfall`.
+  // The decoder is of the packet that was written, and must outlive `update_residuals`.
   void reserve(const Decoder& decoder);
 
   // `tiles` has all of the decoder's that have a residual.
-  void keep_shortfall(Commit& commit, std::span<const CodedTile> tiles,
-                      const TileObserver& observer = {});
+  void update_residuals(Commit& commit, std::span<const CodedTile> tiles,
+                        const TileObserver& observer = {});
 
  private:
   // Entries are tied only if their residuals are equal, and those come to share their memory.

@@ -20,7 +20,7 @@ constexpr uint64_t kSamples = 4096;
 constexpr uint64_t kFewestSamples = 256;  // With fewer, chance could pass for evidence.
 constexpr double kTrendRate = 0.15;
 // Until the trend has settled, a steady drift can look like following.
-constexpr int kStrikesToRefuse = 12;
+constexpr int kMisusesToRefuse = 12;
 
 enum class Evidence : uint8_t { kOfMisuse, kOfRightUse, kNone };
 
@@ -149,8 +149,8 @@ FeedbackCheck FeedbackCheck::after(std::span<const TensorJob> jobs,
   const Evidence evidence =
       feedback == FeedbackSetting::kOn ? counts_twice(change) : loses_what_is_missed(change);
   if (evidence == Evidence::kOfRightUse) return next;
-  next.strikes_ = strikes_ + (evidence == Evidence::kOfMisuse ? 1 : 0);
-  if (next.strikes_ < kStrikesToRefuse) return next;
+  next.misuses_ = misuses_ + (evidence == Evidence::kOfMisuse ? 1 : 0);
+  if (next.misuses_ < kMisusesToRefuse) return next;
   throw Error(feedback == FeedbackSetting::kOn
                   ? "error feedback is driving the receiver away from the model: the model is not "
                     "computed from the base, so their difference already holds what earlier "

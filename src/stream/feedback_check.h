@@ -32,7 +32,7 @@ class FeedbackCheck {
  private:
   std::vector<Sample> samples_;
   uint64_t layout_ = 0;  // a hash of where they were taken
-  int strikes_ = 0;
+  int misuses_ = 0;      // packets that have shown misuse, since the last that showed right use
 };
 
 }  // namespace shoestring

@@ -9,10 +9,10 @@
 namespace shoestring {
 namespace {
 
-std::vector<Residual> borrow(const Tensors& owed) {
+std::vector<Residual> borrow(const Tensors& sums) {
   std::vector<Residual> residuals;
-  residuals.reserve(owed.items.size());
-  for (const Tensor& tensor : owed.items) residuals.push_back(Residual::in_place(tensor));
+  residuals.reserve(sums.items.size());
+  for (const Tensor& tensor : sums.items) residuals.push_back(Residual::in_place(tensor));
   return residuals;
 }
 
@@ -22,25 +22,25 @@ std::vector<Residual*> addresses_of(std::span<Residual> residuals) {
   return addresses;
 }
 
-void check_usable(const Tensors& owed) {
-  for (const Tensor& tensor : owed.items) {
+void check_usable(const Tensors& sums) {
+  for (const Tensor& tensor : sums.items) {
     const bool is_real = tensor.dtype == DType::kFloat32 || tensor.dtype == DType::kFloat64;
     if (!is_real || tensor.positions || (tensor.size() != 0 && !Values(tensor).contiguous()))
       throw Unsupported("tensor " + quote(tensor.name) + " must be row-major float32 or float64");
   }
-  for (const std::vector<size_t>& group : group_by_memory(owed.items)) {
+  for (const std::vector<size_t>& group : group_by_memory(sums.items)) {
     if (group.size() > 1)
-      throw Error("tensor " + quote(owed.items[group[1]].name) + " shares memory with another");
+      throw Error("tensor " + quote(sums.items[group[1]].name) + " shares memory with another");
   }
 }
 
 }  // namespace
 
-InPlaceFeedback::InPlaceFeedback(const Tensors& owed, const PackOptions& options)
+InPlaceFeedback::InPlaceFeedback(const Tensors& sums, const PackOptions& options)
     : threads_(options.threads),
-      residuals_(borrow(owed)),
-      feedback_(make_jobs(owed, nullptr, options.roles, options.policy), addresses_of(residuals_),
-                header_for(owed, nullptr), Budget(options).cap(owed.items), options) {}
+      residuals_(borrow(sums)),
+      feedback_(make_jobs(sums, nullptr, options.roles, options.policy), addresses_of(residuals_),
+                header_for(sums, nullptr), Budget(options).cap(sums.items), options) {}
 
 const Bytes& InPlaceFeedback::pack() {
   feedback_.packer().write({}, resizing(packet_));
@@ -56,13 +56,13 @@ void InPlaceFeedback::subtract(
       [&](size_t i, const DecodedTile& decoded) { take(tiles[i], decoded); }};
   feedback_.reserve(decoder);
   Commit commit(decoder.working_bytes(tiles));
-  feedback_.keep_shortfall(commit, tiles, observer);
+  feedback_.update_residuals(commit, tiles, observer);
 }
 
-Bytes pack_and_subtract(const Tensors& owed, const PackOptions& options) {
+Bytes pack_and_subtract(const Tensors& sums, const PackOptions& options) {
   const DefaultFloatMode mode;
   check_options(options);
-  const Tensors named = checked(owed);
+  const Tensors named = checked(sums);
   check_usable(named);
   check_keys(options.policy, [&] { return named.items; });
   InPlaceFeedback feedback(named, options);

@@ -10,8 +10,8 @@ namespace shoestring {
 // A round of Feedback for tensors that are each a `Residual::in_place`. They have no base.
 class InPlaceFeedback {
  public:
-  // `owed` comes from `checked`. Both arguments must outlive this. Throws NonFinite and Error.
-  InPlaceFeedback(const Tensors& owed, const PackOptions& options);
+  // `sums` comes from `checked`. Both arguments must outlive this. Throws NonFinite and Error.
+  InPlaceFeedback(const Tensors& sums, const PackOptions& options);
 
   // For a caller that weights them before `pack`.
   Jobs jobs() { return feedback_.packer().all(); }

@@ -158,7 +158,7 @@ struct Publisher::State : PublisherState {
 
     const std::span<const CodedTile> tiles = overwrite.tiles();
     Commit commit(decoder.working_bytes(tiles));
-    if (feedback != nullptr) feedback->keep_shortfall(commit, tiles);
+    if (feedback != nullptr) feedback->update_residuals(commit, tiles);
     overwrite.write(commit);
     commit.for_each(tiles.size(), threads_for(values_in(tiles), threads()), [&](size_t i) {
       if (!meter.needs(i)) return;

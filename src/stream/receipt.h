@@ -26,7 +26,7 @@ struct Receipt {
 // Makes a packet's receipt, from the tiles that it needs to be shown.
 class ReceiptWriter {
  public:
-  // `residuals` has the place of each entry's. The tiles must outlive this.
+  // For each entry, `residuals` has the index of its residual. The tiles must outlive this.
   ReceiptWriter(uint64_t checksum, const Decoder& decoder, std::span<const CodedTile> tiles,
                 std::span<const size_t> residuals);
 

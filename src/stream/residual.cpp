@@ -34,9 +34,9 @@ bool has_residual(const Entry& entry) {
 
 Residual::Residual(const Tensor& like) : tensor_{like.name, like.dtype, like.shape} {}
 
-Residual Residual::in_place(const Tensor& owed) {
-  Residual residual(owed);
-  residual.reals_.reset(writable(owed), [](uint8_t* /*borrowed*/) {});
+Residual Residual::in_place(const Tensor& sum) {
+  Residual residual(sum);
+  residual.reals_.reset(writable(sum), [](uint8_t* /*borrowed*/) {});
   residual.is_in_place_ = true;
   return residual;
 }
@@ -60,7 +60,7 @@ std::span<uint8_t> Residual::bytes() const {
   return {reals_.get(), count * size_of(real_type())};
 }
 
-void Residual::keep_shortfall(const Values& values, const DecodedTile& decoded, const Tile& tile) {
+void Residual::add_unsent(const Values& values, const DecodedTile& decoded, const Tile& tile) {
   with_real(real_type(), [&]<class Real>(Real) {
     Block scratch;
     tile.for_each_run([&](const Run& run) {

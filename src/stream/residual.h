@@ -1,4 +1,4 @@
-// What error feedback still owes of one tensor.
+// What earlier packets have left unsent of one tensor.
 #pragma once
 
 #include <cstddef>
@@ -25,7 +25,7 @@ class Residual {
 
   // For a writable row-major tensor of Reals that holds an update plus its residual already. What
   // the packet lacks then takes their place.
-  static Residual in_place(const Tensor& owed);
+  static Residual in_place(const Tensor& sum);
   bool is_in_place() const { return is_in_place_; }
 
   // The name, dtype and shape.
@@ -45,8 +45,8 @@ class Residual {
   Values values() const;
   std::span<uint8_t> bytes() const;
 
-  // Adds what `decoded` falls short of `values`.
-  void keep_shortfall(const Values& values, const DecodedTile& decoded, const Tile& tile);
+  // Adds `values` less `decoded`.
+  void add_unsent(const Values& values, const DecodedTile& decoded, const Tile& tile);
 
   // Adds a tile of finite values of `dtype`.
   void add(DType dtype, const DecodedTile& decoded, const Tile& tile);

@@ -67,7 +67,7 @@ double record_packet(SenderState& state, ByteSpan packet, const IndexedBase* bas
   constexpr uint64_t kToGrowTheTables = 512;  // for each name
   Commit commit(decoder.working_bytes(tiles) + receipt.most_bytes() +
                 (kToGrowTheTables * state.residuals.size()));
-  feedback.keep_shortfall(commit, tiles, observer);
+  feedback.update_residuals(commit, tiles, observer);
   for (Residual& residual : residuals.added) {
     commit.run([&] {
       state.names.try_emplace(residual.tensor().name, state.residuals.size());

@@ -60,9 +60,11 @@ def test_writing_to_a_result_leaves_it_alone():
     old, _ = model_pair()
     base = shoestring.Base(old)
     packet = shoestring.pack(copied(old), base)
-    for values in shoestring.unpack(packet, base).values():
+    for values in *shoestring.unpack(packet, base).values(), *base.tensors.values():
         values[...] = 1
     assert_same_bits(shoestring.unpack(packet, base), old)
+    assert_same_bits(base.tensors, old)
+    assert shoestring.fingerprint(base) == shoestring.fingerprint(old)
 
 
 def test_misuse_is_named():
@@ -71,5 +73,5 @@ def test_misuse_is_named():
         shoestring.unpack(shoestring.pack(new, old), shoestring.Base(new))
     with pytest.raises(shoestring.Error, match="not Base"):
         shoestring.apply(shoestring.pack(new, old), shoestring.Base(old))
-    with pytest.raises(shoestring.Error, match="not ndarray"):
+    with pytest.raises(shoestring.Error, match=r"tensors must .* not ndarray"):
         shoestring.Base(np.zeros(3))

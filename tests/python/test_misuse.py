@@ -184,3 +184,7 @@ def test_a_tensor_in_read_only_memory_is_refused_before_any_is_written():
     with pytest.raises(shoestring.Unsupported, match="'1' is in read-only memory"):
         shoestring.apply(shoestring.pack([tensor + 1 for tensor in tensors]), tensors)
     assert not tensors[0].any()
+
+
+def test_empty_tensors_are_not_taken_for_a_live_base():
+    assert shoestring.pack({"a": torch.zeros(0)}, {"a": torch.zeros(0)})

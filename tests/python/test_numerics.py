@@ -51,6 +51,7 @@ def test_an_average_leaves_out_what_is_not_finite():
     inf = torch.inf
     found = average([torch.tensor([1.0, inf, -inf, 0.1]), torch.tensor([2.0, 7.0, inf, 0.1])])
     assert torch.equal(found, torch.tensor([1.5, 7.0, -inf, 0.1]))
+    assert np.signbit(average([np.array([-0.0])] * 3))
 
 
 @pytest.mark.parametrize(
@@ -77,34 +78,34 @@ def test_a_budget_is_a_value():
     assert len({to_budget(ratio=7), to_budget(ratio=7.0), to_budget(max_bytes=7)}) == 2
 
 
-def pack_and_subtract(owed):
-    return _core.pack_and_subtract(to_core(owed), pack_options(ratio=20))
+def pack_and_subtract(sums):
+    return _core.pack_and_subtract(to_core(sums), pack_options(ratio=20))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_feedback_in_place_gives_a_senders_packet_and_residual(dtype):
     update = {"a": normal(0, 60, 70, dtype=dtype), "b": normal(1, 900, dtype=dtype)}
     update["equal"] = update["a"].copy()
-    owed, sender = (
+    sums, sender = (
         {name: values.copy() for name, values in update.items()},
         shoestring.Sender(ratio=20),
     )
-    assert pack_and_subtract(owed) == sender.pack(update)
+    assert pack_and_subtract(sums) == sender.pack(update)
     for name, residual in sender._residuals().items():
-        np.testing.assert_array_equal(owed.pop(name), residual)
-    assert not owed
+        np.testing.assert_array_equal(sums.pop(name), residual)
+    assert not sums
 
 
 def test_feedback_in_place_refuses_a_nan_and_changes_nothing():
-    owed = [normal(0, 60, 70), np.float32([1, np.nan])]
-    before = shoestring.fingerprint(owed)
+    sums = [normal(0, 60, 70), np.float32([1, np.nan])]
+    before = shoestring.fingerprint(sums)
     with pytest.raises(shoestring.NonFinite, match="'1'"):
-        pack_and_subtract(owed)
-    assert shoestring.fingerprint(owed) == before
+        pack_and_subtract(sums)
+    assert shoestring.fingerprint(sums) == before
 
 
 def test_feedback_in_place_refuses_memory_that_it_cannot_use():
     values = normal(0, 60, 70)
-    for owed in [values.T], [values.astype(np.float16)], [values, values[3:]]:
+    for sums in [values.T], [values.astype(np.float16)], [values, values[3:]]:
         with pytest.raises(shoestring.Error, match=r"row-major|shares memory"):
-            pack_and_subtract(owed)
+            pack_and_subtract(sums)

@@ -20,6 +20,7 @@ DTYPES = [np.float32, np.float64, ml_dtypes.bfloat16]
 
 def gap(tensors, others):
     floats = [name for name, values in tensors.items() if values.dtype.kind in "fV"]
+    floats = [name for name in floats if tensors[name].ndim and "running" not in name]
     gaps = [tensors[name].astype(float) - others[name].astype(float) for name in floats]
     return np.sqrt(sum(np.square(each).sum() for each in gaps))
 
@@ -90,3 +91,18 @@ def test_a_refused_update_leaves_the_error_as_it_was():
     with pytest.raises(shoestring.NonFinite):
         sender.pack({"w": np.full((50, 50), np.nan, np.float32)})
     assert sender.error == before > 0
+
+
+def test_running_statistics_and_scalars_do_not_hide_the_weights_error():
+    update = {"w": normal(0, 100, 100, scale=1e-3)}
+    large = {"bn.running_mean": normal(1, 8, scale=100), "step": np.array(1e3, np.float32)}
+    sender = shoestring.Sender(ratio=40)
+    sender.pack(update | large)
+    assert 0.5 < sender.error < 1
+
+
+def test_a_packet_of_the_residual_alone_is_not_reported_as_exact():
+    model, sender = {"w": normal(0, 100, 100)}, shoestring.Sender(ratio=30)
+    sender.pack(model, {"w": np.zeros((100, 100), np.float32)})
+    sender.pack(model, model)
+    assert sender.error == np.inf

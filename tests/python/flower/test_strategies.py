@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -171,6 +173,29 @@ def test_a_reply_is_plain_to_a_strategy_that_copies_it(touch):
         assert copied == own
         assert {type(array) for array in (*copied.values(), *own.values())} == {Array}
         assert list(from_record(copied)) == list(initial_model())
+
+
+def test_a_strategy_may_read_one_reply_on_several_threads(monkeypatch):
+    decode, decoded = PackedReply.decode, []
+
+    def slow_decode(reply, **options):
+        decoded.append(reply)
+        time.sleep(0.02)  # so that the other threads get there meanwhile
+        return decode(reply, **options)
+
+    class Reading(flower.FedAvg):
+        def aggregate_train(self, server_round, replies):
+            arrays = [replies[0].content["arrays"]["fc.weight"]] * 6
+            with ThreadPoolExecutor(6) as pool:
+                self.read = set(pool.map(lambda array: array.data, arrays))
+            self.decodings = len(decoded)
+            return super().aggregate_train(server_round, replies)
+
+    monkeypatch.setattr(PackedReply, "decode", slow_decode)
+    strategy = Compressed(Reading(), uplink_ratio=10)
+    final_model(strategy, Network(), 1)
+    assert len(strategy.read) == 1
+    assert strategy.decodings <= 2
 
 
 def test_a_metrics_function_may_read_the_replies():

@@ -8,7 +8,7 @@ import numpy as np
 import shoestring
 from shoestring import Sender
 from shoestring._numerics import distance
-from shoestring.flower._client.lossy_packet import LossyPacket, relative_error
+from shoestring.flower._client.lossy_packet import LossyPacket, is_statistic, relative_error
 from shoestring.flower._client.storage import SENDER, Storage, load_tensors, save_tensors
 from shoestring.flower._wire.headers import DownlinkHeader
 from shoestring.flower._wire.tensors import Tensors, cast, zeros_like
@@ -47,8 +47,7 @@ class StoredSender:
             carried = {
                 name: start
                 for name, start in base.items()
-                if known.get(name) == layouts[name]
-                and not (roles.get(name) == "buffer" and start.ndim <= 1)  # They have no residual.
+                if known.get(name) == layouts[name] and not is_statistic(name, start, roles)
             }
             if offset := self._offset_residual(sender, tensors, carried):
                 adjusted = tensors | offset
@@ -60,9 +59,9 @@ class StoredSender:
 
         sender._set_budget(cap, self._header.effort, roles)
         packet = sender.pack(adjusted, base)
-        error = sender.error
+        error = sender.error if sender.error < math.inf else 0.0  # The node has not trained.
         if adjusted is not tensors:  # The error to report is that against the node's own model.
-            error = relative_error(tensors, shoestring.unpack(packet, base), base)
+            error = relative_error(tensors, shoestring.unpack(packet, base), base, roles)
         if cap is None:
             self._storage.pop(SENDER, None)
             return LossyPacket(packet, error)

@@ -49,7 +49,7 @@ def pack_within_norm(tensors: Tensors, base: Tensors, **options: Any) -> LossyPa
         packet = shoestring.pack(scaled, base, **options)
         decoded = shoestring.unpack(packet, base)
         if (norm := distance(decoded, base)) <= limit:
-            return LossyPacket(packet, relative_error(tensors, decoded, base))
+            return LossyPacket(packet, relative_error(tensors, decoded, base, options["roles"]))
         del decoded  # Packing again needs the memory.
         scale *= (1 - margin) * limit / norm
         scaled = {name: start + scale * (tensors[name] - start) for name, start in base.items()}

@@ -1,8 +1,8 @@
 """A result's list of tensors that is decoded only when a strategy reads it."""
 
+import threading
 from collections import UserList
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 from flwr.common import Parameters
@@ -38,28 +38,36 @@ class _LazyTensors(UserList[bytes]):
     def __init__(self, reply: PackedReply, exact_only: bool) -> None:
         self.reply: PackedReply | None = reply  # until it is decoded for good
         self._exact_only, self._was_iterated = exact_only, False
+        self._data: list[bytes] = []
+        self._lock = threading.Lock()  # A strategy may read it on several threads.
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # For `isinstance`. It also makes slices and sums ordinary lists.
         return list
 
-    @cached_property
-    def data(self) -> list[bytes]:  # type: ignore[override]
+    @property
+    def data(self) -> list[bytes]:
         """The list behind all of `UserList`'s methods."""
-        tensors = self._decode()
-        self.reply = None
-        return tensors
+        with self._lock:
+            if self.reply is not None:
+                self._data, self.reply = self._decode(self.reply), None
+            return self._data
+
+    @data.setter
+    def data(self, tensors: list[bytes]) -> None:
+        with self._lock:
+            self._data, self.reply = tensors, None
 
     def __iter__(self) -> Iterator[bytes]:
-        if self.reply is None or self._was_iterated:
+        if (reply := self.reply) is None or self._was_iterated:
             return iter(self.data)
         self._was_iterated = True
-        return iter(self._decode())
+        return iter(self._decode(reply))
 
     def __len__(self) -> int:
-        if self.reply is None:
+        if (reply := self.reply) is None:
             return len(self.data)
-        return len(self.reply.list_keys(exact_only=self._exact_only))
+        return len(reply.list_keys(exact_only=self._exact_only))
 
     def __copy__(self) -> Any:
         return self.data.copy()
@@ -67,6 +75,5 @@ class _LazyTensors(UserList[bytes]):
     def __reduce_ex__(self, protocol: Any) -> Any:  # for `deepcopy` and `pickle`
         return list, (self.data,)
 
-    def _decode(self) -> list[bytes]:
-        assert self.reply is not None
-        return [array.data for array in self.reply.decode(exact_only=self._exact_only).values()]
+    def _decode(self, reply: PackedReply) -> list[bytes]:
+        return [array.data for array in reply.decode(exact_only=self._exact_only).values()]

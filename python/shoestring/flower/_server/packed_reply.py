@@ -51,7 +51,7 @@ class PackedReply:
 
         model = header.assemble_model({name: base.sent[name] for name in self.layout.dtypes}, whole)
         if len(model.items) != len(self.layout.dtypes) + len(whole):
-            raise CorruptPacket("the note leaves out some of the packets' tensors")
+            raise CorruptPacket("the header leaves out some of the packets' tensors")
         self.keys = model.record_keys
         self.is_plain = bool(self.keys) and self.keys == list(model.tensors)
         # Several of Flower's strategies pair a reply's arrays with the model's by position.
@@ -108,4 +108,4 @@ def _check_entries(packet: bytes, base: Tensors) -> None:
         if not fits or entry.codec == "sparse":
             raise Error(f"tensor {entry.name!r} is not a difference from the server's model")
     if len(info.entries) != len(base):
-        raise CorruptPacket("the note does not fit its packets")
+        raise CorruptPacket("the header does not fit its packets")

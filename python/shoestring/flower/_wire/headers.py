@@ -64,7 +64,7 @@ class Header:
             version = _VERSION
         if version != _VERSION:
             raise Unsupported("the server and the node need the same release of shoestring")
-        raise CorruptPacket("the note beside the packets is damaged")
+        raise CorruptPacket("the header beside the packets is damaged")
 
     def split_packets(self, data: bytes) -> list[bytes]:
         """Cuts a payload's bytes into its packets."""
@@ -82,7 +82,7 @@ class Header:
         order = range(len(items)) if self.picks is None else self.picks
         model = ModelArrays(self.form, dict(items[place] for place in order if place < len(items)))
         if len(model.items) != len(order) or not model.fits_its_form():
-            raise CorruptPacket("the note does not fit its packets")
+            raise CorruptPacket("the header does not fit its packets")
         return model
 
     def _is_valid(self) -> bool:

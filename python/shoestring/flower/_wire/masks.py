@@ -51,7 +51,7 @@ def decode_dtypes(masks: Mapping[str, str], replica: Tensors) -> dict[str, DType
             known = {label: numpy_dtype(label) for label in masks}
             if all(map(is_packable, known.values())):
                 return {name: known[label] for name, label in decode_labels(masks, replica).items()}
-    raise CorruptPacket("the note names a dtype that is not one of numbers")
+    raise CorruptPacket("the header names a dtype that is not one of numbers")
 
 
 def are_masks(*masks: str) -> bool:

@@ -42,7 +42,7 @@ class ReplyLayout(NamedTuple):
         can_subtract = all(are_comparable(dtypes[name], sent[name].dtype) for name in matched)
         are_floats = all(n in dtypes and compute_dtype(dtypes[n]).kind in "fc" for n in lossy)
         if not (can_subtract and are_floats):
-            raise CorruptPacket("the note does not fit the server's model")
+            raise CorruptPacket("the header does not fit the server's model")
         return cls(dtypes, lossy, frozenset(decode_names(header.updates, sent)))
 
     def header_fields(self, sent: Tensors) -> dict[str, Any]:

@@ -81,11 +81,11 @@ class Exchange:
         """Packs each update plus its residual, and leaves in `own` what the packet lacks."""
         if not own:
             return b""
-        owed = {
+        sums = {
             batch: update.add_(batch.state["residual"][batch.active()]).cpu().contiguous()
             for batch, update in own.items()
         }
-        rows = [values.view(-1, batch.shape[-1]) for batch, values in owed.items()]
+        rows = [values.view(-1, batch.shape[-1]) for batch, values in sums.items()]
         cap = to_budget(ratio=self.ratio).cap(sum(values.nbytes for values in rows)) or 0
         least = _core.least_useful_cap(len(rows), sum(values.numel() for values in rows))
         # Preconditioning leaves no low-rank part to look for.
@@ -94,7 +94,7 @@ class Exchange:
             packet = _core.pack_and_subtract(to_core(rows), options)
         except NonFinite:
             return _NOT_FINITE
-        own |= {batch: values.to(own[batch].device) for batch, values in owed.items()}
+        own |= {batch: values.to(own[batch].device) for batch, values in sums.items()}
         self.bytes_sent = len(packet)
         return packet
 

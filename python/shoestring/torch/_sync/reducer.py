@@ -49,11 +49,14 @@ class Reducer:
     """Fill a bucket's `values` and `means` and `start` it. When all have started, `finish`.
 
     Attributes:
-        names: Of the tensors in each bucket.
-        bytes_sent: By this rank for all buckets.
-        values: This rank's own tensors. Afterwards, what was not sent.
-        means: What to send along with them of the residuals. Afterwards, the means over ranks.
-        residuals: What is owed. Only the caller and `load_state_dict` change them.
+        names: The names of the tensors in each bucket.
+        bytes_sent: What this rank sends for all buckets.
+        values: The caller fills these with this rank's own tensors. After `finish`, they hold what
+            was not sent.
+        means: The caller fills these with as much of the residuals as is to be sent too. After
+            `finish`, they hold the means over ranks. One buffer serves for both, to save memory.
+        residuals: What earlier steps have left unsent. Only the caller and `load_state_dict` change
+            them, so a step that fails leaves them whole.
     """
 
     def __init__(

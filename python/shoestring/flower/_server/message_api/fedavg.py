@@ -50,7 +50,7 @@ def aggregate_train(
             train_metrics_aggr_fn=merger.aggregate_metrics,
         )
         arrays, metrics = type(strategy).aggregate_train(view, server_round, replies)
-        return arrays if merger.held_back is None else merger.held_back, metrics
+        return arrays if merger.result is None else merger.result, metrics
     mean.clear()
     return strategy.aggregate_train(server_round, replies)
 
@@ -67,12 +67,12 @@ class _ReplyMerger:
     Both may be the user's code, so both see the real replies. Only the average sees the merged one.
 
     Attributes:
-        held_back: The mean, unless it is needed by an optimizer. FedAvg itself would only copy it.
+        result: The mean, unless it is needed by an optimizer. FedAvg itself would only copy it.
     """
 
     def __init__(self, strategy: Any, mean: PacketMean, *, is_mean_needed: bool) -> None:
         self._strategy, self._mean, self._is_mean_needed = strategy, mean, is_mean_needed
-        self.held_back: ArrayRecord | None = None
+        self.result: ArrayRecord | None = None
         self._contents: list[RecordDict] = []
 
     def check_and_merge(
@@ -86,7 +86,7 @@ class _ReplyMerger:
             self._mean.clear()
             return valid, failed
         if not self._is_mean_needed:
-            self.held_back, arrays = arrays, ArrayRecord()
+            self.result, arrays = arrays, ArrayRecord()
         merged = copy.copy(valid[0])
         merged.content = RecordDict({"arrays": arrays, "metrics": MetricRecord({weight_key: 1})})
         return [merged], failed

@@ -1,11 +1,15 @@
 """Arrays that are decoded only when a strategy reads them."""
 
+import threading
 from typing import Any
 
 from flwr.app import Array, ArrayRecord
 
 from shoestring.flower._server.packed_reply import PackedReply
 from shoestring.flower._wire.records import make_record
+
+# A strategy may read its replies on several threads. Decoding uses all cores as it is.
+_LOADING = threading.RLock()
 
 
 def make_lazy_record(reply: PackedReply, *, exact_only: bool = False) -> ArrayRecord:
@@ -31,7 +35,7 @@ def load_record(record: ArrayRecord) -> None:
     """Turns any lazy arrays of the record into ordinary ones."""
     for array in record.values():
         if isinstance(array, _LazyArray):
-            array.load()
+            _LazyArray.load(array)
 
 
 class _DecodedReply:
@@ -59,6 +63,8 @@ class _LazyArray(Array):
     The first read of its data keeps nothing, so a strategy that goes through the replies once, as
     FedAvg does, holds one decoded reply at a time. When it is read again, changed, compared or
     copied, it turns into an ordinary `Array`. So no reply is decoded more than twice.
+
+    A method may still be running when that happens, so each names the class to call `load`.
     """
 
     cache: _DecodedReply
@@ -74,34 +80,38 @@ class _LazyArray(Array):
 
     def load(self) -> Array:
         """Turns this very object into an ordinary `Array`, and gives it."""
-        state = self.__dict__
-        if "cache" in state:
-            state.update(vars(self.cache.pop(self.key)))
-            del state["cache"], state["key"]
-        object.__setattr__(self, "__class__", Array)
+        with _LOADING:
+            state = self.__dict__
+            if "cache" in state:
+                state.update(vars(self.cache.pop(self.key)))
+                del state["cache"], state["key"]
+            object.__setattr__(self, "__class__", Array)
         return self
 
     def deflate(self) -> bytes:
         """Serializes it as an ordinary `Array`, since Flower writes the name of the class."""
-        return _LazyArray.load(self).deflate()  # A bound method may outlive the change of class.
+        return _LazyArray.load(self).deflate()
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("dtype", "shape", "stype", "data"):
             raise AttributeError(name)
-        array = self.cache.get(self.key)
-        if self.cache.times_decoded > 1:
-            return getattr(self.load(), name)
-        self.__dict__.update(dtype=array.dtype, shape=array.shape, stype=array.stype)
-        return self.cache.pop(self.key).data if name == "data" else getattr(array, name)
+        with _LOADING:
+            if "cache" not in self.__dict__:  # Another thread has loaded it meanwhile.
+                return getattr(self, name)
+            array = self.cache.get(self.key)
+            if self.cache.times_decoded > 1:
+                return getattr(self.load(), name)
+            self.__dict__.update(dtype=array.dtype, shape=array.shape, stype=array.stype)
+            return self.cache.pop(self.key).data if name == "data" else getattr(array, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.load(), name, value)
+        setattr(_LazyArray.load(self), name, value)
 
     def __eq__(self, other: object) -> bool:
-        return self.load() == other
+        return _LazyArray.load(self) == other
 
     def __repr__(self) -> str:
-        return repr(self.load())
+        return repr(_LazyArray.load(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:  # for `copy` and `pickle`
-        return self.load().__reduce_ex__(protocol)
+        return _LazyArray.load(self).__reduce_ex__(protocol)

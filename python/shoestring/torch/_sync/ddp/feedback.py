@@ -3,7 +3,7 @@
 The program may clip or unscale the mean before its optimizer steps, or throw it away. What was not
 sent must fare the same. So a residual changes only when the optimizer steps, and is kept in the
 units of the gradient that the optimizer saw. If a pass has offered `s` times the residual `R` and
-left `r` unsent, and the program has multiplied the mean by the gain `c`, then what is owed is
+left `r` unsent, and the program has multiplied the mean by the gain `c`, then the next residual is
 
     c r + (1 - c s) R.
 
@@ -81,18 +81,18 @@ class GradientFeedback:
 
     def offer(self, name: str) -> None:
         """Gives the reducer what is to be sent along with the new gradient."""
-        values, owed = self._reducer.values[name], self._reducer.means[name]
+        values, offered = self._reducer.values[name], self._reducer.means[name]
         earlier = self._earlier_means.pop(name, None)
         if earlier is not None and not torch.equal(values, earlier):
             # A tensor's claim to bytes goes by its new gradient alone.
             values.sub_(earlier)
-            owed.add_(earlier)
+            offered.add_(earlier)
         norm = float(torch.linalg.vector_norm(values))
         if last := self._open.pop(name, None):
             self._offers[name] = last.offered, max(norm, last.norm)
         else:
             share = self._histories[name].share_to_offer(norm)
-            torch.mul(self._reducer.residuals[name], share, out=owed)
+            torch.mul(self._reducer.residuals[name], share, out=offered)
             self._offers[name] = share, norm
 
     def after_sending(self, gradients: Mapping[str, torch.Tensor], scale: float) -> None:

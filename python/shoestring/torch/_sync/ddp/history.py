@@ -16,7 +16,7 @@ class Seen(IntEnum):
     """What has been seen to apply the gradient. The numbers are saved, and so permanent."""
 
     NOTHING = 0
-    GUESSED = 1  # Nothing, though there have been passes. They have all been counted.
+    GUESSED = 1  # Nothing has been seen, so each backward pass was taken to have been applied.
     BY_HAND = 2  # The weights have changed with no optimizer.
     OPTIMIZER = 3  # One has stepped, but the gain has not shown yet.
     GAIN = 4

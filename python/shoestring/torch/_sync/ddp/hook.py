@@ -136,8 +136,8 @@ class GradientCompression:
             scale = self._scaler.get_scale() if self._scaler else 1.0
             # `join` sets this, and DDP heeds it only if it has no hook.
             counts_all = getattr(self._model(), "_divide_by_initial_world_size", True)
-            census = None if counts_all else self._channel
-            self._pass = BackwardPass(self._reducer, self._feedback, scale, census)
+            join_channel = None if counts_all else self._channel
+            self._pass = BackwardPass(self._reducer, self._feedback, scale, join_channel)
         try:
             names = [self._names[parameter] for parameter in bucket.parameters()]
         except KeyError:
