@@ -43,6 +43,23 @@ LAYERS = {
     ],
     "shoestring.flower._server": [["*"], ["message_api"]],
     "shoestring.torch": [["*"], ["_memory", "_sync"], ["_shampoo"], ["__init__"]],
+    "shoestring.torch._memory": [
+        ["tensors"],
+        ["saved_tensors", "stages", "state"],
+        ["*"],
+        ["recomputing"],
+        ["measuring"],
+        ["plans"],
+        ["fit"],
+    ],
+    "shoestring.torch._memory.state": [
+        ["bytecode", "randomness", "signals"],
+        ["variables"],
+        ["constants", "objects"],
+        ["code_scan", "copying", "modules", "reachable"],
+        ["writers"],
+        ["snapshot", "swapping"],
+    ],
 }
 FRAMEWORKS = {"fl4health", "flwr", "hivemind", "jax", "matplotlib", "torch", "transformers"}
 TERMINAL_LIBRARIES = {"click", "rich"}

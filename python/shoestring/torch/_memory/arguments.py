@@ -1,4 +1,4 @@
-"""Telling which of a model's arguments may change its sizes."""
+"""Decides which differences in a model's arguments call for another plan."""
 
 import enum
 import numbers
@@ -13,18 +13,22 @@ from shoestring.torch._memory.tensors import leaves_within
 
 Values = tuple[Hashable, ...]
 
-_PROOFS = 3  # numbers that have given the very same sizes, after which a number merely counts
-_MANY = 8  # values of any kind that have fitted, after which others are taken to
-_SPAN = 4  # That holds from this share of the least number to this many times the greatest.
+_SAME_SIZE_VALUES = 3  # An argument is taken not to affect sizes once this many gave the same,
+_FITTING_VALUES = 8  # or once this many have fitted the plan.
+_SPAN = 4  # A number is checked again if it is this many times as large, or as small, as any seen.
 
 
-def described(arguments: Any) -> tuple[Hashable, Values]:
-    """Gives what always needs a plan of its own, such as shapes, and the plain values that may."""
+def describe_arguments(arguments: Any) -> tuple[Hashable, Values]:
+    """Splits a call's arguments into their kinds and their plain values.
+
+    The kinds are shapes, dtypes, flags and structure, and each combination needs its own plan. The
+    plain values are numbers and strings, which may or may not change the sizes.
+    """
     kinds: list[Any] = []
     values: list[Any] = []
     for leaf in leaves_within(arguments):
         if isinstance(leaf, torch.Tensor):
-            kinds.append(kind_of_tensor(leaf))
+            kinds.append(describe_tensor(leaf))
         elif isinstance(leaf, np.ndarray):
             kinds.append((leaf.shape, leaf.dtype))
         elif isinstance(leaf, bool | np.bool_ | enum.Enum | torch.dtype | None):
@@ -39,20 +43,24 @@ def described(arguments: Any) -> tuple[Hashable, Values]:
     return (pytree.tree_structure(arguments), tuple(kinds)), tuple(values)
 
 
-def kind_of_tensor(tensor: torch.Tensor) -> Any:
-    """All but its values."""
+def describe_tensor(tensor: torch.Tensor) -> Any:
+    """Gives the properties of a tensor that a plan depends on."""
     return tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad
 
 
-class Coverage:
-    """The plain values that a plan is known, or safely taken, to hold for."""
+class CoveredValues:
+    """The numbers and strings among the arguments for which a plan needs no new check.
+
+    A value is covered if it has been seen to fit. Once enough values have fitted, the argument is
+    taken not to affect sizes, as with a step count, and values near those are covered too.
+    """
 
     def __init__(self, values: Values) -> None:
         self._seen = [{value} for value in values]
         self._same = [{value} for value in values]  # those with the very sizes that were measured
 
     def add(self, values: Values, *, is_same: bool) -> None:
-        """Takes values whose sizes are no larger than the plan's."""
+        """Notes values that fit the plan. With `is_same`, they gave exactly the measured sizes."""
         for seen, same, value in zip(self._seen, self._same, values, strict=True):
             seen.add(value)
             if is_same:
@@ -66,7 +74,7 @@ def _is_covered(value: Any, seen: set[Any], same: set[Any]) -> bool:
     if value in seen:
         return True
     if isinstance(value, str):
-        return len(seen) >= _MANY
+        return len(seen) >= _FITTING_VALUES
     sizes = [abs(number) for number in seen if not isinstance(number, str)]
-    is_proven = len(same) >= _PROOFS or len(seen) >= _MANY
+    is_proven = len(same) >= _SAME_SIZE_VALUES or len(seen) >= _FITTING_VALUES
     return is_proven and min(sizes) / _SPAN <= abs(value) <= max(sizes) * _SPAN

@@ -13,24 +13,20 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shoestring import BudgetTooSmall, Error, Unsupported
 from shoestring._arguments import size
-from shoestring.torch._memory.arguments import described, kind_of_tensor
-from shoestring.torch._memory.constants import Constants
-from shoestring.torch._memory.measuring import Trial
-from shoestring.torch._memory.plans import Fitting, Plans
-from shoestring.torch._memory.raw_access import listening
-from shoestring.torch._memory.reach import Reach, Snapshot, ambient
-from shoestring.torch._memory.setting import Keeping, autocast_state
-from shoestring.torch._memory.signals import ALL_SIGNALS, intercept_signals
-from shoestring.torch._memory.stages import blocks_in, named_stages
-from shoestring.torch._memory.step import Step
-from shoestring.torch._memory.tensors import (
-    modules_in,
-    state_in,
-    tensors_within,
-    weights_in,
-    weights_of,
-)
-from shoestring.torch._memory.writers import SharedScans
+from shoestring.torch._memory.arguments import describe_arguments, describe_tensor
+from shoestring.torch._memory.data_access import intercept_data_access
+from shoestring.torch._memory.measuring.measurer import Measurer
+from shoestring.torch._memory.plans import FittedPlan, PlanCache
+from shoestring.torch._memory.recomputing.stage_state import CaptureOptions, autocast_state
+from shoestring.torch._memory.recomputing.step import Step
+from shoestring.torch._memory.stages import find_blocks, resolve_stages
+from shoestring.torch._memory.state.constants import Constants
+from shoestring.torch._memory.state.modules import modules_in, state_in, weights_in, weights_of
+from shoestring.torch._memory.state.reachable import ReachableState, global_hooks
+from shoestring.torch._memory.state.signals import ALL_SIGNALS, intercept_signals
+from shoestring.torch._memory.state.snapshot import Snapshot
+from shoestring.torch._memory.state.writers import SharedScans
+from shoestring.torch._memory.tensors import tensors_within
 
 _ATTEMPTS = 4  # at a forward pass whose sizes outgrow its plan
 
@@ -88,18 +84,18 @@ def fit_memory(
     if any(vars(module).get("gradient_checkpointing") is True for module in inner.modules()):
         raise Unsupported("the model checkpoints itself; call gradient_checkpointing_disable()")
     nbytes = None if budget is None else size("budget", budget)
-    modules = blocks_in(inner) if stages is None else (named_stages(inner, stages), [])
+    modules = find_blocks(inner) if stages is None else (resolve_stages(inner, stages), [])
     forward = _FittedForward(inner, nbytes, *modules)
     args = sample if isinstance(sample, tuple) else () if isinstance(sample, Mapping) else (sample,)
-    forward.fitting_for(
-        args, forward.completed(args, sample if isinstance(sample, Mapping) else {})
+    forward.find_plan(
+        args, forward.add_default_kwargs(args, sample if isinstance(sample, Mapping) else {})
     )
     inner.forward = forward
     return model
 
 
 class _FittedForward:
-    """Stands as the model's `forward`. Unlike a closure, it is copied and pickled with it."""
+    """Replaces the model's `forward`. Unlike a closure, it is copied and pickled with the model."""
 
     def __init__(
         self, model: nn.Module, budget: int | None, blocks: list[nn.Module], others: list[nn.Module]
@@ -107,26 +103,26 @@ class _FittedForward:
         self._model, self._budget, self._blocks, self._others = model, budget, blocks, others
         own = vars(model).get("forward")
         self._own_forward: Any = own._own_forward if isinstance(own, _FittedForward) else own
-        self._plans: dict[Hashable, Plans] = {}
+        self._plans: dict[Hashable, PlanCache] = {}
         self._constants: dict[Hashable, Constants] = {}  # for each choice of training modes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or _is_being_traced():
             return self.__wrapped__(*args, **kwargs)
-        kwargs = self.completed(args, kwargs)
+        kwargs = self.add_default_kwargs(args, kwargs)
         forward = partial(self.__wrapped__, *args, **kwargs)
-        outgrown: list[Fitting] = []
+        outgrown: list[FittedPlan] = []
         while len(outgrown) < _ATTEMPTS:
             try:
-                fitting, device = self.fitting_for(args, kwargs, outgrown)
+                fitted, device = self.find_plan(args, kwargs, outgrown)
             except BudgetTooSmall as error:
                 cause = f"this call differs from fit_memory's sample and does not fit: {error}"
                 raise BudgetTooSmall(cause, error.minimum) from None
             if self._budget is None:
                 return forward()
-            if result := self._attempt(forward, fitting, device):
+            if result := self._attempt(forward, fitted, device):
                 return result[0]
-            outgrown.append(fitting)
+            outgrown.append(fitted)
         raise Unsupported(
             "the model's sizes grow each time that it is run on the same arguments and random "
             "state, so no plan can hold it to the budget"
@@ -134,60 +130,71 @@ class _FittedForward:
 
     @property
     def __wrapped__(self) -> Any:
-        """Gives `inspect.signature` the model's own, by which trainers pick their columns."""
+        """The model's own `forward`. Trainers read its signature to pick a data set's columns."""
         return self._own_forward or types.MethodType(type(self._model).forward, self._model)
 
     @property
     def __code__(self) -> Any:
-        """`torch.export` asks for it."""
+        """The code of the model's own `forward`, which `torch.export` asks for."""
         return self.__wrapped__.__code__
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_plans": {}, "_constants": {}}
 
-    def completed(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """Turns a Hugging Face model's cache off unless it is asked for, as its own switch does."""
+    def add_default_kwargs(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Adds `use_cache=False` for a Hugging Face model, as its own checkpointing does."""
         if getattr(getattr(self._model, "config", None), "use_cache", False):
             names = list(inspect.signature(self.__wrapped__).parameters)
             if "use_cache" in names[len(args) :] and kwargs.get("use_cache") is None:
                 return {**kwargs, "use_cache": False}
         return dict(kwargs)
 
-    def fitting_for(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], outgrown: list[Fitting] | None = None
-    ) -> tuple[Fitting, torch.device]:
-        """Measures and plans, unless it has for such arguments."""
+    def find_plan(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        outgrown: list[FittedPlan] | None = None,
+    ) -> tuple[FittedPlan, torch.device]:
+        """Gives a plan for these arguments and the model's device, and measures if it has no plan.
+
+        `outgrown` lists the plans that this very call has already been too large for.
+        """
         model = self._model
         modules = modules_in(model)
         first = next(model.parameters(), None)
         first = next(iter(tensors_within((args, kwargs))), None) if first is None else first
         device = torch.device("cpu") if first is None else first.device
-        kinds, values = described((args, kwargs))
+        kinds, values = describe_arguments((args, kwargs))
         modes = tuple(module.training for module in modules)
-        key = kinds, tuple(map(kind_of_tensor, weights_of(modules))), modes, autocast_state(device)
-        plans = self._plans.setdefault(key, Plans(self._budget, self._blocks, self._others))
-        if outgrown or (fitting := plans.known(values)) is None:
+        key = kinds, tuple(map(describe_tensor, weights_of(modules))), modes, autocast_state(device)
+        plans = self._plans.setdefault(key, PlanCache(self._budget, self._blocks, self._others))
+        if outgrown or (fitted := plans.find_known(values)) is None:
             stages = [*self._blocks, *self._others]
             earlier = outgrown[-1].effects if outgrown else None
             constants = self._constants.setdefault(modes, {})
-            trial = Trial(
+            measurer = Measurer(
                 model, self.__wrapped__, (args, kwargs), device, stages, constants, earlier
             )
-            fitting = plans.found(trial, values, outgrown or [])
-        model.memory_plan = fitting.plan
-        return fitting, device
+            fitted = plans.find_or_measure(measurer, values, outgrown or [])
+        model.memory_plan = fitted.plan
+        return fitted, device
 
     def _attempt(
-        self, forward: "partial[Any]", fitting: Fitting, device: torch.device
+        self, forward: "partial[Any]", fitted: FittedPlan, device: torch.device
     ) -> list[Any]:
-        """Gives the result. If sizes outgrow the plan, it undoes the pass and gives nothing."""
-        effects, constants = fitting.effects, fitting.constants
-        copied = set(effects.at_risk(self._model))
+        """Runs the forward pass under a plan, and gives its result in a list.
+
+        If the sizes outgrow the plan, it undoes the pass and gives an empty list.
+        """
+        effects, constants = fitted.effects, fitted.constants
+        copied = set(effects.find_writable(self._model))
         sample = tensors_within((forward.args, forward.keywords)) if effects.writes_sample else []
         saved = copied | {id(tensor) for tensor in sample if tensor.is_leaf}
-        scans = SharedScans([self._model, self.__wrapped__, *ambient()])
-        step = Step(self._model, fitting.script, Keeping(device, copied, constants, scans))
-        stages = {visit.module for visit in fitting.script.visits}
+        scans = SharedScans([self._model, self.__wrapped__, *global_hooks()])
+        step = Step(self._model, fitted.schedule, CaptureOptions(device, copied, constants, scans))
+        stages = {profile.module for profile in fitted.schedule.profiles}
         guarded: set[int] = set()
         if effects.accessed is not None:
             own = {id(held[name]) for held, name in weights_in(self._model) + state_in(self._model)}
@@ -195,12 +202,12 @@ class _FittedForward:
 
         def listen(tensor: torch.Tensor, _: bool) -> None:
             if id(tensor) in guarded:  # It may be about to write to it, which was not measured.
-                step.outgrow()
+                step.stop_as_outgrown()
 
         with intercept_signals() as handlers:
-            snapshot = Snapshot(Reach(constants, forward, self._model), device, saved)
+            snapshot = Snapshot(ReachableState(constants, forward, self._model), device, saved)
             try:
-                with listening(listen, effects.accessed is not None):
+                with intercept_data_access(listen, effects.accessed is not None):
                     result = step.run(forward, [*stages, *self._blocks])
             except BaseException as error:
                 if not step.is_outgrown or isinstance(error, KeyboardInterrupt | SystemExit):
@@ -212,14 +219,14 @@ class _FittedForward:
             with intercept_signals(delayed=ALL_SIGNALS):
                 snapshot.restore(handlers)
         if effects.communicates or not is_complete:
-            deed = "runs collectives" if effects.communicates else "has changed a tensor in place"
+            cause = "runs collectives" if effects.communicates else "has changed a tensor in place"
             raise Unsupported(
                 "this call needs more memory than was measured, and cannot start again with "
-                f"another plan, as the model {deed}; give fit_memory the largest sample"
+                f"another plan, as the model {cause}; give fit_memory the largest sample"
             )
         return []
 
 
 def _is_being_traced() -> bool:
-    """An exported program is the plain model's, since it cannot hold a plan."""
+    """Whether the model is being exported. An exported program cannot hold a plan."""
     return bool(torch.jit.is_tracing() or torch.compiler.is_exporting())

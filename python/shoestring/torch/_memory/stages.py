@@ -1,46 +1,19 @@
-"""Finding a model's stages, and standing between them and their callers."""
+"""Chooses the modules of a model that serve as stages."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Iterable
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from shoestring import Error
-from shoestring.torch._memory.saving import is_checkpointed
 
 
-class Call(NamedTuple):
-    """A stage's forward pass that is about to run, with its arguments also flat."""
-
-    module: nn.Module
-    forward: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    leaves: list[Any]
-    structure: Any
-
-    @property
-    def tensors(self) -> dict[int, torch.Tensor]:
-        """Those among its leaves, by place."""
-        return {p: leaf for p, leaf in enumerate(self.leaves) if isinstance(leaf, torch.Tensor)}
-
-    def run(self) -> Any:
-        """Runs it just as it came."""
-        return self.forward(*self.args, **self.kwargs)
-
-
-Handler = Callable[[Call], Any]  # It runs the call, and gives its result.
-
-
-def blocks_in(model: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
+def find_blocks(model: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
     """Gives the model's repeated blocks, and the modules that stand beside them."""
     blocks: list[nn.Module] = []
     others: list[nn.Module] = []
 
-    def visit(module: nn.Module, is_listed: bool) -> None:
+    def search(module: nn.Module, is_listed: bool) -> None:
         children = list(module.children())
         is_list = isinstance(module, nn.ModuleList) or _runs_in_order(module)
         # A block may hold lists of its own, but is then more than a shell around one.
@@ -49,11 +22,11 @@ def blocks_in(model: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
             (blocks if is_listed else others).append(module)
         elif is_list or is_shell or (not is_listed and _holds_a_list(module)):
             for child in children:
-                visit(child, is_list)
+                search(child, is_list)
         else:
             (blocks if is_listed else others).append(module)
 
-    visit(model, False)
+    search(model, False)
     if not blocks:
         raise Error(
             f"found no nn.Sequential or nn.ModuleList in this {type(model).__name__}; "
@@ -62,8 +35,8 @@ def blocks_in(model: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
     return blocks, others
 
 
-def named_stages(model: nn.Module, stages: Iterable[nn.Module | str]) -> list[nn.Module]:
-    """Checks the user's list, which may go by name."""
+def resolve_stages(model: nn.Module, stages: Iterable[nn.Module | str]) -> list[nn.Module]:
+    """Checks the user's list of stages, and replaces each name in it by its module."""
     if isinstance(stages, str) or not isinstance(stages, Iterable):
         raise Error(f"stages must be a list of modules or of their names, not {stages!r:.60}")
     named, found = dict(model.named_modules(remove_duplicate=False)), []
@@ -75,42 +48,10 @@ def named_stages(model: nn.Module, stages: Iterable[nn.Module | str]) -> list[nn
     return found
 
 
-@contextmanager
-def intercepting(stages: Iterable[nn.Module], handle: Handler) -> Iterator[None]:
-    """Passes each call of a stage to `handle`, unless another stage or a checkpoint makes it."""
-    handlers = [handle]
-    with ExitStack() as stack:
-        stack.callback(handlers.clear)
-        for module in dict.fromkeys(stages):
-            if "forward" in vars(module):
-                stack.callback(vars(module).__setitem__, "forward", module.forward)
-            else:
-                stack.callback(vars(module).pop, "forward")
-            vars(module)["forward"] = _Interceptor(module, handlers)
-        yield
-
-
-def name_of(model: nn.Module, stage: nn.Module) -> str:
-    """For a message."""
+def describe_stage(model: nn.Module, stage: nn.Module) -> str:
+    """Gives the stage's name and class, for an error's message."""
     name = next((name for name, module in model.named_modules() if module is stage), "")
     return f"the stage {name!r} ({type(stage).__name__})"
-
-
-class _Interceptor:
-    """Stands as a stage's `forward`. The list is empty while the handler runs, and at the end."""
-
-    def __init__(self, module: nn.Module, handlers: list[Handler]) -> None:
-        self._module, self._handlers, self.__wrapped__ = module, handlers, module.forward
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._handlers or not torch.is_grad_enabled() or is_checkpointed():
-            return self.__wrapped__(*args, **kwargs)
-        handle = self._handlers.pop()
-        try:
-            flat = pytree.tree_flatten((args, kwargs))
-            return handle(Call(self._module, self.__wrapped__, args, kwargs, *flat))
-        finally:
-            self._handlers.append(handle)
 
 
 def _runs_in_order(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""Following tensors from stage to stage without keeping them alive."""
+"""Finds, measures and copies tensors, and follows them without keeping them alive."""
 
 import dataclasses
 import enum
@@ -11,23 +11,20 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
-from shoestring.torch._memory.objects import own_attributes
-
-# A module's own dict of parameters, buffers or attributes, and a name in it.
-Place = tuple[dict[str, Any], str]
 Storages = dict[Any, int]  # weak references to blocks of memory, and their bytes
 
-SMALL = 1 << 14  # values. Up to this size, copying a tensor is cheaper than knowing if it changes.
+# Up to this size, copying a tensor is cheaper than finding out whether it changes.
+SMALL_TENSOR_VALUES = 1 << 14
 
 
-class Outputs:
-    """What the last stage has given."""
+class LastOutputs:
+    """Weak references to the outputs of the last call."""
 
     def __init__(self, result: Any = None) -> None:
         self._tensors = [(weakref.ref(t), t._version) for t in tensors_in(result)]
 
     def links(self, leaves: list[Any]) -> dict[int, int]:
-        """Gives, for each leaf that is one of these and unchanged, which one."""
+        """Finds the leaves that are unchanged outputs, and gives each one's index by its place."""
         return {
             place: source
             for place, leaf in enumerate(leaves)
@@ -38,14 +35,14 @@ class Outputs:
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    """Looks through tuples, lists and dicts."""
+    """Gives the tensors in a value, looking through tuples, lists and dicts."""
     if isinstance(tree, torch.Tensor):
         return [tree]
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def leaves_within(tree: Any, depth: int = 3) -> list[Any]:
-    """Looks through dataclasses and other objects as well, and gives those too."""
+    """Gives the leaves of a value, and those in the attributes of its dataclasses and objects."""
     found = []
     for leaf in pytree.tree_leaves(tree):
         found.append(leaf)
@@ -63,12 +60,12 @@ def tensors_within(tree: Any) -> list[torch.Tensor]:
 
 
 def nbytes_of(tensors: Iterable[torch.Tensor]) -> int:
-    """Counts their values, whatever their layout."""
+    """Gives the bytes of the tensors' values, whether or not they share memory."""
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
 def memory_of(tensor: torch.Tensor) -> int:
-    """Gives a number that all views of its memory share, for as long as that is alive."""
+    """Gives a number that all views of the tensor's memory share, while that memory is alive."""
     return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
 
 
@@ -79,17 +76,17 @@ def storages_of(tensors: Iterable[torch.Tensor]) -> Storages:
 
 
 def layout_of(tensor: torch.Tensor) -> int:
-    """Gives a hash of its shape and type. Thousands of tuples would wake Python's collector."""
+    """Gives a hash of the shape and dtype. Thousands of tuples would wake Python's collector."""
     return hash((tensor.numel() if tensor.is_nested else tensor.shape, tensor.dtype))
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Counts the changes made in place, where torch keeps count."""
+    """Gives how often the tensor was changed in place, or 0 if torch does not count that."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its values fill their memory, in any order of axes."""
+    """Whether the tensor's values fill their memory, in any order of axes."""
     return bool(tensor.is_contiguous() or _has_no_gaps(tensor.shape, tensor.stride()))
 
 
@@ -103,8 +100,8 @@ def _has_no_gaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return True
 
 
-def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Unlike `clone`, it keeps gaps and overlaps, by which kernels choose their paths."""
+def copy_with_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """Copies a tensor with its strides, by which kernels choose their paths. `clone` may not."""
     values = tensor.detach()
     if values.layout != torch.strided or values.is_nested or is_dense(values):
         return values.clone()
@@ -112,15 +109,15 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return values.as_strided((span,), (1,)).clone().as_strided(values.shape, values.stride())
 
 
-def detached(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    """Gives the same memory with no history. Unlike a leaf, it may be changed in place."""
+def cut_history(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """Gives the same memory with no history. Unlike a leaf, the result may be changed in place."""
     if not requires_grad:
         return tensor.detach()
-    return _Orphan.apply(torch.empty(0, requires_grad=True), [tensor])
+    return _CutHistory.apply(torch.empty(0, requires_grad=True), [tensor])
 
 
-def like(tensor: torch.Tensor, values: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    """Gives a leaf with these values and the tensor's attributes."""
+def leaf_like(tensor: torch.Tensor, values: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """Gives a leaf tensor with these values, and with the attributes of `tensor`."""
     if isinstance(tensor, torch.nn.Parameter):
         made = torch.nn.Parameter(values, requires_grad)
     else:
@@ -130,45 +127,10 @@ def like(tensor: torch.Tensor, values: torch.Tensor, requires_grad: bool) -> tor
     return made
 
 
-def modules_in(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """Gives it and its descendants, several times as fast as `modules`, which builds names."""
-    found, seen = [module], {id(module), id(None)}
-    for outer in found:  # The list grows.
-        for inner in outer._modules.values():
-            if id(inner) not in seen:
-                seen.add(id(inner))
-                found.append(inner)
-    return found
-
-
-def weights_of(modules: list[torch.nn.Module]) -> list[torch.nn.Parameter]:
-    """Gives their own parameters. One that they share comes more than once."""
-    return [held for own in modules for held in own._parameters.values() if held is not None]
-
-
-def weights_in(module: torch.nn.Module) -> list[Place]:
-    """Gives the places of its parameters, and of its descendants'."""
-    owners = (inner._parameters for inner in modules_in(module))
-    return [(owner, name) for owner in owners for name, held in owner.items() if held is not None]
-
-
-def state_in(module: torch.nn.Module) -> list[Place]:
-    """Gives the places of its buffers, and of the tensors with no gradient among its attributes."""
-    places: list[Place] = []
-    for inner in modules_in(module):
-        own = vars(inner)
-        buffers = own["_buffers"]
-        places += [(buffers, name) for name, held in buffers.items() if held is not None]
-        for name in own_attributes(own):
-            if isinstance(own[name], torch.Tensor) and not own[name].requires_grad:
-                places.append((own, name))
-    return places
-
-
-class _Orphan(torch.autograd.Function):
+class _CutHistory(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, anchor: torch.Tensor, hidden: list[torch.Tensor]) -> torch.Tensor:
-        """The list hides the tensor from autograd."""
+        """Gives the tensor in `hidden`. The list hides it from autograd."""
         return hidden[0].detach()
 
     @staticmethod
