@@ -30,6 +30,7 @@ class Trainer:
         self.calls, self.beats, self.should_stop, self.rows = 0, 0, False, 1
         self.log, self.by_beat, self.totals = [], {}, {"calls": 0, "beats": 0}
         self.histogram, self.options = np.zeros(3), types.SimpleNamespace(beats=0)
+        self.total, self.latest = torch.zeros(()), torch.zeros(())
 
 
 class Interrupted(Scaled):
@@ -44,6 +45,7 @@ class Interrupted(Scaled):
         self.trainer.totals["calls"] += 1
         self.interrupt()
         self.was_stopping = self.trainer.should_stop or HAS_STOPPED
+        hidden = torch.log(hidden.exp().log().exp())  # which is not the trainer's `log`
         return super().forward(hidden / (self.trainer.calls + self.trainer.totals["calls"]))
 
 
@@ -67,13 +69,15 @@ def beat(stage):
     trainer.totals["beats"] += 1
     trainer.histogram[1] += 1
     trainer.options.beats += 1
+    trainer.total += 1
+    trainer.latest = torch.tensor(float(trainer.beats))
 
 
 def beats_in(stage):
     trainer = stage.trainer
     counts = [BEATS, Trainer.restarts, stage.beats, trainer.beats, trainer.totals["beats"]]
     counts += [len(trainer.log), len(trainer.by_beat), trainer.histogram[1], trainer.options.beats]
-    return set(counts)
+    return {*counts, int(trainer.total), int(trainer.latest)}
 
 
 def stop(stage):
@@ -198,8 +202,9 @@ def test_a_thread_does_not_draw_the_same_numbers_twice():
     assert len({number for pair in drawn.queue for number in pair}) == 2 * interrupter.sent
 
 
+@pytest.mark.parametrize("length", [0, 5000])
 @pytest.mark.parametrize("phase", ["recomputing", "measuring"])
-def test_a_task_that_no_stack_shows_keeps_its_flag_and_its_list(phase):
+def test_a_task_that_no_stack_shows_keeps_its_flag_and_its_list(phase, length):
     tasks = queue.Queue()
 
     def interrupt():
@@ -212,12 +217,14 @@ def test_a_task_that_no_stack_shows_keeps_its_flag_and_its_list(phase):
 
     _, fitted = twins(lambda: make_model(interrupt))
     trainer = fitted.layers[0].trainer
+    trainer.log += [0] * length
+    fitted(batch()).sum().backward()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         loss = fitted(batch()).sum()
         tasks.put(lambda: pool.submit(task))
         loss.backward() if phase == "recomputing" else fit_memory(fitted, batch(), None)
-    assert (trainer.should_stop, trainer.log, trainer.calls) == (True, [1], 5)
+    assert (trainer.should_stop, trainer.log[length:], trainer.calls) == (True, [1], 10)
 
 
 class Reporter(threading.Thread):

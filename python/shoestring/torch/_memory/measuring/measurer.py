@@ -31,7 +31,7 @@ from shoestring.torch._memory.saved_tensors import Saved, intercept_saves
 from shoestring.torch._memory.state.constants import Constants
 from shoestring.torch._memory.state.modules import state_in
 from shoestring.torch._memory.state.reachable import ReachableState, global_hooks
-from shoestring.torch._memory.state.signals import ALL_BUT_ALARM, intercept_signals
+from shoestring.torch._memory.state.signals import intercept_signals, signals_but_watchdog
 from shoestring.torch._memory.state.snapshot import Snapshot
 from shoestring.torch._memory.state.writers import SharedScans
 from shoestring.torch._memory.tensors import (
@@ -174,11 +174,13 @@ class Measurer:
         It gives a function that runs the forward pass, and a list of each tensor with its stand-in.
         """
         arguments: list[Any] = [self._arguments[0], dict(self._arguments[1])]
-        pairs = []
+        pairs: list[tuple[Any, Any]] = []
         cloned = {id(own[name]) for own, name in state_in(self.model)}
         sample = set(map(id, tensors_within(arguments)))
 
         def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.requires_grad and snapshot.is_written_by_others(tensor):
+                return tensor
             if id(tensor) in sample and not isinstance(tensor, nn.Parameter):
                 made = cut_history(tensor.detach().clone(), tensor.requires_grad)
             else:
@@ -195,7 +197,7 @@ class Measurer:
 
         # These hooks hide the caller's, which must not see a pass that is not the caller's own.
         with (
-            intercept_signals(delayed=ALL_BUT_ALARM) as handlers,
+            intercept_signals(delayed=signals_but_watchdog()) as handlers,
             torch.inference_mode(False),
             torch.enable_grad(),
             intercept_saves(Saved),

@@ -21,7 +21,6 @@ from shoestring.torch._memory.state.writers import (
     SharedScans,
     Stacks,
     WriteConflict,
-    Writer,
     Writers,
     active_frames,
     describe_conflict,
@@ -146,10 +145,7 @@ class StageState:
             stacks = self._scans.other_stacks()
             writers = Writers(self._scans, stacks.values())
             swap = Swap(copier.owners, variables, writers, set(map(id, self._state.constants)))
-            stack.callback(
-                Lengths(self._state.constants).restore,
-                lambda value: writers.of_contents(value) is not Writer.OTHER,
-            )
+            stack.callback(Lengths(self._state.constants).restore, swap.is_grown_by_model)
             random_now = RandomState(self._device, self._random.generators)
             stack.callback(random_now.restore, writers.only_others_draw)
             self._random.restore(writers.only_others_draw)

@@ -12,6 +12,8 @@ _MUTATORS = {
 }
 
 
+_LIBRARIES = {"F", "math", "nn", "np", "torch"}  # as they are usually imported
+NO_OWNER = "<none>"  # stands as the owner of a key, a global or a closure's variable
 ANY_LOCAL = "<local>"  # stands for a local variable, which may hold any object
 
 
@@ -19,6 +21,7 @@ class CodeNames(NamedTuple):
     """The names in a piece of code, by what it does with them."""
 
     used: frozenset[str]  # with its string constants, which may be keys or go to `getattr`
+    read: frozenset[str]  # those that may give data, unlike `log` in `x.log()` or `torch.log`
     # The name and the owner's name, as in `owner.name = 1`. Keys and globals count as names too.
     assigned: frozenset[tuple[str, str]]
     mutated: frozenset[str]  # as in `name.append(1)` or `x.name[i] = 1`
@@ -28,6 +31,7 @@ class CodeNames(NamedTuple):
 def scan_names(code: CodeType) -> CodeNames:
     """Reads the code, and the functions that it defines. The result may list too much."""
     used, assigned, mutated = set[str](), set[tuple[str, str]](), set[str]()
+    read: set[str] = set()
     for inner in _nested_code(code):
         used.update(inner.co_names, inner.co_freevars)
         used.update(constant for constant in inner.co_consts if isinstance(constant, str))
@@ -39,19 +43,31 @@ def scan_names(code: CodeType) -> CodeNames:
                 is_attribute = target in ("ATTR", "METHOD")
                 if is_attribute and (step.argval in _MUTATORS or _is_in_place(step.argval)):
                     mutated |= _receiver_names(loads)
+                if isinstance(step.argval, str) and not _loads_function(steps, index):
+                    read.add(step.argval)
                 loads.append(step)
             elif operation in ("STORE", "DELETE") or step.opname == "POP_TOP":
                 if target in ("SUBSCR", "SLICE"):
                     keys = (load.argval for load in loads if load.opname == "LOAD_CONST")
-                    assigned.update((key, ANY_LOCAL) for key in keys if isinstance(key, str))
+                    assigned.update((key, NO_OWNER) for key in keys if isinstance(key, str))
                     mutated |= _receiver_names(loads, is_indexed=True)
                 elif target in ("ATTR", "GLOBAL", "DEREF", "NAME"):
-                    owner = _owner_name(steps, index) if target == "ATTR" else ANY_LOCAL
+                    owner = _owner_name(steps, index) if target == "ATTR" else NO_OWNER
                     assigned.add((step.argval, owner))
                     if any(load.argval == step.argval for load in loads):  # as in `name += [1]`
                         mutated.add(step.argval)
                 loads = []
-    return CodeNames(frozenset(used), frozenset(assigned), frozenset(mutated))
+    return CodeNames(frozenset(used), frozenset(read), frozenset(assigned), frozenset(mutated))
+
+
+def _loads_function(steps: list[dis.Instruction], load: int) -> bool:
+    """Whether the instruction loads a method to call it, or an attribute of a usual library."""
+    step, before = steps[load], steps[load - 1]
+    if step.opname != "LOAD_ATTR":
+        return step.opname == "LOAD_METHOD"
+    return "NULL" in step.argrepr or (
+        before.opname == "LOAD_GLOBAL" and before.argval in _LIBRARIES
+    )
 
 
 def _owner_name(steps: list[dis.Instruction], store: int) -> str:

@@ -7,13 +7,14 @@ frames, and follows just the attributes, globals and closure variables that thei
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
 from shoestring.torch._memory.state import objects
-from shoestring.torch._memory.state.bytecode import ANY_LOCAL, scan_names
+from shoestring.torch._memory.state.bytecode import ANY_LOCAL, NO_OWNER, scan_names
 from shoestring.torch._memory.state.objects import Kind
 from shoestring.torch._memory.state.variables import (
     Variable,
@@ -26,6 +27,7 @@ from shoestring.torch._memory.state.variables import (
 _REFLECTION = {"getattr", "setattr", "delattr", "vars", "globals", "__dict__", "__setattr__"}
 _CALLED_BY_TORCH = {"forward", "backward"}
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__", "__setstate__"}
+_DATA = Kind.CONTAINER, Kind.ARRAY, Kind.TENSOR
 _METHOD_PARTS = "__self__", "__func__", "fget", "fset"
 
 
@@ -42,12 +44,15 @@ class CodeScan:
         self._is_reflective = self._has_reflective_library = False
         self._calls_modules = calls_modules
         self._used = {"__wrapped__", "__getitem__", *(_CALLED_BY_TORCH if calls_modules else ())}
+        self._read: set[str] = set()  # the names under which the user's own code reads data
         self._mutated: set[str] = set()
         self._assigned: dict[str, set[Any]] = defaultdict(set)  # each name's possible owners
+        self._assigned_on_users: set[str] = set()  # those that the user's objects may get
         self._classes: dict[int, type] = {}  # of each object, and under the id of its `__dict__`
         self._found: dict[int, Any] = {}
         self._aliases: dict[int, set[str]] = defaultdict(set)  # the names that hold each object
         self._unused: dict[str, list[Any]] = defaultdict(list)  # values, until code names them
+        self._unread: dict[str, list[Any]] = defaultdict(list)  # the same, for the user's data
         self._waiting: deque[tuple[str, Any]] = deque(("", root) for root in roots)
         while self._waiting and len(self._found) < max_objects:
             name, value = self._waiting.popleft()
@@ -61,6 +66,7 @@ class CodeScan:
         self._found = dict.fromkeys(self._found)
         self._waiting.clear()
         self._unused.clear()
+        self._unread.clear()
 
     def may_compute_names(self, owner: Any = None) -> bool:
         """Whether the code may use attributes that it does not name, as with `getattr`.
@@ -74,8 +80,7 @@ class CodeScan:
             return self._is_reflective
         if owner is None:
             return True
-        cls = self._classes.get(id(owner))
-        return cls is not None and (issubclass(cls, nn.Module) or not is_users_class(cls))
+        return id(owner) in self._classes and not self._is_users(owner)
 
     def knows_class_of(self, attributes: dict[str, Any]) -> bool:
         """Whether the dict is the `__dict__` of an object that the scan has found."""
@@ -87,16 +92,23 @@ class CodeScan:
 
     def names(self, variable: Variable) -> bool:
         """Whether the code has the variable's name in it, for this owner or another."""
-        return not self._used.isdisjoint(self._names_of(variable))
+        names = self._read if self._is_users(variable.owner) else self._used
+        return not names.isdisjoint(self._names_of(variable))
 
     def assigns(self, variable: Variable) -> bool:
         """Whether the code assigns to the variable's name, for this owner or another."""
+        if self._is_users(variable.owner):
+            return variable.name in self._assigned_on_users
         return any(name in self._assigned for name in self._names_of(variable))
 
     def assigns_to_owner(self, variable: Variable) -> bool:
         """As `assigns`, but leaves out assignments whose owner has another name or class."""
         key = id(variable.owner)
-        owners = {ANY_LOCAL, *self._aliases.get(key, ())}
+        owners = {
+            ANY_LOCAL,
+            *(() if key in self._classes else [NO_OWNER]),
+            *self._aliases.get(key, ()),
+        }
         owners.update(base.__qualname__ for base in self._classes.get(key, object).__mro__)
         found = (self._assigned.get(name, set()) for name in self._names_of(variable))
         return self.reaches(variable.owner) and not all(map(owners.isdisjoint, found))
@@ -110,6 +122,9 @@ class CodeScan:
             return False
         is_named = not self._mutated.isdisjoint(self._aliases[id(value)])
         return is_named or (through_locals and ANY_LOCAL in self._mutated)
+
+    def _is_users(self, owner: Any) -> bool:
+        return _is_users_object(self._classes.get(id(owner), object))
 
     def _names_of(self, variable: Variable) -> Iterable[str]:
         is_cell = variable.name == "cell_contents"
@@ -148,19 +163,27 @@ class CodeScan:
         for name in names.used - self._used:
             self._waiting += ((name, value) for value in self._unused.pop(name, ()))
         self._used |= names.used
+        if not is_installed(code.co_filename):
+            for name in names.read - self._read:
+                self._waiting += ((name, value) for value in self._unread.pop(name, ()))
+            self._read |= names.read
         is_framework = is_framework_module(own_globals.get("__name__"))
         for name, owner in names.assigned:
             if not is_framework or (owner == "self" and self._calls_modules):
                 self._assigned[name].add((own_class or ANY_LOCAL) if owner == "self" else owner)
+                if owner != NO_OWNER and not (owner == "self" and is_installed(code.co_filename)):
+                    self._assigned_on_users.add(name)
         if not is_framework:
             self._mutated |= names.mutated
             if not _REFLECTION.isdisjoint(names.used):
                 self._has_reflective_library |= is_installed(code.co_filename)
                 self._is_reflective |= not is_installed(code.co_filename)
             self._found[id(own_globals)] = own_globals
-            # A library's thread gets to the user's objects through its arguments.
-            if self._calls_modules or not is_installed(code.co_filename):
-                self._waiting += ((name, own_globals.get(name)) for name in names.used)
+            held = [(name, own_globals[name]) for name in names.used if name in own_globals]
+            if not is_installed(code.co_filename):
+                self._waiting += held
+            elif self._calls_modules:  # A library's classes and registries would take long to scan.
+                self._waiting += (pair for pair in held if _is_function_or_framework(pair[1]))
 
     def _visit_function(self, function: FunctionType) -> None:
         scope = function.__qualname__.rpartition(".")[0]
@@ -217,7 +240,7 @@ class CodeScan:
         if attributes is not None:
             self._classes[id(attributes)] = cls
             self._aliases[id(attributes)] = self._aliases[id(value)]
-            self._offer(attributes)
+            self._offer(attributes, is_users=self._calls_modules and _is_users_object(cls))
         if issubclass(cls, nn.Module):
             self._visit_tables(attributes)
         for name in slots_of(cls):
@@ -233,10 +256,16 @@ class CodeScan:
                 for key, value in table.copy().items():
                     self._offer_one("__getitem__" if key.isdigit() else key, value)
 
-    def _offer(self, namespace: dict[str, Any]) -> None:
+    def _offer(self, namespace: dict[str, Any], *, is_users: bool = False) -> None:
+        """A library does not know the data in the user's objects, whatever names it uses."""
         self._found[id(namespace)] = namespace
         for name, value in namespace.copy().items():
-            if type(value) not in objects.ATOMS and name not in objects.MODULE_FIELDS:
+            cls: Any = type(value)
+            if cls in objects.ATOMS or name in objects.MODULE_FIELDS:
+                continue
+            if is_users and name not in self._read and objects.kind_of(cls) in _DATA:
+                self._unread[name].append(value)
+            else:
                 self._offer_one(name, value)
 
     def _offer_one(self, name: str, value: Any) -> None:
@@ -245,3 +274,15 @@ class CodeScan:
             self._waiting.append((name, value))
         else:
             self._unused[name].append(value)
+
+
+@lru_cache(1024)
+def _is_users_object(cls: type) -> bool:
+    """Whether the user has written the class and all its bases, unlike a module's."""
+    return all(map(is_users_class, cls.__mro__[:-1])) and cls is not object
+
+
+def _is_function_or_framework(value: Any) -> bool:
+    if type(value) is ModuleType:
+        return is_framework_module(value.__name__)
+    return type(value) is FunctionType

@@ -31,6 +31,7 @@ class ReachableState:
         empty_tables: The modules' dicts of hooks and the like that hold nothing.
         variables: Each with its value.
         constants: The known constants that the search has met. It has not looked into them.
+        stand_ins: The tensors that `replace` has put in, by id.
     """
 
     def __init__(self, known: Constants, *roots: Any) -> None:
@@ -43,6 +44,7 @@ class ReachableState:
         self.iterators: list[Any] = []
         self.constants: list[Any] = []
         self.roots = [*roots, *global_hooks(), *copy_context().values()]
+        self.stand_ins: dict[int, torch.Tensor] = {}
         self._known = known
         self._seen: dict[int, Any] = {}
         self._allowance = objects.MAX_OBJECTS
@@ -53,6 +55,7 @@ class ReachableState:
     def replace(self, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Puts what `stand_in` gives for each tensor wherever that tensor is held."""
         made = {id(t): new for t in self.tensors if (new := stand_in(t)) is not t}
+        self.stand_ins |= {id(new): new for new in made.values()}
         replaced = partial(self._replaced, made)
         for container, contents in self.containers if made else ():
             pairs = objects.entries_of(contents, None)

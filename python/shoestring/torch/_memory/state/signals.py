@@ -11,8 +11,13 @@ from types import FrameType
 from typing import Any
 
 ALL_SIGNALS = frozenset(map(int, signal.valid_signals()))
-# An alarm is how a watchdog ends a forward pass that hangs, so it cannot wait for that pass.
-ALL_BUT_ALARM = ALL_SIGNALS - {getattr(signal, "SIGALRM", None)}
+
+
+def signals_but_watchdog() -> frozenset[int]:
+    """Gives all signals but an alarm that rings only once, which may be there to end a hang."""
+    if hasattr(signal, "getitimer") and signal.getitimer(signal.ITIMER_REAL)[1] == 0:
+        return ALL_SIGNALS - {signal.SIGALRM}
+    return ALL_SIGNALS
 
 
 @contextmanager

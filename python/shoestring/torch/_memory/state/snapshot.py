@@ -41,6 +41,7 @@ class Snapshot:
         self._reachable, self._lengths = reachable, Lengths(reachable.constants)
         self._scans = SharedScans(reachable.roots)
         self._stacks = self._scans.other_stacks()
+        self._writers = Writers(self._scans, self._stacks.values())
         self._random = RandomState(device, reachable.generators)
         self._arrays = [
             (a, a.copy()) for a in reachable.arrays if a.size <= max_array and a.flags.writeable
@@ -48,9 +49,14 @@ class Snapshot:
         self._copies = [(t, t.data, t.data.clone()) for t in reachable.tensors if id(t) in copied]
         self._others = [(t, version_of(t)) for t in reachable.tensors if id(t) not in copied]
 
+    def is_written_by_others(self, tensor: torch.Tensor) -> bool:
+        """Whether another thread writes to the tensor in place, and the model does not."""
+        return self._writers.of_contents(tensor) is Writer.OTHER
+
     def is_complete(self) -> bool:
         """Whether `restore` can undo everything: only tensors that were saved have changed."""
-        return all(version_of(tensor) == version for tensor, version in self._others)
+        changed = (tensor for tensor, version in self._others if version_of(tensor) != version)
+        return all(map(self.is_written_by_others, changed))
 
     def update(self, constants: Constants) -> None:
         """Sets `constants` to the large containers and arrays that have not changed since."""
@@ -71,12 +77,13 @@ class Snapshot:
         Raises:
             WriteConflict: The model and another may both have written to something.
         """
+        self._scans.forget_others()
         now = self._scans.other_stacks()
         active = [*active_frames(self._stacks, now), *handlers]
         undo = _Undo(
             Writers(self._scans, [*active, *now.values()]),
             Writers(self._scans, active),
-            self._reachable.containers,
+            self._reachable,
         )
         self._lengths.restore(undo.is_models)
         for variable, value in self._reachable.variables:
@@ -105,16 +112,14 @@ class _Undo:
     Args:
         writers: Has all the other threads, as one that has been idle may wake at any moment.
         active: Has only the threads and handlers that have run since the snapshot.
-        containers: Those of the snapshot, each with its contents then.
+        reachable: The state as the snapshot found it.
 
     Attributes:
         conflicts: Describes what the model and another may both have written to.
     """
 
-    def __init__(
-        self, writers: Writers, active: Writers, containers: list[tuple[Any, Any]]
-    ) -> None:
-        self._containers = containers
+    def __init__(self, writers: Writers, active: Writers, reachable: ReachableState) -> None:
+        self._reachable = reachable
         self.writers, self._active = writers, active
         self.conflicts: list[str] = []
 
@@ -134,8 +139,10 @@ class _Undo:
             self.conflicts.append(repr(variable.name))
         if self._active and self._active.model_cannot_assign(variable, now):
             return False
-        # A tensor that another assigns to may be one of measuring's own stand-ins.
-        if self.writers.of_entry(variable) is Writer.OTHER and not isinstance(now, torch.Tensor):
+        if (
+            self.writers.of_entry(variable) is Writer.OTHER
+            and id(now) not in self._reachable.stand_ins
+        ):
             return False
         variable.set(value)
         return True
@@ -155,7 +162,7 @@ class _Undo:
 
     def _find_owner(self, value: Any) -> Any:
         """Gives the `__dict__` of an object that held the value, or None."""
-        for owner, contents in self._containers:
+        for owner, contents in self._reachable.containers:
             is_attributes = isinstance(contents, dict) and self._active.model.knows_class_of(owner)
             if is_attributes and any(held is value for held in contents.values()):
                 return owner

@@ -79,6 +79,14 @@ class Swap:
                 conflicts.append(variable.name)
         return conflicts[0] if conflicts else None
 
+    def is_grown_by_model(self, constant: Any) -> bool:
+        """Follows `end`, and tells whether it is the model that has appended to a constant."""
+        if not self._writers:
+            return True
+        holders = (variable for variable, held in self._swapped_in_containers() if held is constant)
+        is_unused = any(_is_unused_by_model(variable, self._writers) for variable in holders)
+        return not is_unused and self._writers.of_contents(constant) is not Writer.OTHER
+
     def _swapped_in_containers(self) -> Iterator[tuple[Variable, Any]]:
         """Gives each live variable that gets a copy of a container, with that copy."""
         yield from (pair for pair in self._variables if _is_container(pair[1]))
@@ -121,9 +129,7 @@ class Swap:
         if live is used or not _is_container(live) or _are_identical(before, after):
             return True
         writers = _writers_within(live, active)
-        is_unnamed = active.model.reaches(variable.owner) and not active.model.names(variable)
-        is_unreached = is_unnamed and active.model_cannot_reach(live, variable.owner)
-        if writers == {Writer.MODEL} and not is_unreached:
+        if writers == {Writer.MODEL} and not _is_unused_by_model(variable, active):
             return True
         if Writer.BOTH in writers or len(_containers_in(used)) > 1 or _members_of(used):
             return False
@@ -190,6 +196,12 @@ class Swap:
             return False
         is_read_only = not writers.model.mutates(live, through_locals=True)
         return is_read_only and _are_identical(_flatten(live), _flatten(old))
+
+
+def _is_unused_by_model(variable: Variable, writers: Writers) -> bool:
+    """Whether the model's code has no way to the container that the variable holds."""
+    is_unnamed = writers.model.reaches(variable.owner) and not writers.model.names(variable)
+    return is_unnamed and writers.model_cannot_reach(variable.get(), variable.owner)
 
 
 def _pair_entries(live: dict[Any, Any], old: dict[Any, Any]) -> list[tuple[Variable, Any]]:

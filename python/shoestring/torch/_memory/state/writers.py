@@ -117,9 +117,11 @@ class Writers:
     def of_entry(self, variable: Variable) -> Writer:
         """As `of_variable`, for a dict whose keys the code may also compute."""
         writer = self.of_variable(variable)
-        if writer is not Writer.MODEL or not self.others.reaches(variable.owner):
+        owner = variable.owner
+        is_entry = isinstance(owner, dict) and not self.others.knows_class_of(owner)
+        if writer is not Writer.MODEL or not is_entry or not self.others.reaches(owner):
             return writer
-        return writer if self.model.assigns(variable) else self.of_contents(variable.owner)
+        return writer if self.model.assigns(variable) else self.of_contents(owner)
 
     def of_contents(self, value: Any) -> Writer:
         """Tells who changes a container, an array or a tensor in place."""
@@ -143,7 +145,8 @@ class Writers:
         if not self.model.reaches(variable.owner):
             return False  # The forward pass may have made it, so its methods were not scanned.
         is_plain = type(value) in objects.ATOMS  # torch itself sets tensors on modules.
-        is_entry = self.model.mutates(variable.owner, through_locals=True)
+        is_dict = isinstance(variable.owner, dict) and not self.model.knows_class_of(variable.owner)
+        is_entry = is_dict and self.model.mutates(variable.owner, through_locals=True)
         return is_plain and not is_entry and not self.model.assigns(variable)
 
     def model_cannot_reach(self, value: Any, owner: Any) -> bool:
@@ -174,6 +177,6 @@ def describe_conflict(name: str) -> str:
     """Gives the cause and the remedy, for an error's message."""
     return (
         f"another thread or a signal handler writes to {name}, which the model uses too, and "
-        "fit_memory cannot take back the model's writes without losing the other's; pass such "
+        "fit_memory could not take back the model's writes without undoing the other's; pass such "
         "values through a queue.Queue, or keep them in an object that holds a threading.Lock"
     )
