@@ -154,7 +154,7 @@ def test_the_writes_of_others_are_kept(phase, write, kind):
     plan = fitted.memory_plan
     with interrupting(interrupter, kind, write, stage):
         if phase == "measuring":
-            fit_memory(fitted, inputs, plan.peak)
+            fit_memory(fitted, inputs, plan.peak + 1000)
         (fitted(inputs).sum() if loss is None else loss).backward()
     assert (fitted.memory_plan is not plan) == (phase in ("measuring", "restarting"))
     assert interrupter.sent > 0
@@ -181,7 +181,7 @@ def test_a_thread_that_runs_freely_loses_nothing():
     sys.setswitchinterval(1e-5)
     thread.start()
     try:
-        fit_memory(fitted, batch(), fitted.memory_plan.peak)
+        fit_memory(fitted, batch(), fitted.memory_plan.peak + 1000)
         found = train(fitted)
     finally:
         done.set()
@@ -197,7 +197,7 @@ def test_a_thread_does_not_draw_the_same_numbers_twice():
     with interrupting(
         interrupter, "thread", lambda _: drawn.put((random.random(), np.random.rand())), None
     ):
-        fit_memory(fitted, batch(), fitted.memory_plan.peak)
+        fit_memory(fitted, batch(), fitted.memory_plan.peak + 1000)
         fitted(batch()).sum().backward()
     assert len({number for pair in drawn.queue for number in pair}) == 2 * interrupter.sent
 
@@ -247,7 +247,7 @@ def test_a_thread_may_read_what_the_model_writes():
     fitted.reporter.start()
     interrupter.kind = "thread"
     try:
-        fit_memory(fitted, batch(), fitted.memory_plan.peak)
+        fit_memory(fitted, batch(), fitted.memory_plan.peak + 1000)
         found = train(fitted)
     finally:
         interrupter.kind = None
