@@ -213,8 +213,9 @@ class CodeScan:
         self._waiting += (("", base) for base in cls.__bases__)
         if is_framework_module(cls.__module__) and not self._calls_modules:
             return
+        runs_special = self._calls_modules or is_users_class(cls)
         for name, member in vars(cls).copy().items():
-            is_special = name.startswith("__") and name not in _CONSTRUCTORS
+            is_special = runs_special and name.startswith("__") and name not in _CONSTRUCTORS
             if is_special and isinstance(member, FunctionType):  # Python calls it unnamed.
                 self._waiting.append((name, member))
             elif name not in _CONSTRUCTORS:

@@ -40,7 +40,7 @@ class Swap:
             self._containers = [
                 (variable, value, _flatten(value))
                 for variable, value in self._swapped_in_containers()
-                if id(value) not in constants
+                if id(value) not in constants and not _is_frozen(value)
             ]
 
     def begin(self) -> None:
@@ -217,6 +217,10 @@ def _is_container(value: Any) -> bool:
     if (kind := objects.kind_of(cls)) is Kind.OBJECT:
         return not objects.can_swap_attributes(cls)
     return kind in (Kind.CONTAINER, Kind.TUPLE)
+
+
+def _is_frozen(value: Any) -> bool:
+    return type(value) is tuple and objects.ATOMS.issuperset(map(type, value))
 
 
 def _members_of(value: Any) -> list[Variable]:

@@ -59,6 +59,7 @@ class SharedScans:
         for root in roots:  # The list grows.
             if isinstance(root, FrameType) and root.f_back is not None:
                 roots.append(root.f_back)
+        roots = [root for root in roots if not _is_inside_threading(root)]
         key = frozenset(root.f_code if isinstance(root, FrameType) else id(root) for root in roots)
         if key not in self._others:
             self._others[key] = CodeScan(roots, _MAX_OTHER_OBJECTS, calls_modules=False)
@@ -166,11 +167,15 @@ def active_frames(before: Stacks, after: Stacks) -> list[FrameType]:
     idle = {
         ident
         for ident, frame in before.items()
-        if after.get(ident) is frame
-        and frame.f_globals is vars(threading)
-        and frame.f_code.co_name != "run"
+        if after.get(ident) is frame and _is_inside_threading(frame)
     }
     return [frame for own in (before, after) for ident, frame in own.items() if ident not in idle]
+
+
+def _is_inside_threading(frame: Any) -> bool:
+    """Whether the frame only starts a thread or waits. `Thread.run` leads to the user's code."""
+    is_own = isinstance(frame, FrameType) and frame.f_globals is vars(threading)
+    return is_own and frame.f_code.co_name != "run"
 
 
 def describe_conflict(name: str) -> str:
