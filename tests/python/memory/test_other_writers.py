@@ -191,6 +191,41 @@ def test_a_thread_that_runs_freely_loses_nothing():
     assert_same(found, train(plain))
 
 
+def test_a_thread_that_has_only_just_been_started_loses_nothing():
+    """`start` may return before the thread has a frame of its `run`."""
+    signals = queue.Queue()
+
+    def interrupt():
+        if not signals.empty():
+            may_run, has_beaten = signals.get()
+            may_run.set()
+            has_beaten.wait()
+
+    class Late(threading.Event):
+        def set(self):
+            super().set()
+            may_run.wait()
+
+    def work():
+        beat(stage)
+        has_beaten.set()
+        may_end.wait()
+
+    _, fitted = twins(lambda: make_model(interrupt))
+    stage, thread = fitted.layers[1], threading.Thread(target=work)
+    may_run, has_beaten, may_end = (threading.Event() for _ in range(3))
+    thread._started = Late()
+    thread.start()
+    signals.put((may_run, has_beaten))
+    try:
+        fit_memory(fitted, batch(), "1GB")
+    finally:
+        may_run.set()
+        may_end.set()
+        thread.join()
+    assert beats_in(stage) == {1}
+
+
 def test_a_thread_does_not_draw_the_same_numbers_twice():
     _, fitted, interrupter = interrupted_twins()
     drawn = queue.Queue()

@@ -59,7 +59,7 @@ class SharedScans:
         for root in roots:  # The list grows.
             if isinstance(root, FrameType) and root.f_back is not None:
                 roots.append(root.f_back)
-        roots = [root for root in roots if not _is_inside_threading(root)]
+        roots = [found for root in roots for found in _without_threading(root)]
         key = frozenset(root.f_code if isinstance(root, FrameType) else id(root) for root in roots)
         if key not in self._others:
             self._others[key] = CodeScan(roots, _MAX_OTHER_OBJECTS, calls_modules=False)
@@ -176,6 +176,14 @@ def _is_inside_threading(frame: Any) -> bool:
     """Whether the frame only starts a thread or waits. `Thread.run` leads to the user's code."""
     is_own = isinstance(frame, FrameType) and frame.f_globals is vars(threading)
     return is_own and frame.f_code.co_name != "run"
+
+
+def _without_threading(root: Any) -> list[Any]:
+    """Drops a frame of `threading`. A thread that is still starting will go on to its `run`."""
+    if not _is_inside_threading(root):
+        return [root]
+    thread = root.f_locals.get("self") if root.f_back is None else None
+    return [thread, type(thread).run] if isinstance(thread, threading.Thread) else []
 
 
 def describe_conflict(name: str) -> str:
