@@ -101,7 +101,7 @@ setup: $(VENV)/build.installed
 	  --config-settings cmake.define.SHOESTRING_WERROR=$(if $(CI),ON,OFF) \
 	  --config-settings cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 
-lint: setup $(VENV)/lint.installed
+lint: setup $(VENV)/lint.installed $(VENV)/docs.installed
 	scripts/lint $(BUILD)
 
 format: $(VENV)/lint.installed
