@@ -366,3 +366,9 @@ def test_bad_input_is_refused_and_changes_nothing():
         fit_memory(model, torch.ones(4, 5), None)
     assert all("forward" not in vars(module) for module in model.modules())
     assert_same(model.state_dict()["1.num_batches_tracked"], torch.tensor(0))
+
+
+def test_a_torch_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.delattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+    with pytest.raises(shoestring.Unsupported, match="too old"):
+        fit_memory(nn.Sequential(nn.Linear(2, 2)), torch.ones(2), "1MB")

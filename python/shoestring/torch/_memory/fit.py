@@ -76,6 +76,8 @@ def fit_memory(
         >>> model.memory_plan.peak <= 1_000_000
         True
     """
+    if not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+        raise Unsupported(f"torch {torch.__version__} is too old for fit_memory; use 2.10 or later")
     inner = model.module if isinstance(model, DistributedDataParallel) else model
     if not isinstance(inner, nn.Module):
         raise Error(f"expected a torch.nn.Module, not {type(model).__name__}")
