@@ -43,6 +43,8 @@ class GlooChannel(Channel):
         )
         self._gloo = dist.ProcessGroupGloo(store, self.rank, self.ranks, _timeout_of(group))
         earlier.append(self._gloo)
+        # A rank that raised and left now would break the others' connecting, and hide the cause.
+        self._gloo.barrier().wait()
 
     def all_to_all(
         self, outgoing: bytes, sent: list[int], received: list[int]
