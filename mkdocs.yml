@@ -63,6 +63,7 @@ nav:
   - Guides:
       - Flower: guides/flower.md
       - Your own federated loop: guides/federated.md
+      - guides/sync.md
       - DDP: guides/ddp.md
       - guides/diloco.md
       - hivemind: guides/hivemind.md

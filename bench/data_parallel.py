@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -15,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 import shoestring.torch
 import transformer
 
-LOCAL_STEPS = 20
 _LOSSES = 30  # to a curve
 
 
@@ -25,14 +23,13 @@ class Job(NamedTuple):
     method: str
     steps: int
     is_timed: bool = False
-    outer: tuple[float, float] = (0.7, 0.9)  # DiLoCo's rate and momentum
 
 
 def work(job: Job) -> list[tuple[float, float]]:
     """Trains. A curve is pairs of a step and the held-out loss."""
     model = transformer.Transformer()
-    trained, after_step = _prepared(model, job.method, *job.outer)
     optimizer, schedule = transformer.adamw(model, job.steps)
+    trained, finish = _prepared(model, optimizer, job.method)
     batches, figures = transformer.batches(dist.get_rank()), []
     for step in range(1, job.steps + 1):
         start, sent = time.perf_counter(), _bytes_sent() if job.is_timed else 0
@@ -40,7 +37,8 @@ def work(job: Job) -> list[tuple[float, float]]:
         trained(next(batches)).backward()
         optimizer.step()
         schedule.step()
-        after_step()
+        if step == job.steps:
+            finish()
         if job.is_timed:
             figures.append((time.perf_counter() - start, float(_bytes_sent() - sent)))
         elif step % (job.steps // _LOSSES) == 0:
@@ -48,17 +46,10 @@ def work(job: Job) -> list[tuple[float, float]]:
     return figures
 
 
-def _prepared(
-    model: Any, method: str, rate: float, momentum: float
-) -> tuple[Any, Callable[[], object]]:
-    """Gives the model to call, and what to call after each step."""
-    if method == "DiLoCo":
-        return model, _PlainDiLoCo(model, rate, momentum).step
-    if method == "DiLoCo, 100×":
-        diloco = shoestring.torch.DiLoCo(
-            model, LOCAL_STEPS, ratio=100, outer_lr=rate, outer_momentum=momentum
-        )
-        return model, diloco.step
+def _prepared(model: Any, optimizer: Any, method: str) -> tuple[Any, Callable[[], object]]:
+    """Gives the model to call, and what to call after the last step."""
+    if method == "Sync, 1000×":
+        return model, shoestring.torch.Sync(model, optimizer, ratio=1000).finish
     # With several buckets, torch's PowerSGD can mix up its collectives on gloo.
     ddp = DistributedDataParallel(model, bucket_cap_mb=100 if method == "PowerSGD" else None)
     if method == "fp16 hook":
@@ -69,27 +60,6 @@ def _prepared(
     elif method != "all-reduce":
         shoestring.torch.compress_gradients(ddp, ratio=100)
     return ddp, lambda: None
-
-
-class _PlainDiLoCo:
-    """The paper's method, from torch's own parts."""
-
-    def __init__(self, model: Any, rate: float, momentum: float) -> None:
-        self._steps, self._parameters = 0, list(model.parameters())
-        self._anchors = [parameter.detach().clone() for parameter in self._parameters]
-        self._outer = torch.optim.SGD(self._anchors, rate, momentum, nesterov=True)
-
-    def step(self) -> None:
-        """As `DiLoCo.step`."""
-        self._steps += 1
-        if self._steps % LOCAL_STEPS:
-            return
-        for anchor, parameter in zip(self._anchors, self._parameters, strict=True):
-            anchor.grad = (anchor - parameter.detach()) / dist.get_world_size()
-            dist.all_reduce(anchor.grad)
-        self._outer.step()
-        for anchor, parameter in zip(self._anchors, self._parameters, strict=True):
-            parameter.detach().copy_(anchor)
 
 
 def _bytes_sent() -> int:

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,11 +18,10 @@ from data_parallel import Job
 from tables import print_table
 
 _STEPS = 600
-_PLAIN, _OURS = "all-reduce", "shoestring, 100×"
-_METHODS = (_PLAIN, "fp16 hook", "PowerSGD", _OURS)
+_PLAIN = "all-reduce"
+_METHODS = (_PLAIN, "fp16 hook", "PowerSGD", "our hook, 100×", "Sync, 1000×")
 _MBITS = (10, 100, 1000)
-_OUTER = ((1.0, 0.5), (0.7, 0.9))  # DiLoCo's: one for a run this short, and the paper's
-_WARM_UP = 2  # steps: DDP rebuilds its buckets, and PowerSGD starts
+_WARM_UP = 2  # steps: DDP rebuilds its buckets, and PowerSGD and Sync start
 
 Pairs = list[list[float]]
 
@@ -55,22 +53,9 @@ def report(plot: Path) -> None:
         timed = {rate: np.array(timings[rate][place][_WARM_UP:]) for rate in _MBITS}
         seconds = {rate: float(pairs[:, 0].mean()) for rate, pairs in timed.items()}
         steps, losses = np.transpose(curves[place]).tolist()
-        methods[name] = _Method(steps, losses, seconds, statistics.median(timed[100][:, 1]))
+        methods[name] = _Method(steps, losses, seconds, float(timed[100][:, 1].mean()))
     _print(methods)
     _plot(methods, plot)
-
-
-def report_diloco() -> None:
-    """Prints DiLoCo's final loss with and without packets."""
-    if not _can_make_links():
-        return
-
-    def row(outer: tuple[float, float]) -> list[str]:
-        jobs = [Job(name, _STEPS, outer=outer) for name in ("DiLoCo", "DiLoCo, 100×")]
-        whole, packed = (curve[-1][1] for curve in _run(jobs))
-        return [*map(str, outer), f"{whole:.3f}", f"{packed:.3f}", f"{packed / whole - 1:+.1%}"]
-
-    print_table(["Outer rate", "Momentum", "Final loss", "At 100×", "Change"], map(row, _OUTER))
 
 
 def _can_make_links() -> bool:

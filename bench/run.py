@@ -25,14 +25,14 @@ from corpus.update import Update, read
 
 # Each is a module that is imported only if asked for, since it may need a host that is missing.
 PARTS_APART = (
-    *("flower_traffic", "flower_memory", "hivemind_drift"),
+    *("flower_traffic", "flower_memory", "hivemind_drift", "sync_ranks"),
     *("planner", "activations", "owners", "shampoo"),
 )
 PARTS_ON_CHECKPOINTS = ("trainer", "trainer_sizes", "resuming", "checkpoint")
 PARTS = (
     *("bytes", "peers", "speed", "named", "scaling", "memory", "patches"),
     *PARTS_ON_CHECKPOINTS,
-    *("training", "links", "diloco"),
+    *("training", "contest", "links"),
     *PARTS_APART,
 )
 STEPS = ("distilgpt2_small_step", "distilgpt2_step")
@@ -84,8 +84,8 @@ def _run(part: str, flags: argparse.Namespace) -> None:
         accuracy.report()
     if part == "links":
         links.report(BUILD / "links.png")
-    if part == "diloco":
-        links.report_diloco()
+    if part == "contest":
+        importlib.import_module("contest.report").report(BUILD / "contest", BUILD / "contest.png")
     if part in PARTS_APART:
         importlib.import_module(part).report()
 

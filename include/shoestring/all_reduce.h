@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "shoestring/options.h"
+#include "shoestring/progress.h"
 #include "shoestring/tensor.h"
 
 namespace shoestring {
@@ -28,6 +29,10 @@ struct AllReduceOptions {
   uint64_t bucket_values = uint64_t{1} << 22;  // a bucket is closed once it has this many
   Effort effort = Effort::kBest;
   int threads = 1;
+  // If above 0, the values are no gradients but *moves*: how far each rank's weights have come from
+  // the shared ones in so many steps. The result is then the step for those to take, as in Sync.
+  // The sparser the packets, the more it exceeds the mean. `effort` is then ignored.
+  uint64_t local_steps = 0;
 };
 
 // The caller's transport. It sends the first `sent[0]` bytes to rank 0, the next `sent[1]` to rank
@@ -36,7 +41,8 @@ using AllToAll = std::function<Bytes(ByteSpan outgoing, std::span<const uint64_t
                                      std::span<const uint64_t> received)>;
 
 // A plan for averaging float32 tensors, a bucket of neighbours at a time. Every message has a size
-// that all ranks know beforehand. It holds no state, and buckets may run on threads of their own.
+// that all ranks know beforehand. The caller keeps the residuals, and buckets may run on threads of
+// their own.
 class AllReduce {
  public:
   // Throws BudgetTooSmall and Error.
@@ -47,6 +53,8 @@ class AllReduce {
 
   // What this rank sends to the others, over all buckets.
   uint64_t bytes_sent() const;
+
+  Progress progress() const;
 
   // Writes `mean`, with the same bits on every rank. Each span has the bucket's tensors end to
   // end. `values` is overwritten with the residual for the next call. A tensor of zeros has had no
@@ -61,7 +69,7 @@ class AllReduce {
 
  private:
   struct Plan;
-  std::shared_ptr<const Plan> plan_;
+  std::shared_ptr<Plan> plan_;
 };
 
 }  // namespace shoestring

@@ -27,6 +27,7 @@ void bind_aggregator(nb::module_& module);
 void bind_numerics(nb::module_& module);
 void bind_publisher(nb::module_& module);
 void bind_all_reduce(nb::module_& module);
+void bind_sync(nb::module_& module);
 void bind_recompute(nb::module_& module);
 void bind_placement(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
@@ -60,6 +61,9 @@ inline ByteSpan view(const nb::bytes& bytes) {
 }
 
 inline nb::bytes to_bytes(ByteSpan bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+// Takes the GIL for each call of `all_to_all`, which must outlive the result.
+AllToAll to_transport(const nb::callable& all_to_all);
 
 // Runs `write` without the GIL, and has it write its packet straight into a bytes object.
 nb::bytes collect_packet(const std::function<void(const PacketAllocator&)>& write);

@@ -16,6 +16,7 @@ NB_MODULE(_core, module) {
   python::bind_numerics(module);
   python::bind_publisher(module);
   python::bind_all_reduce(module);
+  python::bind_sync(module);
   python::bind_recompute(module);
   python::bind_placement(module);
   python::bind_checkpoint(module);

@@ -23,13 +23,14 @@ Bytes write_refusal(MessageKind kind, std::string_view cause, size_t size);
 struct Sums {
   std::span<float> bucket;
   float factor;
+  std::span<uint8_t> senders{};  // if given, each counts up for a value that is not 0
 };
 
 // A share of this rank's values, packed with error feedback.
 class OutgoingMessage {
  public:
-  // `magnitudes` has the root mean square of each piece before its residual was added. A piece with
-  // 0 is left out. The share and the values must outlive this. Throws NonFinite and Error.
+  // See magnitudes.h. Neighbouring moves of one magnitude travel as one vector. The values must
+  // outlive this. Throws NonFinite and Error.
   OutgoingMessage(const Share& share, std::span<float> values, std::span<const double> magnitudes,
                   const AllReduceOptions& options);
 
@@ -41,13 +42,13 @@ class OutgoingMessage {
 
  private:
   PackOptions options_;
-  std::vector<const Piece*> pieces_;  // one for each tensor
+  std::vector<size_t> offsets_;  // of each tensor in the bucket
   Tensors tensors_;
   std::optional<InPlaceFeedback> feedback_;  // none if there is nothing to send
   Bytes bytes_;
 };
 
-// Another rank's message. Its bytes and the share must outlive it.
+// Another rank's message. Its bytes must outlive it.
 class IncomingMessage {
  public:
   // Throws CorruptPacket, and Error with the cause if `rank` has failed.
@@ -61,10 +62,10 @@ class IncomingMessage {
   void add_to(Sums sums) const;
 
  private:
-  const Share& share_;
   bool is_finite_ = true;
   std::optional<Decoder> decoder_;
-  std::vector<size_t> pieces_;  // one for each entry
+  std::vector<size_t> pieces_;
+  std::vector<size_t> offsets_;  // of each entry in the bucket
 };
 
 }  // namespace shoestring

@@ -20,7 +20,7 @@ size_t count_of(const Shape& shape) {
 }
 
 // Each row goes to the share in which its middle lies.
-void cut(const Shape& shape, size_t offset, Bucket& bucket) {
+void cut(const Shape& shape, size_t tensor, size_t offset, Bucket& bucket) {
   const size_t count = count_of(shape);
   if (count == 0) return;
   const auto first_axis = std::ranges::find_if(shape, [](uint64_t length) { return length > 1; });
@@ -34,7 +34,7 @@ void cut(const Shape& shape, size_t offset, Bucket& bucket) {
     const size_t room = ((owner + 1) * share_size) - middle;
     const size_t taken = std::min(rows - row, (room + width - 1) / width);
     bucket.shares[owner].pieces.push_back(
-        {start, taken * width, width == 1 ? Shape{taken} : Shape{taken, width}});
+        {start, taken * width, width == 1 ? Shape{taken} : Shape{taken, width}, tensor});
     row += taken;
   }
 }
@@ -43,17 +43,11 @@ Bucket bucket_of(std::span<const Shape> shapes, size_t shares) {
   Bucket bucket{.tensors = shapes.size(), .shares = std::vector<Share>(shares)};
   for (const Shape& shape : shapes) bucket.values += count_of(shape);
   size_t offset = 0;
-  for (const Shape& shape : shapes) {
-    cut(shape, offset, bucket);
-    offset += count_of(shape);
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    cut(shapes[i], i, offset, bucket);
+    offset += count_of(shapes[i]);
   }
   return bucket;
-}
-
-size_t values_in(const Share& share) {
-  size_t values = 0;
-  for (const Piece& piece : share.pieces) values += piece.count;
-  return values;
 }
 
 // Each message gets room for its headers and a few values, and the rest goes by size.
@@ -63,7 +57,7 @@ void size_messages(std::vector<Bucket>& buckets, uint64_t max_bytes) {
   for (Bucket& bucket : buckets) {
     values += bucket.values;
     for (Share& share : bucket.shares) {
-      share.message_size = least_useful_cap(share.pieces.size(), values_in(share));
+      share.message_size = least_useful_cap(share.pieces.size(), share.values());
       least += share.message_size;
     }
   }
@@ -77,18 +71,35 @@ void size_messages(std::vector<Bucket>& buckets, uint64_t max_bytes) {
   const double per_value = spare / static_cast<double>(std::max<uint64_t>(values, 1));
   for (Bucket& bucket : buckets) {
     for (Share& share : bucket.shares) {
-      share.message_size +=
-          static_cast<uint64_t>(per_value * static_cast<double>(values_in(share)));
+      share.message_size += static_cast<uint64_t>(per_value * static_cast<double>(share.values()));
     }
   }
 }
 
 }  // namespace
 
+size_t Share::values() const {
+  size_t values = 0;
+  for (const Piece& piece : pieces) values += piece.count;
+  return values;
+}
+
+uint64_t Bucket::bytes_sent(size_t rank, size_t ranks) const {
+  const Share& own = share_of(rank);
+  uint64_t bytes = (ranks - 1) * own.message_size;
+  for (const Share& share : shares) bytes += &share == &own ? 0 : share.message_size;
+  return bytes;
+}
+
+size_t shares_among(Route route, size_t ranks) {
+  const bool is_sharded =
+      route == Route::kAuto ? ranks > kMostGatheringRanks : route == Route::kSharded;
+  return is_sharded ? ranks : 1;
+}
+
 std::vector<Bucket> plan_buckets(const std::vector<Shape>& shapes,
                                  const AllReduceOptions& options) {
-  const bool is_sharded = options.route == Route::kAuto ? options.ranks > kMostGatheringRanks
-                                                        : options.route == Route::kSharded;
+  const size_t shares = shares_among(options.route, options.ranks);
   uint64_t left = 0;
   for (const Shape& shape : shapes) left += count_of(shape);
 
@@ -101,7 +112,7 @@ std::vector<Bucket> plan_buckets(const std::vector<Shape>& shapes,
       values += count_of(rest[length++]);
     } while (length < rest.size() &&
              (values < options.bucket_values || left - values < options.bucket_values / 2));
-    buckets.push_back(bucket_of(rest.first(length), is_sharded ? options.ranks : 1));
+    buckets.push_back(bucket_of(rest.first(length), shares));
     rest = rest.subspan(length);
     left -= values;
   }

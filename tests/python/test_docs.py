@@ -69,7 +69,9 @@ def test_python_runs(page, tmp_path, monkeypatch):
     code = "\n".join(block for block in blocks_in(page, "python") if not FILE_NAME.match(block))
     skip_without_hosts(code)
     monkeypatch.chdir(tmp_path)
-    with group_of_one(is_needed="DistributedDataParallel" in code):
+    with group_of_one(
+        is_needed="import torch.distributed" in code or "DistributedDataParallel" in code
+    ):
         exec(code, {})
 
 

@@ -102,6 +102,6 @@ def test_a_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
     assert example.examples
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FLWR_HOME", str(tmp_path))
-    with group_of_one(is_needed=bool(re.search("DistributedDataParallel|DiLoCo", text))):
+    with group_of_one(is_needed=bool(re.search(r"DistributedDataParallel|DiLoCo|Sync\(", text))):
         runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
         assert not runner.run(example).failed

@@ -43,6 +43,7 @@ LAYERS = {
     ],
     "shoestring.flower._server": [["*"], ["message_api"]],
     "shoestring.torch": [["*"], ["_memory", "_sync"], ["_shampoo"], ["__init__"]],
+    "shoestring.torch._sync": [["*"], ["ddp", "diloco", "overlapped"]],
     "shoestring.torch._memory": [
         ["tensors"],
         ["saved_tensors", "stages", "state"],

@@ -1,4 +1,4 @@
-"""Training with torch on a byte budget: a hook for DDP, DiLoCo, recomputation and Shampoo."""
+"""Training with torch on a byte budget: Sync, a hook for DDP, DiLoCo, recomputation and Shampoo."""
 
 import importlib.util
 
@@ -9,5 +9,15 @@ from shoestring.torch._memory.fit import fit_memory
 from shoestring.torch._shampoo.optimizer import Shampoo
 from shoestring.torch._sync.ddp.hook import GradientCompression, compress_gradients
 from shoestring.torch._sync.diloco import DiLoCo
+from shoestring.torch._sync.overlapped.sync import Sync
+from shoestring.torch._sync.stats import Stats
 
-__all__ = ["DiLoCo", "GradientCompression", "Shampoo", "compress_gradients", "fit_memory"]
+__all__ = [
+    "DiLoCo",
+    "GradientCompression",
+    "Shampoo",
+    "Stats",
+    "Sync",
+    "compress_gradients",
+    "fit_memory",
+]

@@ -14,6 +14,7 @@
 #include "kernels/difference.h"
 #include "kernels/members.h"
 #include "kernels/min_plus.h"
+#include "kernels/pairs.h"
 #include "kernels/product.h"
 #include "kernels/quantize.h"
 #include "kernels/rans.h"
@@ -55,6 +56,29 @@ Bytes every_code(DType dtype) {
   for (size_t code = 0; code < codes.size() / size; ++code)
     store_word(code, codes.data(), size, code);
   return codes;
+}
+
+TEST(Twins, Pairs) {
+  on_every_target([] {
+    Random random(5);
+    for (const size_t count : kCounts) {
+      const std::vector<float> fine = awkward_floats(count, random);
+      const std::vector<float> coarse = awkward_floats(count, random);
+      EXPECT_EQ(peak_exponent(fine.data(), count), scalar::peak_exponent(fine.data(), count));
+
+      std::vector<int32_t> words(count);
+      std::vector<int32_t> wanted_words(count);
+      write_pairs(fine.data(), coarse.data(), {0x1p21F, 32}, count, words.data());
+      scalar::write_pairs(fine.data(), coarse.data(), {0x1p21F, 32}, count, wanted_words.data());
+      EXPECT_EQ(words, wanted_words);
+
+      std::vector<float> mixed(count);
+      std::vector<float> wanted(count);
+      mix_pairs(words.data(), {0x1p-21F, 0.01F}, count, mixed.data());
+      scalar::mix_pairs(words.data(), {0x1p-21F, 0.01F}, count, wanted.data());
+      EXPECT_EQ(bits_of(mixed), bits_of(wanted));
+    }
+  });
 }
 
 TEST(Twins, TakeBandsOfEveryCode) {

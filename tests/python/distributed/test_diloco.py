@@ -91,15 +91,17 @@ def the_papers_diloco(ranks, rounds):
     return shared
 
 
-def train(rank, ratio):
-    trainer = Trainer(rank, normed_model(), ratio=ratio)
+def train(rank, settings):
+    trainer = Trainer(rank, normed_model(), **settings)
     trainer.train(range(4 * LOCAL_STEPS))
     return trainer.model.state_dict()
 
 
-@pytest.mark.parametrize(("ratio", "tolerance"), [(0.5, 1e-4), (30, 0.15)])
-def test_it_follows_the_papers_method(ratio, tolerance):
-    found, wanted = run(2, train, ratio)[0], the_papers_diloco(2, 4).state_dict()
+@pytest.mark.parametrize(
+    ("settings", "tolerance"), [({"ratio": 0.5}, 1e-4), ({"ratio": 30, "outer_lr": 0.7}, 0.15)]
+)
+def test_it_follows_the_papers_method_if_asked_or_uncompressed(settings, tolerance):
+    found, wanted = run(2, train, settings)[0], the_papers_diloco(2, 4).state_dict()
     start = flat(normed_model().state_dict().values())
     assert found.pop("2.num_batches_tracked") == 12
     found["2.num_batches_tracked"] = wanted["2.num_batches_tracked"]
@@ -107,6 +109,28 @@ def test_it_follows_the_papers_method(ratio, tolerance):
         error(flat(found[name] for name in wanted) - start, flat(wanted.values()) - start)
         < tolerance
     )
+
+
+def learn_a_teacher(rank, settings):
+    torch.manual_seed(0)
+    teacher, model = (
+        torch.randn(100, 10),
+        nn.Sequential(nn.Linear(100, 1000), nn.ReLU(), nn.Linear(1000, 10)),
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    diloco = DiLoCo(model, 15, ratio=200, **settings)
+    torch.manual_seed(1 + rank)
+    for inputs in torch.randn(300, 32, 100):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(inputs), (inputs @ teacher).argmax(1)).backward()
+        optimizer.step()
+        diloco.step()
+    inputs = torch.randn(2000, 100)
+    return nn.functional.cross_entropy(model(inputs), (inputs @ teacher).argmax(1)).item()
+
+
+def test_the_compressed_default_trains_better_than_the_papers_step():
+    assert run(2, learn_a_teacher, {})[0] < run(2, learn_a_teacher, {"outer_lr": 0.7})[0]
 
 
 def diverge(rank, name):

@@ -13,7 +13,12 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 
 @pytest.mark.parametrize(
     ("name", "steps", "ratio"),
-    [("ddp.py", 20, 100), ("diloco.py", 110, 100), ("sharded_shampoo.py", 20, 16)],
+    [
+        ("sync.py", 100, 1000),
+        ("ddp.py", 20, 100),
+        ("diloco.py", 110, 100),
+        ("sharded_shampoo.py", 20, 16),
+    ],
 )
 def test_an_example_learns(name, steps, ratio):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

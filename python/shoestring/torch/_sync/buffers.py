@@ -1,8 +1,11 @@
 """Averaging exactly what a model holds beside its trained parameters."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import compress
 
+import numpy as np
 import torch
 
 import shoestring
@@ -26,6 +29,28 @@ def buffers_of(model: torch.nn.Module) -> _Tensors:
 def checksums_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     """To tell which have changed, without keeping a copy."""
     return {name: shoestring.fingerprint([tensor]) for name, tensor in tensors.items()}
+
+
+def start_as_the_first_rank(
+    model: torch.nn.Module, parameters: Mapping[str, torch.Tensor], channel: Channel
+) -> None:
+    """Gives all ranks the first one's parameters and buffers. Only those that differ are sent."""
+    buffers = buffers_of(model)
+    tensors = {**parameters, **buffers}
+    layout = [(name, own.dtype, own.shape, own.requires_grad) for name, own in tensors.items()]
+    channel.check_same("their models", layout)
+    checksums = "".join(checksums_of(tensors).values()).encode()
+    if len(set(channel.gather(hashlib.sha256(checksums).digest()))) == 1:
+        return
+    everyones = np.stack([np.frombuffer(each, np.uint8) for each in channel.gather(checksums)])
+    differs = (everyones != everyones[0]).reshape(channel.ranks, len(tensors), -1).any(axis=(0, 2))
+    for name in compress(tensors, differs):
+        first = tensors[name].detach().to_dense().contiguous()
+        channel.broadcast(first)
+        if name in buffers:
+            overwrite(model, name, first)
+        else:
+            parameters[name].detach().copy_(first)
 
 
 def average_exactly(tensors: _Tensors, last: _Tensors, channel: Channel) -> _Tensors:

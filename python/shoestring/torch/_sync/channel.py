@@ -50,6 +50,11 @@ class Channel(ABC):
         """
         self.broadcast(tensor, source)
 
+    def is_any(self, is_so: bool) -> bool:
+        """Says whether any rank has given True."""
+        ones = [1] * self.ranks
+        return bool(self.all_to_all(bytes([is_so]) * self.ranks, ones, ones).any())
+
     def check_same(self, what: str, value: object) -> None:
         """Raises on every rank unless all have this value. gloo aborts on sizes that differ."""
         digests = self.gather(hashlib.sha256(repr(value).encode()).digest())
@@ -60,3 +65,22 @@ class Channel(ABC):
         own = octets.numpy().tobytes() if self.rank == source else b""
         received = [len(octets) * (rank == source) for rank in range(self.ranks)]
         octets.numpy()[:] = self.all_to_all(own * self.ranks, [len(own)] * self.ranks, received)
+
+
+class CountingChannel(Channel):
+    """Passes all calls on to another.
+
+    Attributes:
+        bytes_sent: To the other ranks, so far.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self.rank, self.ranks, self.bytes_sent = channel.rank, channel.ranks, 0
+
+    def all_to_all(
+        self, outgoing: bytes, sent: list[int], received: list[int]
+    ) -> npt.NDArray[np.uint8]:
+        """As `Channel.all_to_all`."""
+        self.bytes_sent += sum(sent) - sent[self.rank]
+        return self._channel.all_to_all(outgoing, sent, received)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,17 +12,32 @@ from shoestring import Error, NonFinite
 from shoestring._arguments import Effort, count, real
 from shoestring._interrupts import run_to_the_end
 from shoestring.torch._saved import check_label, check_tensors, labelled
-from shoestring.torch._sync.buffers import average_exactly, buffers_of, checksums_of, overwrite
+from shoestring.torch._sync.buffers import (
+    average_exactly,
+    buffers_of,
+    checksums_of,
+    overwrite,
+    start_as_the_first_rank,
+)
+from shoestring.torch._sync.channel import CountingChannel
 from shoestring.torch._sync.gloo import channel_for
-from shoestring.torch._sync.reducer import Reducer, Settings
+from shoestring.torch._sync.load_watch import LoadWatch
+from shoestring.torch._sync.reducer import Reducer, Settings, cap_of
+from shoestring.torch._sync.stats import Stats
+
+_PAPERS_RATE, _PAPERS_MOMENTUM = 0.7, 0.9
 
 
 class DiLoCo:
     """Lets ranks train apart, and now and then average how far their parameters have moved.
 
     Call `step` after each step of your own optimizer. Once in `local_steps` steps the ranks meet.
-    They send their moves as packets, with error feedback, and all take one outer step of SGD with
-    Nesterov momentum along the mean. Buffers are averaged exactly, outside the budget.
+    They send their moves as packets, with error feedback, and all take one outer step together.
+    Buffers are averaged exactly, outside the budget.
+
+    By default the outer step is that of `Sync`, which suits sparse packets. It is the paper's, SGD
+    with Nesterov momentum along the mean, if you give `outer_lr` or `outer_momentum`, or if the
+    ratio is 1 or less.
 
     Every rank makes one at the same point, after loading weights and freezing parameters. All ranks
     then start from the first rank's parameters and buffers.
@@ -32,11 +48,12 @@ class DiLoCo:
         ratio: A cap on one rank's move at one meeting: its parameters' bytes divided by this. The
             default is 100.
         max_bytes: That cap in bytes, or like "100kB", in place of `ratio`.
-        outer_lr: The learning rate of the outer step.
-        outer_momentum: The momentum of the outer step.
+        outer_lr: The learning rate of the paper's outer step. Its default there is 0.7.
+        outer_momentum: The momentum of the paper's outer step. Its default there is 0.9.
         group: The process group to average over. The default is all ranks.
         sharded: As for `compress_gradients`.
-        effort: As for `shoestring.pack`.
+        effort: As for `shoestring.pack`, under the paper's outer step. The other always uses
+            "fast", since it needs sparse packets.
         threads: As for `shoestring.pack`.
 
     Raises:
@@ -61,6 +78,8 @@ class DiLoCo:
         >>> diloco.sync()  # so that all ranks end with one model
         >>> diloco.bytes_sent <= 2000 * torch.distributed.get_world_size()
         True
+        >>> diloco.stats().steps
+        3
         >>> diloco.load_state_dict(diloco.state_dict())
     """
 
@@ -71,15 +90,18 @@ class DiLoCo:
         *,
         ratio: float | None = None,
         max_bytes: int | str | None = None,
-        outer_lr: float = 0.7,
-        outer_momentum: float = 0.9,
+        outer_lr: float | None = None,
+        outer_momentum: float | None = None,
         group: dist.ProcessGroup | None = None,
         sharded: bool | None = None,
         effort: Effort = "best",
         threads: int | None = None,
     ) -> None:
         self._model, self._local_steps = model, count("local_steps", local_steps)
-        self._rate, self._beta = real("outer_lr", outer_lr), real("outer_momentum", outer_momentum)
+        self._rate = _PAPERS_RATE if outer_lr is None else real("outer_lr", outer_lr)
+        self._beta = (
+            _PAPERS_MOMENTUM if outer_momentum is None else real("outer_momentum", outer_momentum)
+        )
         if not (self._local_steps >= 1 and 0 < self._rate < math.inf and 0 <= self._beta < 1):
             raise Error("local_steps and outer_lr must be above 0, and outer_momentum in [0, 1)")
         if not isinstance(model, torch.nn.Module):
@@ -88,21 +110,20 @@ class DiLoCo:
         if not parameters:
             raise Error("the model has no parameter that requires a gradient")
 
-        self._channel = channel = channel_for(group)
-        buffers = buffers_of(model)
-        tensors = {**dict(model.named_parameters()), **buffers}
-        layout = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
-        channel.check_same("their models", layout)
-        channel.check_same("DiLoCo's settings", (self._local_steps, self._rate, self._beta))
         settings = Settings(ratio, max_bytes, sharded, effort, threads)
+        is_compressed = cap_of(parameters, settings) < sum(p.nbytes for p in parameters.values())
+        self._has_own_rule = is_compressed and outer_lr is None and outer_momentum is None
+        channel = channel_for(group)
+        outer_step = self._has_own_rule, self._rate, self._beta
+        channel.check_same("DiLoCo's settings", (self._local_steps, outer_step))
+        start_as_the_first_rank(model, dict(model.named_parameters()), channel)
+        if self._has_own_rule:
+            settings = settings._replace(local_steps=self._local_steps)
         self._reducer = Reducer(parameters, channel, settings)
-        for name, tensor in tensors.items():
-            first = tensor.detach().to_dense().contiguous()
-            channel.broadcast(first)
-            overwrite(model, name, first)
+        self._channel = CountingChannel(channel)
         buffers = {name: own.to_dense() for name, own in buffers_of(model).items()}
 
-        self._steps = 0
+        self._steps = self._all_steps = 0
         self._buffers = {name: _copy(buffer, buffer.dtype) for name, buffer in buffers.items()}
         self._anchors = {
             name: _copy(parameter, torch.promote_types(parameter.dtype, torch.float32))
@@ -110,12 +131,22 @@ class DiLoCo:
         }
         self._momenta = {name: torch.zeros_like(anchor) for name, anchor in self._anchors.items()}
         self._checksums = checksums_of(self._frozen())
-        self._loads = _LoadWatch(model)
+        self._loads = LoadWatch(model)
 
     @property
     def bytes_sent(self) -> int:
         """The bytes that this rank sends at each meeting, not counting buffers."""
         return self._reducer.bytes_sent
+
+    def stats(self) -> Stats:
+        """Tells what this rank has sent, and how far behind its packets are.
+
+        Returns:
+            The figures since this DiLoCo was made. The bytes include the buffers'.
+        """
+        stats = self._reducer.stats(self._local_steps)
+        nbytes = stats.bytes_sent + self._channel.bytes_sent
+        return replace(stats, steps=self._all_steps, bytes_sent=nbytes)
 
     def step(self) -> bool:
         """Counts one local step, and meets the other ranks if it is time to.
@@ -127,12 +158,8 @@ class DiLoCo:
             NonFinite: Some rank has diverged. Every rank raises it, and no model has changed.
             Error: Weights were loaded, or a parameter was unfrozen, after this DiLoCo was made.
         """
-        if self._loads.seen:
-            raise Error(
-                "weights were loaded after DiLoCo was made, and would count as a local step; load "
-                "them before you make it, or load its own state dict too"
-            )
-        self._loads.stop()
+        self._loads.check_and_stop("DiLoCo")
+        self._all_steps += 1
         self._steps += 1
         if self._steps < self._local_steps:
             return False
@@ -159,8 +186,9 @@ class DiLoCo:
         # A program may set such a parameter itself, as it does a teacher's or a codebook.
         written = {n: p for n, p in frozen.items() if checksums[n] != self._checksums.get(n)}
         buffers = buffers_of(self._model)
-        exact = average_exactly(buffers | written, self._buffers, self._channel)
-        self._average_moves(parameters)
+        with self._reducer.waiting.running():
+            exact = average_exactly(buffers | written, self._buffers, self._channel)
+            self._average_moves(parameters)
         self._take_outer_step(parameters, exact, checksums)
 
     def _average_moves(self, parameters: Mapping[str, torch.Tensor]) -> None:
@@ -209,6 +237,10 @@ class DiLoCo:
 
     def _stepped(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Gives a parameter's next momentum and anchor."""
+        if (
+            self._has_own_rule
+        ):  # The core has worked the step out, and the residual is its momentum.
+            return self._momenta[name], self._anchors[name] - self._reducer.means[name]
         # No operation here may be fused, as `alpha=` is on some CPUs, or ranks would drift.
         mean = self._reducer.means[name]
         momentum = (self._momenta[name] * self._beta).add_(mean)
@@ -265,28 +297,6 @@ class DiLoCo:
     def _frozen(self) -> dict[str, torch.Tensor]:
         parameters = self._model.named_parameters()
         return {name: parameter for name, parameter in parameters if name not in self._anchors}
-
-
-class _LoadWatch:
-    """Notes a `load_state_dict` on any part of a model, until it is stopped."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        self.seen = False
-        # A scripted module refuses the method, but runs the hook.
-        register = torch.nn.Module.register_load_state_dict_post_hook
-        self._hooks = [register(part, self) for part in model.modules()]
-
-    def __call__(self, *_: object) -> None:
-        self.seen = True
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {}  # A copy of the model has a watch that nobody reads.
-
-    def stop(self) -> None:
-        """Also forgets what it has seen."""
-        self.seen = False
-        while self._hooks:
-            self._hooks.pop().remove()
 
 
 def _copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Averaging named tensors over ranks: the core's plan, its buffers, and the threads that run it."""
 
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ from shoestring import BudgetTooSmall, Error, NonFinite, Unsupported, _core
 from shoestring._arguments import Effort, text_of, thread_count, to_budget
 from shoestring.torch._saved import check_tensors
 from shoestring.torch._sync.channel import Channel
+from shoestring.torch._sync.exchanges import AllToAll, Exchanges
+from shoestring.torch._sync.stats import Stats, Stopwatch, stats_of
 
 _BUCKET_VALUES = 1 << 22
 _DEFAULT_RATIO = 100
@@ -24,6 +26,7 @@ class Settings(NamedTuple):
     sharded: bool | None
     effort: Effort
     threads: int | None
+    local_steps: int = 0  # If given, the core turns the mean of moves into an outer step.
 
 
 class _Flat:
@@ -51,6 +54,7 @@ class Reducer:
     Attributes:
         names: The names of the tensors in each bucket.
         bytes_sent: What this rank sends for all buckets.
+        waiting: The caller runs this while training stands still for the means.
         values: The caller fills these with this rank's own tensors. After `finish`, they hold what
             was not sent.
         means: The caller fills these with as much of the residuals as is to be sent too. After
@@ -75,8 +79,7 @@ class Reducer:
         self.values = _joined(bucket.values for bucket in self._buckets)
         self.means = _joined(bucket.mean for bucket in self._buckets)
         self.residuals = _joined(bucket.residual for bucket in self._buckets)
-        # One bucket is packed while the one before it is on the wire.
-        self._pool = ThreadPoolExecutor(2, "shoestring")
+        self._exchanges, self.waiting, self._rounds = Exchanges(channel), Stopwatch(), 0
         self._jobs: list[Future[None]] = []
 
     def start(self, index: int, prepare: Callable[[list[str]], object] | None = None) -> None:
@@ -84,23 +87,19 @@ class Reducer:
 
         All ranks must start the buckets in one order.
         """
-        bucket, earlier = self._buckets[index], self._jobs[-1:]
+        bucket = self._buckets[index]
 
-        def all_to_all(*arguments: Any) -> Any:
-            wait(earlier)
-            return self._channel.all_to_all(*arguments)
-
-        def average() -> None:
+        def average(all_to_all: AllToAll) -> None:
             if prepare:
                 prepare(self.names[index])
             values, mean = bucket.values.whole.numpy(), bucket.mean.whole.numpy()
             self._plan.average(index, values, mean, mean, all_to_all)
 
-        self._jobs.append(self._pool.submit(average))
+        self._jobs.append(self._exchanges.start(average))
 
     def later(self, work: Callable[[], None]) -> None:
         """Runs `work` in the background."""
-        self._pool.submit(work)
+        self._exchanges.later(work)
 
     def finish(self) -> None:
         """Waits for all buckets.
@@ -109,8 +108,19 @@ class Reducer:
             NonFinite: On every rank, if one has a NaN or an infinity and nothing else has failed.
         """
         jobs, self._jobs = self._jobs, []
+        self._rounds += 1
         if errors := [error for job in jobs if (error := job.exception()) is not None]:
             raise min(errors, key=lambda error: isinstance(error, NonFinite))
+
+    def stats(self, period: float = 1) -> Stats:
+        """Gives the figures since this was made, for rounds of so many steps each."""
+        totals = Stats(
+            steps=self._rounds,
+            bytes_sent=self._rounds * self.bytes_sent,
+            packing_seconds=self._exchanges.packing.seconds,
+            waiting_seconds=self.waiting.seconds,
+        )
+        return stats_of(self._plan.progress(), list(self.values), period, totals)
 
     def state_dict(self) -> dict[str, Any]:
         """Gives copies of this rank's residuals."""
@@ -136,23 +146,36 @@ def _joined(flats: Iterable[_Flat]) -> dict[str, torch.Tensor]:
     return {name: tensor for flat in flats for name, tensor in flat.named.items()}
 
 
-def _plan_for(
-    like: Mapping[str, torch.Tensor], channel: Channel, settings: Settings
-) -> _core.AllReduce:
-    ratio, max_bytes, sharded, effort, threads = settings
+def cap_of(like: Mapping[str, torch.Tensor], settings: Settings) -> int:
+    """Gives the cap on one rank's packets in a round."""
+    ratio, max_bytes = settings.ratio, settings.max_bytes
     if ratio is None and max_bytes is None:
         ratio = _DEFAULT_RATIO
     budget = to_budget(ratio=ratio, max_bytes=max_bytes)
+    return budget.cap(sum(tensor.nbytes for tensor in like.values())) or 0
+
+
+def _plan_for(
+    like: Mapping[str, torch.Tensor], channel: Channel, settings: Settings
+) -> _core.AllReduce:
+    _, max_bytes, sharded, effort, threads, local_steps = settings
     if not isinstance(sharded, bool | None):
         raise Error(f"sharded must be True, False or None, not {sharded!r}")
     shapes = [tuple(tensor.shape) for tensor in like.values()]
-    cap = budget.cap(sum(tensor.nbytes for tensor in like.values())) or 0
+    cap = cap_of(like, settings)
     channel.check_same("their parameters' shapes, budgets or `sharded`", (shapes, cap, sharded))
 
     def plan(cap: int) -> _core.AllReduce:
         place = channel.rank, channel.ranks
         return _core.AllReduce(
-            shapes, *place, cap, sharded, _BUCKET_VALUES, text_of(effort), thread_count(threads)
+            shapes,
+            *place,
+            cap,
+            sharded,
+            _BUCKET_VALUES,
+            text_of(effort),
+            thread_count(threads),
+            local_steps,
         )
 
     try:

@@ -69,7 +69,8 @@ class BackwardPass:
 
     def _finish(self) -> None:
         try:
-            self._write_back()
+            with self._reducer.waiting.running():
+                self._write_back()
         except Exception as error:
             self.done.set_exception(error)
         else:

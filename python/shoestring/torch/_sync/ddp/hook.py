@@ -18,6 +18,7 @@ from shoestring.torch._sync.ddp.feedback import GradientFeedback
 from shoestring.torch._sync.ddp.watch import watch
 from shoestring.torch._sync.gloo import GlooChannel
 from shoestring.torch._sync.reducer import Reducer, Settings
+from shoestring.torch._sync.stats import Stats
 
 
 def compress_gradients(
@@ -85,6 +86,8 @@ class GradientCompression:
         >>> compression = shoestring.torch.compress_gradients(model, max_bytes=5000)
         >>> compression.bytes_sent <= 5000 * torch.distributed.get_world_size()
         True
+        >>> compression.stats().bytes_sent
+        0
         >>> path = f"compression-{torch.distributed.get_rank()}.pt"
         >>> torch.save(compression.state_dict(), path)
         >>> compression.load_state_dict(torch.load(path))
@@ -109,6 +112,14 @@ class GradientCompression:
     def bytes_sent(self) -> int:
         """The bytes that this rank sends in each step, to all the other ranks together."""
         return self._reducer.bytes_sent
+
+    def stats(self) -> Stats:
+        """Tells what this rank has sent, and how far behind its packets are.
+
+        Returns:
+            The figures since `compress_gradients` was called.
+        """
+        return self._reducer.stats()
 
     def state_dict(self) -> dict[str, Any]:
         """Copies this rank's state. Each rank saves its own, beside the model and the optimizer.

@@ -1,0 +1,1 @@
+"""The loss that each method of data-parallel training reaches on a given number of bytes."""

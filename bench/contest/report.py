@@ -1,0 +1,103 @@
+"""The contest's tables, and its plot of loss against bytes."""
+
+import os
+import statistics
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from contest.search import Entry, Result, best_of
+from contest.tasks import TASKS
+from tables import print_table
+
+_RATIOS = (100, 3285, 6570)
+_MARKERS = {
+    "PowerSGD": "P",
+    "DiLoCo": "s",
+    "DeMo": "v",
+    "SparseLoCo": "D",
+    "our DiLoCo": "^",
+}
+_ROWS = [
+    ("all-reduce", None),
+    *((name, None) for name in _MARKERS),
+    *(("Sync", r) for r in _RATIOS),
+]
+
+
+def report(folder: Path, plot: Path) -> None:
+    """Runs what the folder does not have yet, with one process for each CPU."""
+    folder.mkdir(exist_ok=True)
+    entries = [Entry(task, *row) for task in TASKS for row in _ROWS]
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn")) as pool:
+        results = dict(
+            zip(entries, pool.map(partial(best_of, folder=folder), entries), strict=True)
+        )
+    _print(results)
+    _plot(results, plot)
+
+
+def _mean(result: Result, figure: str = "loss") -> float:
+    return statistics.fmean(run[figure] for run in result.runs)
+
+
+def _print(results: Mapping[Entry, Result]) -> None:
+    def loss(entry: Entry) -> str:
+        losses = [run["loss"] for run in results[entry].runs]
+        return f"{statistics.fmean(losses):.3f} ± {statistics.stdev(losses):.3f}"
+
+    def rate_and_ratio(entry: Entry) -> str:
+        return f"{1000 * results[entry].rate:.2g}, {_mean(results[entry], 'ratio'):,.0f}×"
+
+    def excess_and_lag(entry: Entry) -> str:
+        excess = _mean(results[entry]) / _mean(results[Entry(entry.task, "all-reduce")]) - 1
+        return f"{excess:+.1%}, {_mean(results[entry], 'lag'):.0f}"
+
+    titles = [task.title for task in TASKS.values()]
+    for title, cell, rows in (
+        ("Held-out loss", loss, _ROWS),
+        ("Learning rate × 1000, and ratio", rate_and_ratio, _ROWS),
+        ("Loss over all-reduce's, and lag", excess_and_lag, _ROWS[-len(_RATIOS) :]),
+    ):
+        lines = [
+            [
+                f"{name} at {ratio:,}×" if ratio else name,
+                *(cell(Entry(task, name, ratio)) for task in TASKS),
+            ]
+            for name, ratio in rows
+        ]
+        print_table([title, *titles], lines)
+
+
+def _plot(results: Mapping[Entry, Result], path: Path) -> None:
+    figure = Figure((13, 3.3), layout="constrained")
+    panels = figure.subplots(1, len(TASKS))
+    for axes, (task, about) in zip(panels, TASKS.items(), strict=True):
+        plain = _mean(results[Entry(task, "all-reduce")])
+        axes.axhline(plain, color="gray", linestyle="--", label="all-reduce, uncompressed")
+        ours = [results[Entry(task, "Sync", ratio)] for ratio in _RATIOS]
+        _draw(axes, ours, label="shoestring's Sync", marker="o", color="black")
+        for name, marker in _MARKERS.items():
+            label = name.replace("our", "shoestring's")
+            _draw(axes, [results[Entry(task, name)]], label=label, marker=marker, linestyle="")
+        axes.set(title=f"{about.title}, {about.ranks} ranks", xscale="log")
+    panels[0].set_ylabel("Held-out loss")
+    figure.supxlabel(
+        "Bytes that a rank sends for each step, as a share of the model's", size="medium"
+    )
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=7, frameon=False
+    )
+    figure.savefig(path, dpi=90)
+
+
+def _draw(axes: Axes, results: Sequence[Result], **style: Any) -> None:
+    shares = [1 / _mean(result, "ratio") for result in results]
+    spreads = [statistics.stdev(run["loss"] for run in result.runs) for result in results]
+    axes.errorbar(shares, [_mean(result) for result in results], spreads, **style)

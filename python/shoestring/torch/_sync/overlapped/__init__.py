@@ -1,0 +1,1 @@
+"""`Sync`, whose meetings overlap the next steps. The core has the method."""

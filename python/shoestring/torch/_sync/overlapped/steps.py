@@ -1,0 +1,58 @@
+"""Learning of each step of an optimizer, those that a GradScaler skips included."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_SCALES_ITSELF = "_step_supports_amp_scaling"
+
+
+class StepHooks:
+    """Calls `after_step` once for each call of the optimizer's or a GradScaler's `step`.
+
+    After an overflow, a GradScaler does not call the optimizer at all. That rank would fall a step
+    behind the others for good, and could then wait for them in one collective while they wait for
+    it in another. But a GradScaler always calls an optimizer that says it skips and unscales by
+    itself, as the fused ones do. So these hooks say that for any other, and do both for it.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, after_step: Callable[[], None]) -> None:
+        self._optimizer, self._after_step = optimizer, after_step
+        self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._stands_in = not getattr(optimizer, _SCALES_ITSELF, False)
+        if self._stands_in:
+            setattr(optimizer, _SCALES_ITSELF, True)
+        self._handles = [
+            optimizer.register_step_pre_hook(self._before),
+            optimizer.register_step_post_hook(self._after),
+        ]
+
+    def remove(self) -> None:
+        """Leaves the optimizer as it was."""
+        if self._handles and self._stands_in:
+            setattr(self._optimizer, _SCALES_ITSELF, False)
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _before(self, optimizer: Any, *_: object) -> None:
+        if not self._stands_in or getattr(optimizer, "found_inf", None) is None:
+            return
+        scale, has_overflowed = optimizer.grad_scale, bool(optimizer.found_inf)
+        optimizer.grad_scale = optimizer.found_inf = None
+        parameters = [own for group in optimizer.param_groups for own in group["params"]]
+        gradients = [(own, own.grad) for own in parameters if own.grad is not None]
+        if has_overflowed:  # An optimizer passes over a parameter that has no gradient.
+            self._hidden = gradients
+            for parameter in parameters:
+                parameter.grad = None
+        elif scale is not None:
+            inverse = scale.double().reciprocal().float()
+            for _parameter, gradient in gradients:
+                gradient.mul_(inverse.to(gradient.device))
+
+    def _after(self, *_: object) -> None:
+        while self._hidden:
+            parameter, gradient = self._hidden.pop()
+            parameter.grad = gradient
+        self._after_step()

@@ -1,0 +1,41 @@
+"""What the ranks hold beside their trained weights: buffers and frozen parameters."""
+
+import torch
+
+from shoestring.torch._sync.buffers import average_exactly, buffers_of, checksums_of, overwrite
+from shoestring.torch._sync.channel import Channel, CountingChannel
+
+_HEADERS = 3000  # bytes for each other rank, with the network's framing
+
+
+class Untrained:
+    """Tells which of them have changed, without keeping a copy.
+
+    Attributes:
+        checksums: From the last time that all ranks had the same.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self.checksums = checksums_of(self._tensors())
+
+    def bytes_to_reserve(self, ranks: int) -> int:
+        """Gives what `average` sends if all buffers have changed."""
+        buffers = buffers_of(self._model).values()
+        nbytes = sum(own.numel() * own.element_size() + 30 for own in buffers)
+        return (ranks - 1) * (nbytes + _HEADERS) if self.checksums else 0
+
+    def average(self, channel: Channel) -> int:
+        """Averages exactly those that some rank has changed. Gives the bytes that this one sent."""
+        counted, tensors = CountingChannel(channel), self._tensors()
+        checksums = checksums_of(tensors)
+        changed = {n: own for n, own in tensors.items() if checksums[n] != self.checksums.get(n)}
+        if counted.is_any(bool(changed)):
+            for name, mean in average_exactly(changed, {}, counted).items():
+                overwrite(self._model, name, mean)
+            self.checksums = checksums_of(self._tensors())
+        return counted.bytes_sent
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        frozen = {n: own for n, own in self._model.named_parameters() if not own.requires_grad}
+        return frozen | buffers_of(self._model)
