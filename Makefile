@@ -62,7 +62,7 @@ test-asan test-tsan: test-%: $(VENV)/build.installed
 	$(VENV)/bin/ctest --test-dir build/$* --output-on-failure --parallel 2 $(CHOSEN)
 
 # One after another, or side by side with `make -j`.
-fuzz: fuzz-packet fuzz-state fuzz-recipe fuzz-schedule fuzz-interop fuzz-deflate \
+fuzz: fuzz-packet fuzz-state fuzz-sync fuzz-recipe fuzz-schedule fuzz-interop fuzz-deflate \
   fuzz-containers fuzz-manifests
 
 fuzz-containers fuzz-manifests: fuzz-%: setup $(VENV)/test.installed $(VENV)/fuzz.installed

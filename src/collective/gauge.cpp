@@ -53,7 +53,7 @@ Progress Gauge::read() const {
   }
   Progress progress;
   if (last.offered > 0) progress.error = std::sqrt(last.unsent / last.offered);
-  if (last.update > 0) progress.residual = std::sqrt(last.unsent / last.update);
+  if (recent.update > 0) progress.residual = std::sqrt(recent.unsent / recent.update);
   // Little's law: what waits, over the rate at which it leaves.
   if (recent.unsent > 0) progress.lag = recent.unsent / std::max(sent_in(recent), 0.0);
   for (const auto& [tensor, own] : by_tensor) {

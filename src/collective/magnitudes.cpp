@@ -78,7 +78,7 @@ Magnitudes measure_gradients(const Bucket& bucket, std::span<const float> gradie
 // the bytes.
 Magnitudes measure_moves(const Bucket& bucket, std::span<const float> moves) {
   constexpr double kSmallest = 0.65;  // that counts as it is, beside the usual size
-  constexpr double kLargest = 1.6;
+  constexpr double kLargest = 4;
   Magnitudes magnitudes = measure_pieces(bucket, moves, active_size);
   for (size_t i = 0; i < magnitudes.size(); ++i) {
     const double usual = usual_size(bucket.shares[i], magnitudes[i]);

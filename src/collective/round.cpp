@@ -61,7 +61,7 @@ void amplify(std::span<float> mean, std::span<const uint8_t> senders, double gai
 // part of them has waited less, and gets less.
 void amplify(const Share& share, Sums sums, double gain, size_t packets) {
   constexpr double kBitsForAValue = 11;
-  constexpr double kSlack = 1.5;
+  constexpr double kSlack = 8;
   constexpr double kChance = 3;  // values that a small piece may have beyond its part
   const double usual = 8 * static_cast<double>(share.message_size * packets) / kBitsForAValue /
                        static_cast<double>(share.values());

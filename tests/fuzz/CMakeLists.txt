@@ -8,7 +8,7 @@ if(SHOESTRING_FUZZ)
   target_link_options(fuzz_entry PUBLIC -fsanitize=fuzzer)
 endif()
 
-foreach(parser packet state recipe schedule interop deflate)
+foreach(parser packet state sync recipe schedule interop deflate)
   add_executable(fuzz_${parser} ${parser}.cpp)
   target_link_libraries(fuzz_${parser} PRIVATE fuzz_entry)
   add_test(NAME Fuzz.${parser} COMMAND fuzz_${parser} "${CMAKE_CURRENT_SOURCE_DIR}/cases/${parser}")

@@ -2,7 +2,8 @@
 
 A file is a list with an item for each of two ranks: its "model" and its "state" in mid-run, and its
 weights two steps "later". Those steps exchange exact updates and refresh no preconditioner, so
-they depend neither on the encoder nor on the eigensolver.
+they depend neither on the encoder nor on the eigensolver. Sync has no exact mode, so its weights are
+those after `finish`, and are to be met only roughly. It has a meeting under way.
 """
 
 from pathlib import Path
@@ -14,7 +15,7 @@ import shoestring.torch
 from ranks import flat, run
 
 FOLDER = Path(__file__).parents[2] / "format/checkpoints"
-KINDS = ["ddp", "diloco", "shampoo", "soap_eigh", "soap_qr"]
+KINDS = ["ddp", "diloco", "shampoo", "soap_eigh", "soap_qr", "sync"]
 
 
 class Training:
@@ -32,6 +33,8 @@ class Training:
         elif kind == "diloco":
             self.owner = shoestring.torch.DiLoCo(self.model, local_steps=2, **budget)
             self.optimizers.append(self.owner)
+        elif kind == "sync":
+            self.owner = shoestring.torch.Sync(self.model, self.optimizers[0], ratio=0.5)
         else:
             self.owner = shoestring.torch.Shampoo(
                 self.model.parameters(),
@@ -53,7 +56,6 @@ class Training:
                 self.model[1].bias.grad = None  # so that one parameter has waited
             for optimizer in self.optimizers:
                 optimizer.step()
-        return flat(self.model.parameters())
 
 
 def resumed(kind, model, state):
@@ -64,7 +66,10 @@ def resumed(kind, model, state):
 
 
 def go_on(training):
-    return training.train([5, 6])
+    training.train([5, 6])
+    if isinstance(training.owner, shoestring.torch.Sync):
+        training.owner.finish()
+    return flat(training.model.parameters())
 
 
 def record(_rank, kind):

@@ -15,6 +15,7 @@ PINS = {
     "shampoo": "bb5e91b504ce3c5e",
     "soap_eigh": "5b9d0a820115a025",
     "soap_qr": "bbd449c0b41cbb05",
+    "sync": "46077fe522c30474",
 }
 
 
@@ -27,16 +28,17 @@ def tensors_in(tree, path=""):
 
 def resume(rank, kind):
     saved = torch.load(FOLDER / f"{kind}.pt")
-    is_sharded = kind not in ("ddp", "diloco")
+    is_sharded = kind not in ("ddp", "diloco", "sync")
     state = [own["state"] for own in saved] if is_sharded else saved[rank]["state"]
     training = resumed(kind, saved[rank]["model"], state)
     loaded = dict(tensors_in(training.owner.state_dict(), "" if is_sharded else str(rank)))
-    torch.testing.assert_close(go_on(training), saved[rank]["later"], rtol=0, atol=1e-5)
+    tolerance = 1e-3 if kind == "sync" else 1e-5
+    torch.testing.assert_close(go_on(training), saved[rank]["later"], rtol=0, atol=tolerance)
     return loaded
 
 
 @pytest.mark.parametrize(("kind", "ranks"), [*((kind, 2) for kind in KINDS), ("shampoo", 1)])
 def test_a_checkpoint_resumes(kind, ranks):
     loaded = {name: tensor for own in run(ranks, resume, kind) for name, tensor in own.items()}
-    assert any(tensor.any() for name, tensor in loaded.items() if "residual" in name)
+    assert kind == "sync" or any(own.any() for name, own in loaded.items() if "residual" in name)
     assert shoestring.fingerprint(loaded) == PINS[kind]

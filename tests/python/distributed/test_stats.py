@@ -47,13 +47,11 @@ def starve(rank):
     model = nn.ModuleDict(
         {"loud": nn.Linear(300, 300, bias=False), "quiet": nn.Linear(300, 300, bias=False)}
     )
-    diloco = shoestring.torch.DiLoCo(
-        model, 1, ratio=1000, outer_lr=1, outer_momentum=0, effort="fast"
-    )
+    diloco = shoestring.torch.DiLoCo(model, 1, ratio=1000)
     torch.manual_seed(rank)
     for _ in range(STEPS):
-        model.loud.weight.data += torch.randn(300, 300) ** 5
-        model.quiet.weight.data += 1e-3 * torch.randn(300, 300)
+        model.loud.weight.data += torch.randn(300, 300) ** 5 / 30  # whose outliers take all bytes
+        model.quiet.weight.data += torch.randn(300, 300)
         diloco.step()
     return diloco.stats().starved
 

@@ -132,13 +132,14 @@ def test_a_rank_sends_its_budget_to_all_others_together(count, ratio):
 
 
 def finish_often(rank):
-    once, often = (Trainer(rank, normed_model(), ratio=1000) for _ in range(2))
+    alone, often = (Trainer(rank, normed_model(), ratio=1000) for _ in range(2))
+    alone.sync.close()
     start = often.finish()
     assert start == shoestring.fingerprint(normed_model().state_dict())
     fingerprints = [often.train(range(step, step + 20)).finish() for step in range(0, 80, 20)]
     assert often.finish() == fingerprints[-1]
-    once.train(range(80)).finish()
-    assert loss_of(often.model, 9, 9) < 1.3 * loss_of(once.model, 9, 9)
+    assert loss_of(often.model, 9, 9) < 1.3 * loss_of(alone.train(range(80)).model, 9, 9)
+    assert often.sync.stats().residual > 1
     assert often.model[2].num_batches_tracked == 81
     return fingerprints
 

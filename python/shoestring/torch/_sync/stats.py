@@ -18,7 +18,7 @@ class Stats:
         bytes_sent: All that this rank has sent to the others, without the network's own framing and
             what was sent at the start.
         error: What the last packets lacked, over what they were offered, from 0 to 1.
-        residual: What they lacked, over the update that was new in them.
+        residual: What recent packets lacked, over the updates that were new in them.
         lag: The number of steps for which an update has lately waited before it was sent. Compare
             it with the length of the run to tell whether the ratio is too high.
         starved: The names of the tensors of whose recent updates next to nothing was sent.
