@@ -22,7 +22,11 @@ constexpr double kMostBits = 8;
 // Between its rows, the rule runs in a straight line in the inverse of the bits.
 OuterRule sparse_rule_for(double bits) {
   const auto* above = std::ranges::upper_bound(kRules, bits, {}, &OuterRule::bits);
-  if (above == kRules.begin()) return kRules.front();
+  if (above == kRules.begin()) {
+    OuterRule sparsest = kRules.front();
+    sparsest.bits = bits;
+    return sparsest;
+  }
   if (above == kRules.end()) return kRules.back();
   const OuterRule& below = *(above - 1);
   const double share = ((1 / below.bits) - (1 / bits)) / ((1 / below.bits) - (1 / above->bits));
@@ -40,6 +44,15 @@ OuterRule outer_rule_for(double bits, size_t shares) {
   OuterRule rule = sparse_rule_for(bits);
   // A value that an owner sends on has been picked twice, from the sum of more ranks.
   if (shares > 1) rule.gain *= std::sqrt(std::sqrt(static_cast<double>(shares) / 2));
+  return rule;
+}
+
+OuterRule stretched(OuterRule rule, double period) {
+  // A packet carries about half as much of the residual's energy as it has bits for each value.
+  // With the gain, it must not move the shared weights past the residual, or the ranks oscillate.
+  constexpr double kMostGainedBits = 1.8;
+  rule.period = period;
+  rule.gain = std::clamp(kMostGainedBits / (rule.bits * period), 1.0, rule.gain);
   return rule;
 }
 

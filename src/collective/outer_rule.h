@@ -24,6 +24,9 @@ inline constexpr double kDenseBits = 2;
 // For packets that may have so many bits for each value and step, cut into so many shares.
 OuterRule outer_rule_for(double bits, size_t shares);
 
+// Lowers the gain for a rule whose period has grown, so that its packets are denser.
+OuterRule stretched(OuterRule rule, double period);
+
 // The same for ranks that go back to the shared weights at each meeting, and so have no lead.
 struct MoveRule {
   double gain = 1;

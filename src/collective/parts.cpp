@@ -130,17 +130,17 @@ SyncPlan plan_sync(std::span<const Tensor> layout, size_t ranks, double budget) 
   const auto most_parts = std::clamp<uint64_t>(values_in(layout) / kLeastPartValues, 1, kMostParts);
   if (budget == 0 || ranks == 1) return {.budget = budget, .parts = deal(slabs, most_parts)};
 
-  SyncPlan plan{budget, outer_rule_for(8 * budget / copies_sent(ranks) / values,
-                                       shares_among(Route::kAuto, ranks))};
-  double& period = plan.rule.period;
+  const OuterRule rule =
+      outer_rule_for(8 * budget / copies_sent(ranks) / values, shares_among(Route::kAuto, ranks));
   const double per_step = budget / messages_sent(ranks);  // in a message, if there is one part
-  period =
-      std::max({period, std::min(kGoodMessage / per_step, 3 * period), kLeastMessage / per_step});
+  double period = std::max({rule.period, std::min(kGoodMessage / per_step, 3 * rule.period),
+                            kLeastMessage / per_step});
   for (; period <= kLongestPeriod; period *= 1.125) {
     const double fitting =
         std::min(period * per_step / kGoodMessage, static_cast<double>(most_parts));
-    plan.parts = deal(slabs, std::max<size_t>(static_cast<size_t>(fitting), 1));
-    plan.delay = static_cast<uint64_t>(std::min(std::ceil(period / 3), kLongestDelay));
+    SyncPlan plan{budget, stretched(rule, period),
+                  static_cast<uint64_t>(std::min(std::ceil(period / 3), kLongestDelay)),
+                  deal(slabs, std::max<size_t>(static_cast<size_t>(fitting), 1))};
     const auto fits = [&](Part& part) {
       return size_messages(part, layout, ranks, plan.rule, budget / values);
     };
