@@ -48,8 +48,9 @@ def work(job: Job) -> list[tuple[float, float]]:
 
 def _prepared(model: Any, optimizer: Any, method: str) -> tuple[Any, Callable[[], object]]:
     """Gives the model to call, and what to call after the last step."""
-    if method == "Sync, 1000×":
-        return model, shoestring.torch.Sync(model, optimizer, ratio=1000).finish
+    name, _, ratio = method.removesuffix("×").partition(", ")
+    if name == "Sync":
+        return model, shoestring.torch.Sync(model, optimizer, ratio=float(ratio)).finish
     # With several buckets, torch's PowerSGD can mix up its collectives on gloo.
     ddp = DistributedDataParallel(model, bucket_cap_mb=100 if method == "PowerSGD" else None)
     if method == "fp16 hook":
@@ -57,8 +58,8 @@ def _prepared(model: Any, optimizer: Any, method: str) -> tuple[Any, Callable[[]
     elif method == "PowerSGD":
         state = powerSGD_hook.PowerSGDState(None, 1, start_powerSGD_iter=2)
         ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    elif method != "all-reduce":
-        shoestring.torch.compress_gradients(ddp, ratio=100)
+    elif name == "our hook":
+        shoestring.torch.compress_gradients(ddp, ratio=float(ratio))
     return ddp, lambda: None
 
 

@@ -19,7 +19,7 @@ from tables import print_table
 
 _STEPS = 600
 _PLAIN = "all-reduce"
-_METHODS = (_PLAIN, "fp16 hook", "PowerSGD", "our hook, 100×", "Sync, 1000×")
+_METHODS = (_PLAIN, "fp16 hook", "PowerSGD", "our hook, 100×", "our hook, 1000×", "Sync, 1000×")
 _MBITS = (10, 100, 1000)
 _WARM_UP = 2  # steps: DDP rebuilds its buckets, and PowerSGD and Sync start
 

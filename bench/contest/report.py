@@ -16,7 +16,7 @@ from contest.search import Entry, Result, best_of
 from contest.tasks import TASKS
 from tables import print_table
 
-_RATIOS = (100, 3285, 6570)
+_RATIOS = (100, 1000, 3285, 6570)
 _MARKERS = {
     "PowerSGD": "P",
     "DiLoCo": "s",

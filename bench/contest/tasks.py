@@ -25,7 +25,7 @@ class Task(NamedTuple):
     title: str
     ranks: int
     batch: int  # of one rank
-    rate: float  # near all-reduce's best learning rate
+    rate: float  # near the methods' best learning rates
     clips: bool  # gradients, to a norm of 1
     model: Callable[[], nn.Module]
     examples: Callable[[], tuple[Batch, Batch]]
@@ -101,6 +101,6 @@ TASKS = {
     "gpt": Task("GPT", 2, 8, 4e-3, True, lambda: Decoder(is_llama=False), _bytes, compiles=True),
     "llama": Task("Llama", 3, 8, 2e-3, True, lambda: Decoder(is_llama=True), _bytes, compiles=True),
     "cnn": Task("CNN", 4, 16, 2e-3, False, Convolutional, _pictures),
-    "bert": Task("BERT, fine-tuned", 2, 4, 1e-3 / 2**0.5, True, _MaskedWords, _words),
+    "bert": Task("BERT, fine-tuned", 2, 4, 1e-3 / 8**0.5, True, _MaskedWords, _words),
     "mlp": Task("Perceptron", 2, 32, 1e-3, False, Perceptron, _pictures),
 }

@@ -95,7 +95,6 @@ void AllReduce::average(size_t bucket, std::span<float> values, std::span<const 
   measure(&Energies::update);
   const auto keep = static_cast<float>(plan_->rule.keep);
   for (size_t i = 0; i < values.size(); ++i) values[i] += keep * residual[i];
-  measure(&Energies::offered);
 
   Round round(plan, plan_->options, values,
               are_moves ? measure_moves(plan, values) : std::move(magnitudes));
@@ -106,7 +105,10 @@ void AllReduce::average(size_t bucket, std::span<float> values, std::span<const 
   size_t first = 0;
   for (size_t earlier = 0; earlier < bucket; ++earlier) first += plan_->buckets[earlier].tensors;
   const std::scoped_lock lock(plan_->gauge_mutex);
-  for (size_t i = 0; i < plan.tensors; ++i) plan_->gauge.note(first + i, energies[i]);
+  for (size_t i = 0; i < plan.tensors; ++i) {
+    energies[i].offered = round.offered()[i];
+    plan_->gauge.note(first + i, energies[i]);
+  }
 }
 
 }  // namespace shoestring

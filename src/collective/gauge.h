@@ -13,7 +13,7 @@ namespace shoestring {
 // Sums of squares, for one round.
 struct Energies {
   double update = 0;
-  double offered = 0;  // the update plus the residual
+  double offered = 0;  // that plus the residual, and what others have sent to an owner
   double unsent = 0;
 };
 

@@ -51,6 +51,7 @@ void PartMeeting::exchange(const AllToAll& transport) {
     return std::exchange(is_first, false) ? send_with_trailers(transport, outgoing, sent, received)
                                           : transport(outgoing, sent, received);
   });
+  offered_.assign(round.offered().begin(), round.offered().end());
 }
 
 Bytes PartMeeting::send_with_trailers(const AllToAll& transport, ByteSpan outgoing,
@@ -95,11 +96,10 @@ void PartMeeting::land(Sync::Weights weights, Gauge& gauge) const {
   const std::vector<size_t> offsets = offsets_of(part);
   parallel_for(part.slabs.size(), threads_for(count, setting_.options.threads), [&](size_t i) {
     const Slab& slab = part.slabs[i];
-    Energies energies = (*setting_.tensors)[slab.tensor].add(
+    const double unsent = (*setting_.tensors)[slab.tensor].add(
         slab.first, weights[i], to_shared.subspan(offsets[i], slab.count),
         to_residual.subspan(offsets[i], slab.count));
-    energies.update = updates_[i];
-    gauge.note(part.rows[i], energies);
+    gauge.note(part.rows[i], {updates_[i], offered_[i], unsent});
   });
 }
 

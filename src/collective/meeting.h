@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "collective/gauge.h"
 #include "collective/packed_weights.h"
 #include "collective/parts.h"
 #include "collective/round.h"
@@ -49,6 +50,7 @@ class PartMeeting final : public Sync::Meeting {
   Setting setting_;
   size_t part_;
   std::vector<double> updates_;
+  std::vector<double> offered_;
   Trailer own_;
   Trailer consensus_;
   std::optional<Transcript> transcript_;

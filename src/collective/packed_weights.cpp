@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/dtype.h"
+#include "collective/gauge.h"
 #include "kernels/convert.h"
 #include "kernels/pairs.h"
 
@@ -80,9 +81,9 @@ double PackedWeights::collect(size_t first, size_t count, void* weights, float k
   return energy;
 }
 
-Energies PackedWeights::add(size_t first, void* weights, std::span<const float> to_shared,
+double PackedWeights::add(size_t first, void* weights, std::span<const float> to_shared,
                             std::span<const float> to_residual) {
-  Energies energies;
+  double energy = 0;
   for_each_group(first, to_shared.size(), [&](const Span& span) {
     Floats own;
     Floats start;
@@ -94,9 +95,8 @@ Energies PackedWeights::add(size_t first, void* weights, std::span<const float> 
     Floats residual;
     unpack(span, shared, residual);
     for (size_t i = 0; i < span.count; ++i) shared[i] += to_shared[span.offset + i];
-    energies.offered += energy_of({residual.data(), span.count});
     for (size_t i = 0; i < span.count; ++i) residual[i] += to_residual[span.offset + i];
-    energies.unsent += energy_of({residual.data(), span.count});
+    energy += energy_of({residual.data(), span.count});
     pack(span, shared, residual);
 
     // A weight that is not finite stays as it is, for `collect` to find.
@@ -105,7 +105,7 @@ Energies PackedWeights::add(size_t first, void* weights, std::span<const float> 
     for (size_t i = 0; i < span.count; ++i) own[i] += start[i];
     write(span, own, weights);
   });
-  return energies;
+  return energy;
 }
 
 void PackedWeights::rejoin(size_t first, size_t count, void* weights) {

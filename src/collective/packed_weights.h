@@ -7,7 +7,6 @@
 #include <span>
 #include <vector>
 
-#include "collective/gauge.h"
 #include "shoestring/tensor.h"
 
 namespace shoestring {
@@ -43,8 +42,8 @@ class PackedWeights {
   double collect(size_t first, size_t count, void* weights, float keep, uint8_t lead);
 
   // Adds to the shared weights and to the residual, and moves the weights as far as their start.
-  // Gives the residual's energies before and after.
-  Energies add(size_t first, void* weights, std::span<const float> to_shared,
+  // Gives the energy of the new residual.
+  double add(size_t first, void* weights, std::span<const float> to_shared,
                std::span<const float> to_residual);
 
   // Sets the weights to the shared ones, and so the lead to 0.

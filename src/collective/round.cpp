@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "collective/gauge.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
@@ -99,7 +100,11 @@ void merge(const Bucket& bucket, const AllReduceOptions& options, ByteSpan messa
 
 Round::Round(const Bucket& bucket, const AllReduceOptions& options, std::span<float> values,
              Magnitudes magnitudes)
-    : bucket_(bucket), options_(options), values_(values), magnitudes_(std::move(magnitudes)) {}
+    : bucket_(bucket),
+      options_(options),
+      values_(values),
+      magnitudes_(std::move(magnitudes)),
+      offered_(bucket.tensors) {}
 
 // A rank that threw before its last message would leave the others waiting. So it notes what has
 // gone wrong, does no more work, and says so in each later message.
@@ -165,6 +170,8 @@ void Round::spread(const AllToAll& transport) {
 }
 
 OutgoingMessage& Round::pack(size_t share, std::optional<OutgoingMessage>& message) {
+  for (const Piece& piece : bucket_.shares[share].pieces)
+    offered_[piece.tensor] += energy_of(values_.subspan(piece.offset, piece.count));
   return message.emplace(bucket_.shares[share], values_, magnitudes_[share], options_);
 }
 

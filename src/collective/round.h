@@ -35,6 +35,10 @@ class Round {
   // number of bytes.
   const Transcript& exchange(const AllToAll& transport);
 
+  // Then gives, for each tensor, the energy of the values that this rank's packets were made from.
+  // Those of an owner's share include what the others have sent to it.
+  std::span<const double> offered() const { return offered_; }
+
   // Then writes the mean times up to `gain`, and leaves the next residual in the values. Throws
   // NonFinite and Error on every rank alike, and CorruptPacket.
   void finish(double gain, std::span<float> mean);
@@ -53,6 +57,7 @@ class Round {
   const AllReduceOptions& options_;
   std::span<float> values_;
   Magnitudes magnitudes_;
+  std::vector<double> offered_;
   std::optional<OutgoingMessage> own_;  // the one that goes to all
   Transcript transcript_;
   bool is_finite_ = true;

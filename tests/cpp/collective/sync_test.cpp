@@ -7,6 +7,7 @@
 #include <random>
 #include <thread>
 
+#include "collective/gauge.h"
 #include "collective/packed_weights.h"
 #include "collective/parts.h"
 #include "shoestring/shoestring.h"
@@ -14,8 +15,11 @@
 namespace shoestring {
 namespace {
 
+using testing::AllOf;
 using testing::Each;
 using testing::FloatNear;
+using testing::Gt;
+using testing::Lt;
 using testing::Pointwise;
 
 constexpr uint64_t kRows = 150;
@@ -117,6 +121,9 @@ TEST_P(SyncThreads, RanksLearnWithinTheBudgetAndEndAlike) {
   for (const Rank& rank : ranks) {
     EXPECT_EQ(rank.weights, ranks[0].weights);
     EXPECT_LE(rank.sync.bytes_sent(), kBudget * static_cast<double>(kSteps + ranks.size()));
+    const Progress progress = rank.sync.progress();
+    EXPECT_LT(progress.error, 1);
+    EXPECT_THAT(progress.lag, AllOf(Gt(1), Lt(30)));
   }
   const double before = energy_of(goal);
   std::ranges::transform(goal, ranks[0].weights, goal.begin(), std::minus());
@@ -159,6 +166,16 @@ TEST(SyncPlan, CoversEachValueOnceAndKeepsEveryRankWithinTheBudget) {
       EXPECT_NEAR(cost / plan.rule.period / budget, 1, 0.2);
     }
   }
+}
+
+// Many ranks have small messages and so meet seldom. The gain of a short period would diverge.
+TEST(SyncPlan, LowersTheGainAsThePeriodGrows) {
+  const std::vector<Tensor> layout = {{.shape = {1000, 450}}};
+  const OuterRule few = plan_sync(layout, 2, 1800).rule;
+  const OuterRule many = plan_sync(layout, 64, 1800).rule;
+  EXPECT_GT(many.period, 10 * few.period);
+  EXPECT_GT(few.gain, 2);
+  EXPECT_LT(many.gain, 2);
 }
 
 TEST(PackedWeights, KeepsTheSharedWeightsAsFineAsFloat32AndRoundsThemOnce) {

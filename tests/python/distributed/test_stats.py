@@ -43,6 +43,13 @@ def test_a_higher_ratio_shows_in_every_figure(kind):
     assert low.waiting_seconds > 0
 
 
+@pytest.mark.parametrize("kind", ["Sync", "hook"])
+def test_what_an_owner_receives_does_not_count_as_lag(kind):
+    for stats in run(6, train, kind, 300):
+        assert stats["error"] < 1
+        assert 1 < stats["lag"] < 200
+
+
 def starve(rank):
     model = nn.ModuleDict(
         {"loud": nn.Linear(300, 300, bias=False), "quiet": nn.Linear(300, 300, bias=False)}

@@ -196,6 +196,24 @@ def test_a_scaler_may_skip_steps_on_one_rank(settings):
     assert first.isfinite().all()
 
 
+class Subclassed(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+
+def count_steps_of_a_subclass(rank):
+    model = make_model()
+    torch.optim.SGD(model.parameters())  # torch now wraps the parent's step as well
+    optimizer = Subclassed(model.parameters())
+    sync = Sync(model, optimizer)
+    optimizer.step()
+    return sync.stats().steps
+
+
+def test_a_step_that_calls_its_parents_counts_once():
+    assert run(2, count_steps_of_a_subclass) == [1, 1]
+
+
 def test_a_scaler_that_skips_nothing_changes_nothing():
     assert torch.equal(run(2, scale_losses, {}, ())[0], run(2, scale_losses, {}, None)[0])
 

@@ -19,6 +19,7 @@ class StepHooks:
 
     def __init__(self, optimizer: torch.optim.Optimizer, after_step: Callable[[], None]) -> None:
         self._optimizer, self._after_step = optimizer, after_step
+        self._is_stepping = False  # A subclass's step may call its parent's, which has hooks too.
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._stands_in = not getattr(optimizer, _SCALES_ITSELF, False)
         if self._stands_in:
@@ -36,6 +37,7 @@ class StepHooks:
             self._handles.pop().remove()
 
     def _before(self, optimizer: Any, *_: object) -> None:
+        self._is_stepping = True
         if not self._stands_in or getattr(optimizer, "found_inf", None) is None:
             return
         scale, has_overflowed = optimizer.grad_scale, bool(optimizer.found_inf)
@@ -55,4 +57,6 @@ class StepHooks:
         while self._hidden:
             parameter, gradient = self._hidden.pop()
             parameter.grad = gradient
-        self._after_step()
+        if self._is_stepping:
+            self._is_stepping = False
+            self._after_step()
