@@ -20,6 +20,20 @@ struct SyncOptions {
   size_t ranks = 2;
   uint64_t reserve_bytes = 0;  // to be saved up, for what the caller itself sends at the end
   int threads = 1;
+  // A number for each tensor, or none. Tensors of different cohorts never share a packet. So runs
+  // that hold the same values in one cohort keep them the same, whatever they hold in the others.
+  std::vector<size_t> cohorts{};
+  // Has the turns come in batches, of which one is under way at a time. That suits ranks which must
+  // agree on each exchange beforehand, and on its success afterwards.
+  bool in_batches = false;
+};
+
+// All of one tensor's state, as float32 values in row-major order.
+template <class Float>
+struct SyncValues {
+  std::span<Float> shared;
+  std::span<Float> residual;
+  std::span<Float> update;  // what the rank's own weights have done since their last turn
 };
 
 // Some values of a tensor that follow each other in row-major order.
@@ -27,12 +41,6 @@ struct Slab {
   size_t tensor;
   uint64_t first;
   uint64_t count;
-};
-
-// How often each value meets, and how late the result is applied.
-struct SyncPeriod {
-  double steps = 0;
-  uint64_t delay = 0;
 };
 
 // One rank of a run. The ranks hold *shared* weights with the same bits, and each has a residual:
@@ -44,9 +52,10 @@ struct SyncPeriod {
 //
 //   sync.count_step();
 //   while (sync.is_landing_due()) { wait for the oldest meeting; sync.land(its weights); }
-//   while (sync.is_turn_due()) { meeting = sync.begin(weights); start meeting->exchange(...); }
+//   for each of sync.turns_due() { meeting = sync.begin(weights); start meeting->exchange(...); }
 //
-// A rank that is alone never meets, and is always finished.
+// A rank that is alone never meets. An update that is wild, as voices.h
+// tells, is left out of its meeting, and its rank loses that part's residual.
 //
 // Only `Meeting::exchange` may run beside other calls. The arguments called `weights` point to
 // this rank's own values for each slab of the part, in the tensor's dtype, and are written to.
@@ -56,6 +65,7 @@ class Sync {
    public:
     virtual ~Meeting() = default;
     virtual size_t part() const = 0;
+    virtual bool is_finite() const = 0;  // this rank's update
     // Packs, sends and receives. Call it once. The calls of `transport` must come in the order in
     // which the meetings have begun.
     virtual void exchange(const AllToAll& transport) = 0;
@@ -73,7 +83,15 @@ class Sync {
   // it, so no meeting may be under way. Throws Error, also if the ranks would next to never meet.
   void set_budget(double bytes_per_step);
   double budget() const;
-  SyncPeriod period() const;
+  double period() const;  // the steps between two turns of a part
+
+  // This rank takes `pace` steps, at most 1, while the fastest takes one. Budget, period and delay
+  // are in steps of the fastest. Its updates count by `pace * samples`. Throws Error.
+  void set_pace(double pace, double samples);
+
+  // Goes on among other ranks, which all call it and have the same shared weights. It drops the
+  // meetings under way, whose content stays in the residuals. Throws Error.
+  void regroup(size_t rank, size_t ranks);
 
   size_t parts() const;
   std::span<const Slab> slabs(size_t part) const;
@@ -82,35 +100,48 @@ class Sync {
   void share(size_t part, Weights weights);
 
   void count_step();
-  bool is_turn_due() const;
+  size_t turns_due() const;
+  size_t batch() const;  // the turns in one
   size_t next_part() const;
   std::shared_ptr<Meeting> begin(Weights weights);
 
   // Those that have begun and not landed, oldest first.
   std::vector<std::shared_ptr<Meeting>> meetings() const;
   bool is_landing_due() const;
-  // Lands the oldest, whose `exchange` has ended. Throws NonFinite on every rank if one's weights
-  // were not finite, and Error if one has failed. That meeting is then dropped, and its content
-  // stays in the residuals.
+  // Lands the oldest, whose `exchange` has ended. Throws Error on every rank if one has failed. That
+  // meeting is then dropped, and its content stays in the residuals.
   void land(Weights weights);
+  // Takes back what the weights have done since their last turn, as after a NaN.
+  void drop_updates(size_t part, Weights weights);
 
-  // To end, a rank lands all meetings. While `is_finished` is false, it then begins a *closing*
-  // one and lands that. So it keeps meeting any rank that has more steps to take. Last, it calls
-  // `rejoin` for each part, which sets its weights to the shared ones. Training may then go on.
+  // To end, a rank lands all meetings. It then begins a *closing* one and lands that, until
+  // `is_finished`. So it keeps meeting any rank that has more steps to take. Last, it calls `rejoin`
+  // for each part, which adds the update to the residual and sets the weights to the shared ones.
+  // That gives false if it has dropped values that are not finite. Training may then go on.
   std::shared_ptr<Meeting> begin_closing(Weights weights);
   bool is_finished() const;
-  void rejoin(size_t part, Weights weights);
+  bool rejoin(size_t part, Weights weights);
 
   uint64_t steps() const;
+  void set_steps(uint64_t steps);
   uint64_t bytes_sent() const;
-  // Counts bytes that the caller has sent itself against the budget.
+  uint64_t left_out() const;  // the meetings in which this rank's update has not counted
+  // Counts bytes that the caller has sent itself against the budget. What has not been saved up is
+  // taken from a fifth of each later step's.
   void charge(uint64_t bytes);
   Progress progress() const;  // in which a round is a period
 
-  // The exchanges may still be running. After `load`, those of `meetings` must be run again.
+  // A rank's state is what `save` gives, and each tensor's values. Those do not depend on how the
+  // model is sharded, and the residuals and updates of several ranks add up. Here `weights` points
+  // to the whole tensor. The exchanges may still be running.
   Bytes save() const;
+  void read_values(size_t tensor, const void* weights, const SyncValues<float>& values) const;
+
+  // No exchange may be running. Call `load` first, and afterwards run those of `meetings` again.
   // Throws CorruptPacket, Unsupported, and Error for the state of another rank or model.
   void load(ByteSpan saved);
+  // The values must be finite. A weight is left as it is if it has that update already.
+  void write_values(size_t tensor, void* weights, const SyncValues<const float>& values);
 
  private:
   struct State;

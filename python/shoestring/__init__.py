@@ -21,6 +21,7 @@ from shoestring._packet import EntryInfo, PacketInfo, fingerprint, inspect, pack
 from shoestring._policy import ByName, ByRole, BySize, Choice, Indices, Policy
 from shoestring._publisher import Publisher
 from shoestring._sender import Sender
+from shoestring._shards import own_shards, shards_in
 from shoestring._sparse import Sparse
 
 __version__ = "0.1.0"
@@ -49,8 +50,10 @@ __all__ = [
     "apply",
     "fingerprint",
     "inspect",
+    "own_shards",
     "pack",
     "pack_path",
+    "shards_in",
     "unpack",
     "unpack_path",
 ]

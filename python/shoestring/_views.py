@@ -83,6 +83,16 @@ def is_torch(array: Any) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
+def is_sharded(array: Any) -> bool:
+    """Says whether it is a DTensor."""
+    return hasattr(array, "device_mesh") and is_torch(array)
+
+
+def local(tensor: Any) -> Any:
+    """Gives this rank's shard of a DTensor, without a copy, and any other tensor as it is."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor
+
+
 def view_key(array: Any) -> tuple[object, ...] | None:
     """For a plain tensor on another device, gives a key that tied ones share."""
     if not is_torch(array) or array.device.type in ("cpu", "meta"):
@@ -134,6 +144,11 @@ def _numpy_view(array: npt.NDArray[Any]) -> tuple[Any, str]:
 
 def _torch_view(tensor: Any) -> tuple[Any, str]:
     torch = sys.modules["torch"]
+    if is_sharded(tensor):
+        raise Unsupported(
+            "is a DTensor; shoestring.own_shards(state_dict) gives this rank's part of the model, "
+            "and full_tensor() gathers one tensor"
+        )
     if tensor.layout != torch.strided or tensor.is_nested:
         raise Unsupported("is not a dense tensor; call to_dense() on it")
     if tensor.is_quantized:

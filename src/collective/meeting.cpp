@@ -1,7 +1,6 @@
 #include "collective/meeting.h"
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 #include <utility>
 
@@ -19,10 +18,18 @@ std::vector<size_t> offsets_of(const Part& part) {
   return offsets;
 }
 
+std::vector<Voice> voices_of(std::span<const Trailer> trailers) {
+  std::vector<Report> reports(trailers.size());
+  std::ranges::transform(trailers, reports.begin(), &Trailer::report);
+  return voices_for(reports);
+}
+
 }  // namespace
 
 PartMeeting::PartMeeting(Setting setting, size_t part, std::vector<double> updates, Trailer own)
     : setting_(std::move(setting)), part_(part), updates_(std::move(updates)), own_(own) {}
+
+bool PartMeeting::is_finite() const { return std::isfinite(own_.report.size); }
 
 uint64_t PartMeeting::bytes_sent() const {
   const AllReduceOptions& options = setting_.options;
@@ -44,47 +51,20 @@ void PartMeeting::exchange(const AllToAll& transport) {
   }
 
   Round round(part.bucket, setting_.options, values, measure_moves(part.bucket, values));
-  if (std::ranges::any_of(updates_, [](double energy) { return std::isnan(energy); }))
-    round.refuse();
-  bool is_first = true;
-  transcript_ = round.exchange([&](ByteSpan outgoing, auto sent, auto received) {
-    return std::exchange(is_first, false) ? send_with_trailers(transport, outgoing, sent, received)
-                                          : transport(outgoing, sent, received);
-  });
+  const AllToAll first = with_trailers(transport, own_, trailers_);
+  transcript_ = round.exchange(
+      [&](ByteSpan outgoing, auto sent, auto received) {
+        return (trailers_.empty() ? first : transport)(outgoing, sent, received);
+      },
+      [&] { return voices_of(trailers_); });
   offered_.assign(round.offered().begin(), round.offered().end());
 }
 
-Bytes PartMeeting::send_with_trailers(const AllToAll& transport, ByteSpan outgoing,
-                                      std::span<const uint64_t> sent,
-                                      std::span<const uint64_t> received) {
-  const auto lengthened = [](std::span<const uint64_t> sizes) {
-    std::vector<uint64_t> longer(sizes.begin(), sizes.end());
-    for (uint64_t& size : longer) size += kTrailerSize;
-    return longer;
-  };
-  ByteReader messages(outgoing);
-  ByteWriter out;
-  for (const uint64_t size : sent) {
-    out.raw(messages.raw(size));
-    out.byte(own_.is_closing ? 1 : 0);
-    out.fixed(own_.credit);
-  }
-  const Bytes incoming = transport(out.bytes(), lengthened(sent), lengthened(received));
-
-  ByteReader in(incoming);
-  ByteWriter bare;
-  consensus_ = own_;
-  for (const uint64_t size : received) {
-    bare.raw(in.raw(size));
-    consensus_.is_closing &= in.byte() != 0;
-    consensus_.credit = std::max(consensus_.credit, in.fixed<double>());
-  }
-  in.expect_end();
-  return bare.take();
-}
-
-void PartMeeting::land(Sync::Weights weights, Gauge& gauge) const {
+Landing PartMeeting::land(Sync::Weights weights, Gauge& gauge) const {
   if (!transcript_) throw Error("the meeting's exchange has failed, or has not been run");
+  if (std::ranges::count(trailers_, own_.number, &Trailer::number) != std::ssize(trailers_))
+    throw Error("the ranks are at different meetings; load states that were saved together");
+  if (std::ranges::all_of(trailers_, &Trailer::is_idle)) return Landing::kAllIdle;
   const Part& part = setting_.plan->parts[part_];
   const size_t count = part.bucket.values;
   const Buffer<float> memory = allocate<float>(2 * count);
@@ -94,13 +74,15 @@ void PartMeeting::land(Sync::Weights weights, Gauge& gauge) const {
          to_residual);
 
   const std::vector<size_t> offsets = offsets_of(part);
+  const bool is_heard = transcript_->voices[setting_.options.rank].is_heard;
   parallel_for(part.slabs.size(), threads_for(count, setting_.options.threads), [&](size_t i) {
     const Slab& slab = part.slabs[i];
     const double unsent = (*setting_.tensors)[slab.tensor].add(
         slab.first, weights[i], to_shared.subspan(offsets[i], slab.count),
-        to_residual.subspan(offsets[i], slab.count));
-    gauge.note(part.rows[i], {updates_[i], offered_[i], unsent});
+        is_heard ? 1 : 0, to_residual.subspan(offsets[i], slab.count));
+    if (is_heard) gauge.note(part.rows[i], {updates_[i], offered_[i], unsent});
   });
+  return is_heard ? Landing::kHeard : Landing::kLeftOut;
 }
 
 }  // namespace shoestring

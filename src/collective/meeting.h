@@ -11,13 +11,14 @@
 #include "collective/packed_weights.h"
 #include "collective/parts.h"
 #include "collective/round.h"
+#include "collective/trailer.h"
 
 namespace shoestring {
 
-// What a rank tells all others besides its packet.
-struct Trailer {
-  bool is_closing = false;
-  double credit = 0;  // bytes of the budget that it has not spent
+enum class Landing : uint8_t {
+  kHeard,
+  kLeftOut,  // This rank's update has not counted, and its residual is dropped.
+  kAllIdle,  // No rank has taken a step, so nothing has changed.
 };
 
 // It reads the residuals when it packs, so its part's must not change until it has landed. Between
@@ -30,29 +31,28 @@ class PartMeeting final : public Sync::Meeting {
     AllReduceOptions options;
   };
 
-  // `updates` has the energy of each slab's update, or NaN.
+  // `updates` has the energy of each slab's update.
   PartMeeting(Setting setting, size_t part, std::vector<double> updates, Trailer own);
 
   size_t part() const override { return part_; }
+  bool is_finite() const override;
   void exchange(const AllToAll& transport) override;
 
-  // Throws as `replay` does, and then changes nothing.
-  void land(Sync::Weights weights, Gauge& gauge) const;
+  // Throws Error, and as `replay` does, and then changes nothing.
+  Landing land(Sync::Weights weights, Gauge& gauge) const;
 
-  // Closing if all ranks are, with the largest credit. Only after `exchange`.
-  const Trailer& consensus() const { return consensus_; }
+  const Trailer& own() const { return own_; }
+  // Every rank's. Only after `exchange`.
+  std::span<const Trailer> trailers() const { return trailers_; }
   uint64_t bytes_sent() const;
 
  private:
-  Bytes send_with_trailers(const AllToAll& transport, ByteSpan outgoing,
-                           std::span<const uint64_t> sent, std::span<const uint64_t> received);
-
   Setting setting_;
   size_t part_;
   std::vector<double> updates_;
   std::vector<double> offered_;
   Trailer own_;
-  Trailer consensus_;
+  std::vector<Trailer> trailers_;
   std::optional<Transcript> transcript_;
 };
 

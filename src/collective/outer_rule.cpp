@@ -61,8 +61,9 @@ MoveRule move_rule_for(double bits, double period) {
   // shared weights up to a third, or less if that would outrun an optimizer's own momentum.
   constexpr double kShortPeriod = 15;
   const double room = 0.7 / bits;
-  const double gain = room * std::min(period / kShortPeriod, 1.0);
-  return {std::clamp(gain, 1.0, 8.0), 1 - (0.15 * std::min(room, 1.0))};
+  const double gain = std::clamp(room * std::min(period / kShortPeriod, 1.0), 1.0, 8.0);
+  // Only a gain makes up for what decays.
+  return {gain, 1 - (0.15 * std::min(gain - 1, 1.0))};
 }
 
 }  // namespace shoestring

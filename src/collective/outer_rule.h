@@ -24,7 +24,7 @@ inline constexpr double kDenseBits = 2;
 // For packets that may have so many bits for each value and step, cut into so many shares.
 OuterRule outer_rule_for(double bits, size_t shares);
 
-// Lowers the gain for a rule whose period has grown, so that its packets are denser.
+// Gives the rule a longer period. Each packet then has more bits, so the gain may have to fall.
 OuterRule stretched(OuterRule rule, double period);
 
 // The same for ranks that go back to the shared weights at each meeting, and so have no lead.

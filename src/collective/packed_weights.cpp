@@ -28,15 +28,7 @@ int8_t exponent_for(const float* values, size_t count, int bits) {
 }  // namespace
 
 PackedWeights::PackedWeights(DType dtype, size_t count)
-    : dtype_(dtype), words_(count), groups_(divide_up(count, kGroup)) {}
-
-bool PackedWeights::is_valid(const Group& group) {
-  const auto fits = [](int exponent, int bits) {
-    return exponent >= kLeastExponent && exponent + bits - 1 <= kMostPeakExponent;
-  };
-  return fits(group.shared_exponent, kFineBits) && fits(group.residual_exponent, kCoarseBits) &&
-         static_cast<float>(group.lead) * kLeadUnit <= 1;
-}
+    : dtype_(dtype), words_(count), groups_(divide_up(count, kGroup)), leads_(groups_.size()) {}
 
 template <class Visit>
 void PackedWeights::for_each_group(size_t first, size_t count, const Visit& visit) {
@@ -74,14 +66,14 @@ double PackedWeights::collect(size_t first, size_t count, void* weights, float k
     unpack(span, shared, residual);
     for (size_t i = 0; i < span.count; ++i) residual[i] = (keep * residual[i]) + update[i];
     pack(span, shared, residual);
-    groups_[span.group].lead = lead;
+    leads_[span.group] = lead;
     compute_start(span, start);
     write(span, start, weights);
   });
   return energy;
 }
 
-double PackedWeights::add(size_t first, void* weights, std::span<const float> to_shared,
+double PackedWeights::add(size_t first, void* weights, std::span<const float> to_shared, float keep,
                             std::span<const float> to_residual) {
   double energy = 0;
   for_each_group(first, to_shared.size(), [&](const Span& span) {
@@ -95,7 +87,7 @@ double PackedWeights::add(size_t first, void* weights, std::span<const float> to
     Floats residual;
     unpack(span, shared, residual);
     for (size_t i = 0; i < span.count; ++i) shared[i] += to_shared[span.offset + i];
-    for (size_t i = 0; i < span.count; ++i) residual[i] += to_residual[span.offset + i];
+    for (size_t i = 0; i < span.count; ++i) residual[i] = (keep * residual[i]) + to_residual[span.offset + i];
     energy += energy_of({residual.data(), span.count});
     pack(span, shared, residual);
 
@@ -108,13 +100,44 @@ double PackedWeights::add(size_t first, void* weights, std::span<const float> to
   return energy;
 }
 
-void PackedWeights::rejoin(size_t first, size_t count, void* weights) {
+void PackedWeights::drop_update(size_t first, size_t count, void* weights) const {
   for_each_group(first, count, [&](const Span& span) {
+    Floats start;
+    compute_start(span, start);
+    write(span, start, weights);
+  });
+}
+
+void PackedWeights::read_values(const void* weights, const SyncValues<float>& values) const {
+  for_each_group(0, size(), [&](const Span& span) {
+    Floats first;
+    Floats second;
+    unpack(span, first, second);
+    std::copy_n(first.begin(), span.count, &values.shared[span.offset]);
+    std::copy_n(second.begin(), span.count, &values.residual[span.offset]);
+    read(span, weights, first);
+    compute_start(span, second);
+    for (size_t i = 0; i < span.count; ++i) values.update[span.offset + i] = first[i] - second[i];
+  });
+}
+
+void PackedWeights::write_values(void* weights, const SyncValues<const float>& values) {
+  for_each_group(0, size(), [&](const Span& span) {
     Floats shared;
     Floats residual;
-    unpack(span, shared, residual);
-    groups_[span.group].lead = 0;
-    write(span, shared, weights);
+    std::copy_n(&values.shared[span.offset], span.count, shared.begin());
+    std::copy_n(&values.residual[span.offset], span.count, residual.begin());
+    pack(span, shared, residual);
+
+    Floats own;
+    Floats start;
+    read(span, weights, own);
+    compute_start(span, start);
+    for (size_t i = 0; i < span.count; ++i) {
+      const float update = values.update[span.offset + i];
+      if (own[i] - start[i] != update) own[i] = start[i] + update;
+    }
+    write(span, own, weights);
   });
 }
 
@@ -144,7 +167,7 @@ void PackedWeights::compute_start(const Span& span, Floats& start) const {
   const Group& group = groups_[span.group];
   const float unit = power_of_two(group.shared_exponent);
   const float lead_unit =
-      static_cast<float>(group.lead) * kLeadUnit * power_of_two(group.residual_exponent);
+      static_cast<float>(leads_[span.group]) / kWholeLead * power_of_two(group.residual_exponent);
   mix_pairs(&words_[span.group * kGroup], {unit, lead_unit}, span.count, start.data());
   if (dtype_ == DType::kFloat32) return;
   std::array<uint16_t, kGroup> narrowed;

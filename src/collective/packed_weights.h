@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "shoestring/tensor.h"
+#include "shoestring/sync.h"
 
 namespace shoestring {
 
@@ -22,13 +22,7 @@ namespace shoestring {
 class PackedWeights {
  public:
   static constexpr size_t kGroup = 256;
-  static constexpr float kLeadUnit = 1.0F / 128;
-
-  struct Group {
-    int8_t shared_exponent = 0;
-    int8_t residual_exponent = 0;
-    uint8_t lead = 0;  // in kLeadUnit
-  };
+  static constexpr uint8_t kWholeLead = 128;
 
   // The dtype is float32, float16 or bfloat16.
   PackedWeights(DType dtype, size_t count);
@@ -41,24 +35,30 @@ class PackedWeights {
   // a group is dropped.
   double collect(size_t first, size_t count, void* weights, float keep, uint8_t lead);
 
-  // Adds to the shared weights and to the residual, and moves the weights as far as their start.
-  // Gives the energy of the new residual.
-  double add(size_t first, void* weights, std::span<const float> to_shared,
+  // Adds to the shared weights, and to the residual times `keep`, and moves the weights as far as
+  // their start. Gives the energy of the new residual.
+  double add(size_t first, void* weights, std::span<const float> to_shared, float keep,
                std::span<const float> to_residual);
 
-  // Sets the weights to the shared ones, and so the lead to 0.
-  void rejoin(size_t first, size_t count, void* weights);
+  // Sets the weights to their start.
+  void drop_update(size_t first, size_t count, void* weights) const;
 
   void read_residual(size_t first, std::span<float> out) const;
 
-  // For saving and loading. Any words are valid, and any group for which `is_valid` holds.
-  std::span<int32_t> words() { return words_; }
-  std::span<Group> groups() { return groups_; }
-  std::span<const int32_t> words() const { return words_; }
-  std::span<const Group> groups() const { return groups_; }
-  static bool is_valid(const Group& group);
+  // These are for the whole tensor, and do as those of Sync.
+  void read_values(const void* weights, const SyncValues<float>& values) const;
+  void write_values(void* weights, const SyncValues<const float>& values);
+
+  size_t size() const { return words_.size(); }
+  // One for each group, up to kWholeLead.
+  std::span<uint8_t> leads() { return leads_; }
+  std::span<const uint8_t> leads() const { return leads_; }
 
  private:
+  struct Group {
+    int8_t shared_exponent = 0;
+    int8_t residual_exponent = 0;
+  };
   using Floats = std::array<float, kGroup>;
   // Up to one group's values, at `offset` from the first that a call works on.
   struct Span {
@@ -79,6 +79,7 @@ class PackedWeights {
   DType dtype_;
   std::vector<int32_t> words_;  // pairs of the shared weight and the residual
   std::vector<Group> groups_;
+  Bytes leads_;
 };
 
 }  // namespace shoestring

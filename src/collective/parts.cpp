@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "base/bytes.h"
 #include "collective/packed_weights.h"
+#include "collective/trailer.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
@@ -20,9 +22,9 @@ constexpr uint64_t kSlabsInPart = 8;
 constexpr double kFraming = 500;
 // Up to this share over the budget is left to framing. The rest comes out of the message.
 constexpr double kFramingAllowance = 0.2;
-// Ranks meet more seldom until messages have the first size, though the period only triples for
-// that. They wait for the second however long it takes.
+// The period grows up to threefold for messages to have this many bytes,
 constexpr double kGoodMessage = 2400;
+// and as far as it must for them to have this many.
 constexpr double kLeastMessage = 900;
 constexpr double kLongestPeriod = 1e6;
 // One step to pack and one to send. Each further step before a meeting lands costs some loss.
@@ -51,14 +53,36 @@ Shape shape_of(const Slab& slab, const Tensor& tensor) {
 }
 
 // Each slab goes to the part that has the fewest values so far.
-std::vector<Part> deal(std::span<const Slab> slabs, size_t count) {
-  std::vector<Part> parts(std::min(count, slabs.size()));
+std::vector<Part> deal(std::span<const Slab> slabs, std::span<const size_t> rows, size_t count) {
+  std::vector<Part> parts(std::min(count, rows.size()));
   std::vector<uint64_t> loads(parts.size());
-  for (size_t row = 0; row < slabs.size(); ++row) {
+  for (const size_t row : rows) {
     const auto lightest = static_cast<size_t>(std::ranges::min_element(loads) - loads.begin());
     loads[lightest] += slabs[row].count;
     parts[lightest].slabs.push_back(slabs[row]);
     parts[lightest].rows.push_back(row);
+  }
+  return parts;
+}
+
+// Each cohort gets its share of about `count` parts, and at least one.
+std::vector<Part> deal_by_cohort(std::span<const Slab> slabs, std::span<const size_t> cohorts,
+                                 size_t count) {
+  std::map<size_t, std::vector<size_t>> rows;
+  std::map<size_t, double> values;
+  double total = 0;
+  for (size_t row = 0; row < slabs.size(); ++row) {
+    const size_t cohort = cohorts.empty() ? 0 : cohorts[slabs[row].tensor];
+    rows[cohort].push_back(row);
+    values[cohort] += static_cast<double>(slabs[row].count);
+    total += static_cast<double>(slabs[row].count);
+  }
+  std::vector<Part> parts;
+  for (const auto& [cohort, own] : rows) {
+    const auto share =
+        static_cast<size_t>(std::round(static_cast<double>(count) * values[cohort] / total));
+    std::ranges::move(deal(slabs, own, std::max<size_t>(share, 1)), std::back_inserter(parts));
+    parts.back().is_minor = share == 0;
   }
   return parts;
 }
@@ -90,14 +114,17 @@ bool size_messages(Part& part, std::span<const Tensor> layout, size_t ranks, con
   const double messages = messages_sent(ranks);
   const double bytes =
       std::min(part.cost, ((1 + kFramingAllowance) * part.cost) - (kFraming * messages));
-  const double affordable = std::max(bytes - (kTrailerSize * messages), 0.0) / copies_sent(ranks);
+  // A minor part pays for its framing on top, which makes all turns come a little later.
+  const double affordable =
+      (part.is_minor ? part.cost : std::max(bytes - (kTrailerSize * messages), 0.0)) / copies_sent(ranks);
+  const double overhead = messages * (kTrailerSize + (part.is_minor ? kFraming : 0));
   auto cap = static_cast<uint64_t>(std::min(affordable, rule.bits / 8 * rule.period * values));
   part.bucket = bucket_for(shapes, ranks, cap);
-  if (static_cast<double>(cap) > affordable) return false;
+  if (static_cast<double>(cap) > affordable && !part.is_minor) return false;
   // The owner of a share with more headers than the others sends more.
   for (size_t rank = 0; rank < ranks; ++rank) {
     const auto sent = static_cast<double>(part.bucket.bytes_sent(rank, ranks));
-    part.cost = std::max(part.cost, sent + (kTrailerSize * messages));
+    part.cost = std::max(part.cost, sent + overhead);
   }
   return true;
 }
@@ -124,11 +151,11 @@ std::vector<Slab> cut_into_slabs(std::span<const Tensor> layout) {
   return slabs;
 }
 
-SyncPlan plan_sync(std::span<const Tensor> layout, size_t ranks, double budget) {
+SyncPlan plan_sync(std::span<const Tensor> layout, std::span<const size_t> cohorts, size_t ranks, double budget) {
   const std::vector<Slab> slabs = cut_into_slabs(layout);
   const auto values = static_cast<double>(values_in(layout));
   const auto most_parts = std::clamp<uint64_t>(values_in(layout) / kLeastPartValues, 1, kMostParts);
-  if (budget == 0 || ranks == 1) return {.budget = budget, .parts = deal(slabs, most_parts)};
+  if (budget == 0 || ranks == 1) return {.budget = budget, .parts = deal_by_cohort(slabs, cohorts, most_parts)};
 
   const OuterRule rule =
       outer_rule_for(8 * budget / copies_sent(ranks) / values, shares_among(Route::kAuto, ranks));
@@ -140,7 +167,7 @@ SyncPlan plan_sync(std::span<const Tensor> layout, size_t ranks, double budget) 
         std::min(period * per_step / kGoodMessage, static_cast<double>(most_parts));
     SyncPlan plan{budget, stretched(rule, period),
                   static_cast<uint64_t>(std::min(std::ceil(period / 3), kLongestDelay)),
-                  deal(slabs, std::max<size_t>(static_cast<size_t>(fitting), 1))};
+                  deal_by_cohort(slabs, cohorts, std::max<size_t>(static_cast<size_t>(fitting), 1))};
     const auto fits = [&](Part& part) {
       return size_messages(part, layout, ranks, plan.rule, budget / values);
     };

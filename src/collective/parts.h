@@ -12,15 +12,13 @@
 
 namespace shoestring {
 
-// Follows each message of a meeting's first exchange.
-inline constexpr size_t kTrailerSize = 1 + sizeof(double);
-
 // Slabs from all over the model, so that equal bytes for each value suit every part.
 struct Part {
   std::vector<Slab> slabs{};
   std::vector<size_t> rows{};  // each slab's place among all of them
   Bucket bucket{};             // has the slabs as its tensors
   double cost = 0;             // of a meeting, in bytes of the budget
+  bool is_minor = false;  // It is all of a cohort, and has under half the values of a usual part.
 };
 
 struct SyncPlan {
@@ -33,8 +31,9 @@ struct SyncPlan {
 // They do not depend on the budget or the ranks.
 std::vector<Slab> cut_into_slabs(std::span<const Tensor> layout);
 
-// Throws Error.
-SyncPlan plan_sync(std::span<const Tensor> layout, size_t ranks, double budget);
+// `cohorts` are as in SyncOptions. Throws Error.
+SyncPlan plan_sync(std::span<const Tensor> layout, std::span<const size_t> cohorts, size_t ranks,
+                   double budget);
 
 // How many packets' worth of bytes a rank sends in a meeting.
 double copies_sent(size_t ranks);

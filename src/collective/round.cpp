@@ -47,8 +47,19 @@ void for_each_message(ByteSpan messages, const Sizes& sizes, const Take& take) {
   }
 }
 
+// Calls `take(message, rank, factor)` for those to this owner that count.
+template <class Take>
+void for_each_heard(const Bucket& bucket, const Transcript& transcript, size_t owner,
+                    const Take& take) {
+  const std::vector<Voice>& voices = transcript.voices;
+  for_each_message(
+      transcript.to_this_owner, sizes_to_owner(bucket, owner), [&](ByteSpan bytes, size_t rank) {
+        if (voices[rank].is_heard) take(bytes, rank, voices[rank].weight / voices[owner].weight);
+      });
+}
+
 // Multiplies a value that one of the `packets` has by the gain, and one that all have by 1.
-void amplify(std::span<float> mean, std::span<const uint8_t> senders, double gain, size_t packets) {
+void amplify_values(std::span<float> mean, std::span<const uint8_t> senders, double gain, size_t packets) {
   // Between those, the inverse runs in a straight line. It takes no libm, whose last bit differs.
   const auto alone = static_cast<float>(1 / gain);
   const float slope = packets == 1 ? 0 : (1 - alone) / static_cast<float>(packets - 1);
@@ -71,29 +82,33 @@ void amplify(const Share& share, Sums sums, double gain, size_t packets) {
     const auto sent = static_cast<double>(std::reduce(senders.begin(), senders.end(), uint64_t{0}));
     if (sent == 0) continue;
     const double part = (kSlack * usual * static_cast<double>(piece.count)) + kChance;
-    amplify(sums.bucket.subspan(piece.offset, piece.count), senders,
+    amplify_values(sums.bucket.subspan(piece.offset, piece.count), senders,
             1 + ((gain - 1) * std::min(part / sent, 1.0)), packets);
   }
 }
 
 // Adds up what all have sent, in the order of their ranks. `add_own` may stand in for this rank's
-// message, and says whether it has.
-void merge(const Bucket& bucket, const AllReduceOptions& options, ByteSpan messages, double gain,
-           std::span<float> mean, const std::function<bool(Sums)>& add_own) {
+// message, and says whether it has. An owner's sum is in units of its own weight, heard or not.
+void merge(const Bucket& bucket, const AllReduceOptions& options, const Transcript& transcript,
+           double gain, std::span<float> mean, const std::function<bool(Sums)>& add_own) {
   Bytes senders(gain == 1 ? 0 : mean.size());
-  const Sums sums{mean, 1 / static_cast<float>(options.ranks), senders};
   std::ranges::fill(mean, 0.0F);
+  const float total = total_weight(transcript.voices);
   bool are_all_finite = true;
-  for_each_message(messages, sizes_to_all(bucket, options.ranks), [&](ByteSpan bytes, size_t rank) {
+  const auto add = [&](ByteSpan bytes, size_t rank) {
+    const Voice& voice = transcript.voices[rank];
+    if (total == 0 || !(voice.is_heard || bucket.is_sharded())) return;
+    const Sums sums{mean, voice.weight / total, senders};
     if (rank == options.rank && add_own(sums)) return;
     const IncomingMessage message(bytes, bucket.share_of(rank), rank, options.threads);
     are_all_finite &= message.is_finite();
     message.add_to(sums);
-  });
+  };
+  for_each_message(transcript.to_all, sizes_to_all(bucket, options.ranks), add);
   if (!are_all_finite) throw NonFinite("the values of some rank hold a NaN or an infinity");
   if (gain == 1) return;
   for (const Share& share : bucket.shares)
-    amplify(share, sums, gain, options.ranks / bucket.shares.size());
+    amplify(share, {mean, 1, senders}, gain, options.ranks / bucket.shares.size());
 }
 
 }  // namespace
@@ -119,22 +134,24 @@ void Round::guarded(const Work& work) {
   }
 }
 
-const Transcript& Round::exchange(const AllToAll& transport) {
-  if (bucket_.is_sharded()) sum_own_share(transport);
-  spread(transport);
+const Transcript& Round::exchange(const AllToAll& transport, const Weigh& weigh) {
+  bucket_.is_sharded() ? send_to_owners(transport) : spread(transport);
+  transcript_.voices = weigh ? weigh() : std::vector<Voice>(options_.ranks);
+  if (bucket_.is_sharded()) {
+    sum_own_share();
+    spread(transport);
+  }
   return transcript_;
 }
 
 void Round::finish(double gain, std::span<float> mean) {
-  merge(bucket_, options_, transcript_.to_all, gain, mean, [&](Sums sums) {
+  merge(bucket_, options_, transcript_, gain, mean, [&](Sums sums) {
     if (own_) own_->subtract(sums);
     return own_.has_value();
   });
 }
 
-// Sends each share to its owner, and adds those that come in to this rank's own. That one stays
-// exact until `spread`, so the residual of the second rounding needs no other place.
-void Round::sum_own_share(const AllToAll& transport) {
+void Round::send_to_owners(const AllToAll& transport) {
   const size_t own = options_.rank;
   Bytes& outgoing = transcript_.to_owners;
   for (size_t owner = 0; owner < options_.ranks; ++owner) {
@@ -144,13 +161,23 @@ void Round::sum_own_share(const AllToAll& transport) {
     const Bytes bytes = bytes_of(message, owner);
     outgoing.insert(outgoing.end(), bytes.begin(), bytes.end());
   }
-  const Sizes received = sizes_to_owner(bucket_, own);
-  transcript_.to_this_owner = send(transport, outgoing, sizes_to_owners(bucket_, own), received);
-  for_each_message(transcript_.to_this_owner, received, [&](ByteSpan bytes, size_t rank) {
+  transcript_.to_this_owner =
+      send(transport, outgoing, sizes_to_owners(bucket_, own), sizes_to_owner(bucket_, own));
+}
+
+// Adds what has come in to this rank's own share. That stays exact until `spread`, so the residual
+// of the second rounding needs no other place.
+void Round::sum_own_share() {
+  const size_t own = options_.rank;
+  if (!transcript_.voices[own].is_heard) {
+    std::ranges::fill(values_, 0.0F);
+    std::ranges::fill(magnitudes_[own], 0.0);
+  }
+  for_each_heard(bucket_, transcript_, own, [&](ByteSpan bytes, size_t rank, float factor) {
     guarded([&] {
       const IncomingMessage message(bytes, bucket_.shares[own], rank, options_.threads);
       is_finite_ = message.is_finite();
-      message.add_to({values_, 1});
+      message.add_to({values_, factor});
       for (const size_t i : message.pieces())
         magnitudes_[own][i] = std::max(magnitudes_[own][i], kUnknownMagnitude);
     });
@@ -183,7 +210,7 @@ Bytes Round::bytes_of(const std::optional<OutgoingMessage>& message, size_t shar
 
 void replay(const Bucket& bucket, const AllReduceOptions& options, const Transcript& transcript,
             double gain, std::span<float> mean, std::span<float> residual_change) {
-  merge(bucket, options, transcript.to_all, gain, mean, [](Sums /*sums*/) { return false; });
+  merge(bucket, options, transcript, gain, mean, [](Sums /*sums*/) { return false; });
 
   const size_t own = options.rank;
   const auto add = [&](ByteSpan bytes, size_t owner, float factor) {
@@ -191,15 +218,19 @@ void replay(const Bucket& bucket, const AllReduceOptions& options, const Transcr
         .add_to({residual_change, factor});
   };
   std::ranges::fill(residual_change, 0.0F);
+  const bool is_heard = transcript.voices[own].is_heard;
+  if (!is_heard && !bucket.is_sharded()) return;
   for_each_message(transcript.to_all, sizes_to_all(bucket, options.ranks),
                    [&](ByteSpan bytes, size_t rank) {
                      if (rank == own) add(bytes, own, -1);
                    });
   if (!bucket.is_sharded()) return;
-  for_each_message(transcript.to_owners, sizes_to_owners(bucket, own),
-                   [&](ByteSpan bytes, size_t owner) { add(bytes, owner, -1); });
-  for_each_message(transcript.to_this_owner, sizes_to_owner(bucket, own),
-                   [&](ByteSpan bytes, size_t /*rank*/) { add(bytes, own, 1); });
+  if (is_heard) {
+    for_each_message(transcript.to_owners, sizes_to_owners(bucket, own),
+                     [&](ByteSpan bytes, size_t owner) { add(bytes, owner, -1); });
+  }
+  for_each_heard(bucket, transcript, own,
+                 [&](ByteSpan bytes, size_t /*rank*/, float factor) { add(bytes, own, factor); });
 }
 
 }  // namespace shoestring

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -11,6 +12,7 @@
 #include "collective/magnitudes.h"
 #include "collective/message.h"
 #include "collective/shares.h"
+#include "shoestring/voices.h"
 
 namespace shoestring {
 
@@ -19,6 +21,7 @@ struct Transcript {
   Bytes to_owners{};  // only if the bucket is sharded
   Bytes to_this_owner{};
   Bytes to_all{};
+  std::vector<Voice> voices{};
 };
 
 // All arguments must outlive it.
@@ -28,12 +31,12 @@ class Round {
   Round(const Bucket& bucket, const AllReduceOptions& options, std::span<float> values,
         Magnitudes magnitudes);
 
-  // Has the rank say that it has a NaN or an infinity, and send no values.
-  void refuse() { is_finite_ = false; }
+  using Weigh = std::function<std::vector<Voice>()>;
 
   // Packs, sends and receives. It throws only what the transport does, or if that gives a wrong
-  // number of bytes.
-  const Transcript& exchange(const AllToAll& transport);
+  // number of bytes. `weigh` is called after the first use of the transport. Without it, all ranks
+  // count alike.
+  const Transcript& exchange(const AllToAll& transport, const Weigh& weigh = {});
 
   // Then gives, for each tensor, the energy of the values that this rank's packets were made from.
   // Those of an owner's share include what the others have sent to it.
@@ -44,7 +47,8 @@ class Round {
   void finish(double gain, std::span<float> mean);
 
  private:
-  void sum_own_share(const AllToAll& transport);
+  void send_to_owners(const AllToAll& transport);
+  void sum_own_share();
   void spread(const AllToAll& transport);
 
   bool is_sound() const { return is_finite_ && !failure_; }
@@ -66,7 +70,7 @@ class Round {
 
 // For a rank that has not kept its Round. Writes the mean as `Round::finish` would, and what the
 // round has added to this rank's residual, which is mostly the negative of what it has sent.
-// Throws the same.
+// If this rank is not heard, that is all of its next residual. Throws the same.
 void replay(const Bucket& bucket, const AllReduceOptions& options, const Transcript& transcript,
             double gain, std::span<float> mean, std::span<float> residual_change);
 

@@ -18,6 +18,12 @@ namespace shoestring {
 namespace {
 
 constexpr double kMostSaved = 0.05;  // of the budget, until the reserve is there
+constexpr double kMostRepaid = 0.2;  // of it, so that a large debt does not stop all meetings
+
+void check_place(size_t rank, size_t ranks) {
+  if (rank >= ranks)
+    throw Error("there is no rank " + std::to_string(rank) + " among " + std::to_string(ranks));
+}
 
 void check_layout(std::span<const Tensor> layout) {
   for (const Tensor& tensor : layout) {
@@ -49,6 +55,30 @@ struct Sync::State {
   Gauge gauge;
   SyncCounts counts{};
   std::deque<std::shared_ptr<PartMeeting>> meetings{};
+  double pace = 1;
+  double samples = 1;
+
+  std::shared_ptr<const SyncPlan> plan_for(size_t ranks, double budget) const {
+    const DefaultFloatMode mode;
+    return std::make_shared<const SyncPlan>(plan_sync(layout, options.cohorts, ranks, budget));
+  }
+
+  void follow(std::shared_ptr<const SyncPlan> next) {
+    plan = std::move(next);
+    counts.budget = plan->budget;
+    counts.next_part %= plan->parts.size();
+    counts.sizes.resize(plan->parts.size(), counts.sizes.empty() ? PartSizes{} : counts.sizes[0]);
+  }
+
+  template <class Float>
+  PackedWeights& tensor_for(size_t index, const SyncValues<Float>& values) const {
+    if (index >= tensors->size()) throw Error("there is no tensor " + std::to_string(index));
+    PackedWeights& own = (*tensors)[index];
+    for (const std::span<Float> each : {values.shared, values.residual, values.update}) {
+      if (each.size() != own.size()) throw Error("give as many values as the tensor has");
+    }
+    return own;
+  }
 
   const Part& part(size_t index) const {
     if (index >= plan->parts.size()) throw Error("there is no part " + std::to_string(index));
@@ -70,35 +100,60 @@ struct Sync::State {
   }
 
   std::shared_ptr<PartMeeting> add_meeting(size_t index, std::vector<double> updates,
-                                           bool is_closing) {
+                                           const Trailer& own) {
     const AllReduceOptions round{.rank = options.rank,
                                  .ranks = options.ranks,
                                  .threads = options.threads,
                                  .local_steps = static_cast<uint64_t>(plan->rule.period)};
     return meetings.emplace_back(
         std::make_shared<PartMeeting>(PartMeeting::Setting{plan, tensors, round}, index,
-                                      std::move(updates), Trailer{is_closing, counts.credit}));
+                                      std::move(updates), own));
   }
 
   bool may_begin() const {
     return options.ranks > 1 && plan->budget > 0 && meetings.size() < plan->parts.size();
   }
 
-  std::shared_ptr<PartMeeting> begin(Weights weights, bool is_closing) {
-    if (!may_begin()) throw Error("there is no budget, or the part's last meeting has not landed");
+  // Gives the energy of each slab's update.
+  std::vector<double> collect(size_t index, Weights weights, double decay, double lead) {
     const DefaultFloatMode mode;
-    const OuterRule& rule = plan->rule;
-    const auto keep = static_cast<float>(1 / (1 + (rule.decay * rule.period)));
-    const auto lead = static_cast<uint8_t>(std::round(rule.lead / PackedWeights::kLeadUnit));
-    const size_t index = counts.next_part;
+    const auto keep = static_cast<float>(1 / (1 + decay));
+    const auto rounded = static_cast<uint8_t>(std::round(lead * PackedWeights::kWholeLead));
     std::vector<double> updates(weights.size());
     for_each_slab(index, weights, [&](PackedWeights& own, const Slab& slab, size_t i) {
-      updates[i] = own.collect(slab.first, slab.count, weights[i], keep, lead);
+      updates[i] = own.collect(slab.first, slab.count, weights[i], keep, rounded);
     });
+    return updates;
+  }
+
+  float size_of(size_t index, std::span<const double> updates) const {
+    double square = 0;
+    double values = 0;
+    for (const double energy : updates) square += energy;
+    for (const Slab& slab : part(index).slabs) values += static_cast<double>(slab.count);
+    square /= values;
+    return square < 1e60 ? static_cast<float>(std::sqrt(square) / pace) : NAN;
+  }
+
+  Report report_on(size_t index, std::span<const double> updates) {
+    PartSizes& sizes = counts.sizes[index];
+    const float size = size_of(index, updates) + std::exchange(sizes.unreported, 0.0F);
+    return {static_cast<float>(pace * samples), size, sizes.history.is_sudden(size)};
+  }
+
+  std::shared_ptr<PartMeeting> begin(Weights weights, bool is_closing) {
+    if (!may_begin()) throw Error("there is no budget, or the part's last meeting has not landed");
+    const OuterRule& rule = plan->rule;
+    const size_t index = counts.next_part;
+    std::vector<double> updates =
+        collect(index, weights, counts.is_finished ? 0 : rule.decay * rule.period, rule.lead);
     counts.credit -= part(index).cost;
     counts.next_part = (index + 1) % plan->parts.size();
-    counts.landing_steps.push_back(counts.steps + plan->delay);
-    std::shared_ptr<PartMeeting> meeting = add_meeting(index, std::move(updates), is_closing);
+    const Trailer own{static_cast<uint8_t>(counts.meetings++), is_closing,
+                      std::exchange(counts.is_finished, false), counts.credit,
+                      report_on(index, updates)};
+    counts.flights.push_back({counts.clock + static_cast<double>(plan->delay), own});
+    std::shared_ptr<PartMeeting> meeting = add_meeting(index, std::move(updates), own);
     counts.bytes_sent += meeting->bytes_sent();
     return meeting;
   }
@@ -106,20 +161,19 @@ struct Sync::State {
 
 Sync::Sync(std::vector<Tensor> layout, const SyncOptions& options) {
   check_threads(options.threads);
-  if (options.rank >= options.ranks) {
-    throw Error("there is no rank " + std::to_string(options.rank) + " among " +
-                std::to_string(options.ranks));
-  }
+  check_place(options.rank, options.ranks);
   check_layout(layout);
+  if (!options.cohorts.empty() && options.cohorts.size() != layout.size())
+    throw Error("give a cohort for each tensor, or for none");
   auto tensors = std::make_shared<std::vector<PackedWeights>>();
   for (Tensor& tensor : layout) {
     tensor = {std::move(tensor.name), tensor.dtype, std::move(tensor.shape)};
     tensors->emplace_back(tensor.dtype, tensor.size());
   }
-  auto plan = std::make_shared<const SyncPlan>(plan_sync(layout, options.ranks, 0));
   Gauge gauge(tensors_of_slabs(layout));
-  state_ = std::make_unique<State>(std::move(layout), options, std::move(plan), std::move(tensors),
+  state_ = std::make_unique<State>(std::move(layout), options, nullptr, std::move(tensors),
                                    std::move(gauge));
+  state_->follow(state_->plan_for(options.ranks, 0));
 }
 
 Sync::Sync(Sync&& other) noexcept = default;
@@ -130,20 +184,35 @@ void Sync::set_budget(double bytes_per_step) {
   if (!(bytes_per_step > 0 && bytes_per_step < 0x1p62))
     throw Error("the budget must be above 0, and finite");
   if (!state_->meetings.empty()) throw Error("land all meetings before the budget changes");
-  const DefaultFloatMode mode;
-  state_->plan = std::make_shared<const SyncPlan>(
-      plan_sync(state_->layout, state_->options.ranks, bytes_per_step));
+  state_->follow(state_->plan_for(state_->options.ranks, bytes_per_step));
   SyncCounts& counts = state_->counts;
-  counts.next_part %= parts();
   // What was saved of a larger budget would be spent in a burst of meetings with nothing new.
   const double needed =
       state_->part(counts.next_part).cost + static_cast<double>(state_->options.reserve_bytes);
   counts.credit = std::min(counts.credit, needed);
-  counts.budget = bytes_per_step;
+}
+
+void Sync::set_pace(double pace, double samples) {
+  if (!(pace >= 1e-3 && pace <= 1)) throw Error("pace must be from 0.001 to 1");
+  if (!(samples >= 1 && is_weight(samples))) throw Error("samples must be from 1 to 1e12");
+  state_->pace = pace;
+  state_->samples = samples;
+}
+
+void Sync::regroup(size_t rank, size_t ranks) {
+  check_place(rank, ranks);
+  state_->follow(state_->plan_for(ranks, budget()));
+  state_->options.rank = rank;
+  state_->options.ranks = ranks;
+  state_->meetings.clear();
+  SyncCounts& counts = state_->counts;
+  counts.flights.clear();
+  counts.credit = 0;
+  counts.next_part = counts.meetings = 0;
 }
 
 double Sync::budget() const { return state_->plan->budget; }
-SyncPeriod Sync::period() const { return {state_->plan->rule.period, state_->plan->delay}; }
+double Sync::period() const { return state_->plan->rule.period; }
 size_t Sync::parts() const { return state_->plan->parts.size(); }
 std::span<const Slab> Sync::slabs(size_t part) const { return state_->part(part).slabs; }
 
@@ -159,19 +228,38 @@ void Sync::share(size_t part, Weights weights) {
 void Sync::count_step() {
   SyncCounts& counts = state_->counts;
   ++counts.steps;
-  counts.credit += counts.budget;
-  counts.earned += counts.budget;
-  counts.is_finished = state_->options.ranks == 1;
+  counts.clock += 1 / state_->pace;
+  const double earned = counts.budget / state_->pace;
+  const double repaid = std::min(counts.debt, kMostRepaid * earned);
+  counts.earned += earned;
+  counts.credit += earned - repaid;
+  counts.debt -= repaid;
+  counts.is_finished = false;
 }
 
-bool Sync::is_turn_due() const {
-  if (!state_->may_begin()) return false;
+size_t Sync::turns_due() const {
+  const bool in_batches = state_->options.in_batches;
+  if (!state_->may_begin() || (in_batches && !state_->meetings.empty())) return 0;
   const SyncCounts& counts = state_->counts;
   const double reserve =
       std::min(static_cast<double>(state_->options.reserve_bytes), kMostSaved * counts.earned);
+  const auto cost_of = [&](size_t turn) {
+    return state_->part((counts.next_part + turn) % parts()).cost;
+  };
   // Enough must be left for a closing meeting. Half a byte allows for the rounding of the costs.
-  const double closing = state_->part((counts.next_part + 1) % parts()).cost;
-  return counts.credit + 0.5 >= state_->part(counts.next_part).cost + closing + reserve;
+  size_t turns = 0;
+  for (double left = counts.credit + 0.5 - reserve;
+       turns + state_->meetings.size() < parts() && left >= cost_of(turns) + cost_of(turns + 1);)
+    left -= cost_of(turns++);
+  if (!in_batches) return turns;
+  return turns >= batch() ? batch() : 0;
+}
+
+size_t Sync::batch() const {
+  const SyncPlan& plan = *state_->plan;
+  if (plan.delay == 0) return 0;
+  const double turns = static_cast<double>(parts() * plan.delay) / plan.rule.period;
+  return std::min(static_cast<size_t>(std::ceil(turns)), parts());
 }
 
 size_t Sync::next_part() const { return state_->counts.next_part; }
@@ -190,7 +278,7 @@ std::vector<std::shared_ptr<Sync::Meeting>> Sync::meetings() const {
 
 bool Sync::is_landing_due() const {
   const SyncCounts& counts = state_->counts;
-  return !counts.landing_steps.empty() && counts.landing_steps.front() <= counts.steps;
+  return !counts.flights.empty() && counts.flights.front().landing <= counts.clock;
 }
 
 void Sync::land(Weights weights) {
@@ -199,32 +287,53 @@ void Sync::land(Weights weights) {
   state_->check(meeting->part(), weights);
   SyncCounts& counts = state_->counts;
   state_->meetings.pop_front();
-  counts.landing_steps.erase(counts.landing_steps.begin());
+  counts.flights.erase(counts.flights.begin());
   const DefaultFloatMode mode;
   const Uninterrupted whole;
-  meeting->land(weights, state_->gauge);
-  if (!meeting->consensus().is_closing) return;
+  switch (meeting->land(weights, state_->gauge)) {
+    case Landing::kHeard:
+      counts.sizes[meeting->part()].history.note(meeting->own().report.size);
+      break;
+    case Landing::kLeftOut:
+      ++counts.left_out;
+      break;
+    case Landing::kAllIdle:
+      break;
+  }
+  if (!std::ranges::all_of(meeting->trailers(), &Trailer::is_closing)) return;
   // Ranks that have taken different numbers of steps go on in step.
-  counts.credit = meeting->consensus().credit;
+  counts.credit = std::ranges::max(meeting->trailers(), {}, &Trailer::credit).credit;
   counts.is_finished = true;
+}
+
+void Sync::drop_updates(size_t part, Weights weights) {
+  const DefaultFloatMode mode;
+  state_->for_each_slab(part, weights, [&](PackedWeights& own, const Slab& slab, size_t i) {
+    own.drop_update(slab.first, slab.count, weights[i]);
+  });
 }
 
 bool Sync::is_finished() const { return state_->counts.is_finished; }
 
-void Sync::rejoin(size_t part, Weights weights) {
+bool Sync::rejoin(size_t part, Weights weights) {
   if (!state_->meetings.empty()) throw Error("land all meetings first");
-  const DefaultFloatMode mode;
-  state_->for_each_slab(part, weights, [&](PackedWeights& own, const Slab& slab, size_t i) {
-    own.rejoin(slab.first, slab.count, weights[i]);
-  });
+  const float size = state_->size_of(part, state_->collect(part, weights, 0, 0));
+  if (std::isnan(size)) return false;
+  state_->counts.sizes[part].unreported += size;
+  return true;
 }
 
 uint64_t Sync::steps() const { return state_->counts.steps; }
+void Sync::set_steps(uint64_t steps) { state_->counts.steps = steps; }
+uint64_t Sync::left_out() const { return state_->counts.left_out; }
 uint64_t Sync::bytes_sent() const { return state_->counts.bytes_sent; }
 
 void Sync::charge(uint64_t bytes) {
-  state_->counts.bytes_sent += bytes;
-  state_->counts.credit -= static_cast<double>(bytes);
+  SyncCounts& counts = state_->counts;
+  const double paid = std::clamp(counts.credit, 0.0, static_cast<double>(bytes));
+  counts.bytes_sent += bytes;
+  counts.credit -= paid;
+  counts.debt += static_cast<double>(bytes) - paid;
 }
 
 Progress Sync::progress() const { return state_->gauge.read(); }
@@ -233,27 +342,36 @@ Bytes Sync::save() const {
   return save_state(state_->counts, *state_->tensors, state_->layout, state_->options);
 }
 
-void Sync::load(ByteSpan saved) {
+void Sync::read_values(size_t tensor, const void* weights, const SyncValues<float>& values) const {
   const DefaultFloatMode mode;
-  const std::vector<Tensor>& layout = state_->layout;
-  auto [counts, tensors] = load_sync_state(saved, layout, state_->options);
-  State loaded{
-      layout,
-      state_->options,
-      std::make_shared<const SyncPlan>(plan_sync(layout, state_->options.ranks, counts.budget)),
-      std::make_shared<std::vector<PackedWeights>>(std::move(tensors)),
-      Gauge(tensors_of_slabs(layout)),
-      counts};
-  const size_t parts = loaded.plan->parts.size();
-  const size_t under_way = counts.landing_steps.size();
-  if (counts.next_part >= parts || under_way > (counts.budget > 0 ? parts : 0))
+  state_->tensor_for(tensor, values).read_values(weights, values);
+}
+
+void Sync::load(ByteSpan saved) {
+  State& state = *state_;
+  auto [counts, leads] = load_sync_state(saved, state.layout, state.options);
+  std::shared_ptr<const SyncPlan> plan = state.plan_for(state.options.ranks, counts.budget);
+  const size_t parts = plan->parts.size();
+  const size_t under_way = counts.flights.size();
+  if (counts.next_part >= parts || under_way > (plan->delay > 0 ? parts : 0))
     throw_malformed("more parts or meetings than the budget has");
-  for (size_t i = under_way; i > 0; --i) {
-    const size_t index = (counts.next_part + parts - i) % parts;
-    loaded.add_meeting(index, std::vector<double>(loaded.part(index).slabs.size()),
-                       /*is_closing=*/false);
+
+  state.counts = std::move(counts);
+  state.follow(std::move(plan));
+  state.gauge = Gauge(tensors_of_slabs(state.layout));
+  for (size_t i = 0; i < leads.size(); ++i)
+    std::ranges::copy(leads[i], (*state.tensors)[i].leads().begin());
+  state.meetings.clear();
+  for (size_t i = 0; i < under_way; ++i) {
+    const size_t index = (state.counts.next_part + parts - under_way + i) % parts;
+    state.add_meeting(index, std::vector<double>(state.part(index).slabs.size()),
+                      state.counts.flights[i].own);
   }
-  *state_ = std::move(loaded);
+}
+
+void Sync::write_values(size_t tensor, void* weights, const SyncValues<const float>& values) {
+  const DefaultFloatMode mode;
+  state_->tensor_for(tensor, values).write_values(weights, values);
 }
 
 double budget_for_link(double bytes_per_second, double step_seconds, uint64_t values,

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <string>
 
 #include "base/text.h"
@@ -14,31 +13,21 @@ namespace shoestring {
 namespace {
 
 constexpr Envelope kEnvelope{"SHOY", 1, "Sync state"};
-static_assert(sizeof(PackedWeights::Group) == 3);
-
-template <class T>
-ByteSpan bytes_of(std::span<const T> values) {
-  return {reinterpret_cast<const uint8_t*>(values.data()), values.size_bytes()};
-}
-
-template <class T>
-void read_into(std::span<T> values, ByteReader& in) {
-  if (!values.empty())
-    std::memcpy(values.data(), in.raw(values.size_bytes()).data(), values.size_bytes());
-}
 
 double read_amount(ByteReader& in) {
   const auto amount = in.fixed<double>();
-  if (!std::isfinite(amount)) throw_malformed("a number of bytes that is not finite");
+  if (!std::isfinite(amount)) throw_malformed("an amount that is not finite");
   return amount;
 }
 
 SyncCounts read_counts(ByteReader& in) {
-  SyncCounts counts{read_amount(in), read_amount(in), read_amount(in),
-                    in.varint(),     in.varint(),     in.varint()};
-  if (counts.budget < 0) throw_malformed("a negative budget");
-  counts.landing_steps.resize(in.count());
-  for (uint64_t& step : counts.landing_steps) step = in.varint();
+  SyncCounts counts{read_amount(in), read_amount(in), read_amount(in), read_amount(in), read_amount(in), in.varint(),
+                    in.varint(),     in.varint(),     in.varint(),     in.varint()};
+  if (counts.budget < 0 || counts.debt < 0) throw_malformed("a negative budget or debt");
+  counts.flights.resize(in.count());
+  for (Flight& flight : counts.flights) flight = {read_amount(in), read_trailer(in)};
+  counts.sizes.resize(in.count());
+  for (PartSizes& sizes : counts.sizes) sizes = {{in.fixed<float>()}, in.fixed<float>()};
   counts.is_finished = in.byte() != 0;
   return counts;
 }
@@ -51,25 +40,28 @@ Bytes save_state(const SyncCounts& counts, std::span<const PackedWeights> tensor
   kEnvelope.begin(out);
   out.varint(options.rank);
   out.varint(options.ranks);
-  for (const double amount : {counts.budget, counts.credit, counts.earned}) out.fixed(amount);
-  for (const uint64_t number : {counts.steps, counts.bytes_sent, counts.next_part})
+  for (const double amount : {counts.budget, counts.credit, counts.earned, counts.debt, counts.clock})
+    out.fixed(amount);
+  for (const uint64_t number :
+       {counts.steps, counts.bytes_sent, counts.meetings, counts.left_out, counts.next_part})
     out.varint(number);
-  out.varint(counts.landing_steps.size());
-  for (const uint64_t step : counts.landing_steps) out.varint(step);
+  out.varint(counts.flights.size());
+  for (const Flight& flight : counts.flights) {
+    out.fixed(flight.landing);
+    write_trailer(out, flight.own);
+  }
+  out.varint(counts.sizes.size());
+  for (const PartSizes& sizes : counts.sizes) {
+    out.fixed(sizes.history.usual);
+    out.fixed(sizes.unreported);
+  }
   out.byte(counts.is_finished ? 1 : 0);
   out.varint(layout.size());
   for (const Tensor& tensor : layout) {
     out.text(tensor.name);
     write_layout(out, tensor);
   }
-  size_t size = out.bytes().size() + kChecksumSize;
-  for (const PackedWeights& own : tensors)
-    size += own.groups().size_bytes() + own.words().size_bytes();
-  out.reserve(size);
-  for (const PackedWeights& own : tensors) {
-    out.raw(bytes_of(own.groups()));
-    out.raw(bytes_of(own.words()));
-  }
+  for (const PackedWeights& own : tensors) out.raw(own.leads());
   return sealed(std::move(out));
 }
 
@@ -97,11 +89,10 @@ SyncState load_sync_state(ByteSpan saved, std::span<const Tensor> layout,
     }
   }
   for (const Tensor& tensor : layout) {
-    PackedWeights& own = state.tensors.emplace_back(tensor.dtype, tensor.size());
-    read_into(own.groups(), in);
-    read_into(own.words(), in);
-    if (!std::ranges::all_of(own.groups(), PackedWeights::is_valid))
-      throw_malformed("an exponent or a lead out of range");
+    const ByteSpan leads = in.raw(divide_up(tensor.size(), PackedWeights::kGroup));
+    if (std::ranges::any_of(leads, [](uint8_t lead) { return lead > PackedWeights::kWholeLead; }))
+      throw_malformed("a lead out of range");
+    state.leads.push_back(leads);
   }
   in.expect_end();
   return state;

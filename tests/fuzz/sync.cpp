@@ -1,4 +1,4 @@
-// An input is a saved Sync of one small model. Its checksum is put right, and what loads is trained.
+// An input is a saved Sync of a small model. Its checksum is put right, and what loads is trained.
 #include <vector>
 
 #include "fuzz.h"
@@ -23,7 +23,7 @@ void train(Sync& sync) {
     values[step] += 1;
     sync.count_step();
     while (sync.is_landing_due()) sync.land(weights);
-    while (sync.is_turn_due()) sync.begin(weights)->exchange(echo);
+    for (size_t turns = sync.turns_due(); turns > 0; --turns) sync.begin(weights)->exchange(echo);
   }
   while (!sync.meetings().empty()) sync.land(weights);
   sync.rejoin(0, weights);

@@ -5,6 +5,7 @@ import importlib.util
 if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError("shoestring.torch needs torch: pip install torch", name="torch")
 
+from shoestring.torch._checkpoints import load_planner
 from shoestring.torch._memory.fit import fit_memory
 from shoestring.torch._shampoo.optimizer import Shampoo
 from shoestring.torch._sync.ddp.hook import GradientCompression, compress_gradients
@@ -20,4 +21,5 @@ __all__ = [
     "Sync",
     "compress_gradients",
     "fit_memory",
+    "load_planner",
 ]

@@ -6,20 +6,19 @@ from typing import Any
 import torch
 
 from shoestring import Error, NonFinite, Unsupported
+from shoestring._views import local
 
-_VERSION = 1
 
-
-def labelled(kind: str, **fields: Any) -> dict[str, Any]:
+def labelled(kind: str, version: int = 1, **fields: Any) -> dict[str, Any]:
     """Gives a state dict that says what it is. It holds only what `torch.load` takes by default."""
-    return {"shoestring": kind, "version": _VERSION, **fields}
+    return {"shoestring": kind, "version": version, **fields}
 
 
-def check_label(kind: str, state: Any) -> None:
+def check_label(kind: str, state: Any, newest: int = 1) -> None:
     """Raises unless `labelled` has made the state for this kind."""
     if not isinstance(state, Mapping) or state.get("shoestring") != kind:
         raise Error(f"this is not the state dict of a shoestring.torch.{kind}")
-    if state.get("version") != _VERSION:
+    if state.get("version") not in range(1, newest + 1):
         raise Unsupported("this state dict needs a newer shoestring")
 
 
@@ -35,6 +34,6 @@ def check_tensors(
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor) or tensor.shape != like[name].shape:
             raise Error(f"{name!r} of the saved {field} is not of shape {tuple(like[name].shape)}")
-        if not tensor.isfinite().all():
+        if not local(tensor).isfinite().all():
             raise NonFinite(f"{name!r} of the saved {field} holds a NaN or an infinity")
     return tensors

@@ -17,6 +17,7 @@ namespace {
 
 using testing::AllOf;
 using testing::Each;
+using testing::ElementsAre;
 using testing::FloatNear;
 using testing::Gt;
 using testing::Lt;
@@ -80,7 +81,7 @@ struct Rank {
       weights[i] += 0.03F * (goal[i] - weights[i] + (0.1F * errors[i]));
     sync.count_step();
     while (sync.is_landing_due()) sync.land(pointers());
-    while (sync.is_turn_due()) sync.begin(pointers())->exchange(transport);
+    while (sync.turns_due() > 0) sync.begin(pointers())->exchange(transport);
   }
 
   void finish(const AllToAll& transport) {
@@ -153,7 +154,7 @@ TEST(SyncPlan, CoversEachValueOnceAndKeepsEveryRankWithinTheBudget) {
       {.shape = {0, 4}},      {.shape = {64, 3, 3, 3}}, {.shape = {3, 1000003}}};
   for (const size_t ranks : {2, 4, 5, 64}) {
     for (const double budget : {1e3, 1e5, 1e8}) {
-      const SyncPlan plan = plan_sync(layout, ranks, budget);
+      const SyncPlan plan = plan_sync(layout, {}, ranks, budget);
       std::vector<uint64_t> counts(layout.size());
       double cost = 0;
       for (const Part& part : plan.parts) {
@@ -168,11 +169,37 @@ TEST(SyncPlan, CoversEachValueOnceAndKeepsEveryRankWithinTheBudget) {
   }
 }
 
+TEST(SyncPlan, KeepsCohortsApartAndATinyOneCostsLittle) {
+  const std::vector<Tensor> layout = {{.shape = {4000, 1000}}, {.shape = {64}}, {.shape = {900, 900}}};
+  const std::vector<size_t> cohorts = {0, 1, 0};
+  const SyncPlan plan = plan_sync(layout, cohorts, 2, 2e4);
+  double cost = 0;
+  for (const Part& part : plan.parts) {
+    for (const Slab& slab : part.slabs) EXPECT_EQ(cohorts[slab.tensor], cohorts[part.slabs[0].tensor]);
+    cost += part.cost;
+  }
+  EXPECT_EQ(plan.rule.period, plan_sync(layout, {}, 2, 2e4).rule.period);
+  EXPECT_NEAR(cost / plan.rule.period / 2e4, 1, 0.02);
+}
+
+TEST(Voices, LeaveOutOnlyWhatIsSuddenAndFarLargerOrNotFinite) {
+  const auto heard = [](const std::vector<Report>& reports) {
+    std::vector<bool> all;
+    for (const Voice& voice : voices_for(reports)) all.push_back(voice.is_heard);
+    return all;
+  };
+  EXPECT_THAT(heard({{1, 1, false}, {1, 1000, true}}), ElementsAre(true, false));
+  EXPECT_THAT(heard({{1, 1, false}, {1, 1000, false}}), ElementsAre(true, true));
+  EXPECT_THAT(heard({{1, 900, true}, {1, 1000, true}}), ElementsAre(true, true));
+  EXPECT_THAT(heard({{1, 0, false}, {1, 1000, true}}), ElementsAre(true, true));
+  EXPECT_THAT(heard({{1, NAN, false}, {1, 1, true}}), ElementsAre(false, true));
+}
+
 // Many ranks have small messages and so meet seldom. The gain of a short period would diverge.
 TEST(SyncPlan, LowersTheGainAsThePeriodGrows) {
   const std::vector<Tensor> layout = {{.shape = {1000, 450}}};
-  const OuterRule few = plan_sync(layout, 2, 1800).rule;
-  const OuterRule many = plan_sync(layout, 64, 1800).rule;
+  const OuterRule few = plan_sync(layout, {}, 2, 1800).rule;
+  const OuterRule many = plan_sync(layout, {}, 64, 1800).rule;
   EXPECT_GT(many.period, 10 * few.period);
   EXPECT_GT(few.gain, 2);
   EXPECT_LT(many.gain, 2);
@@ -186,13 +213,13 @@ TEST(PackedWeights, KeepsTheSharedWeightsAsFineAsFloat32AndRoundsThemOnce) {
     std::vector<float> twice(given.size());
     PackedWeights packed(DType::kFloat32, given.size());
     ASSERT_TRUE(packed.share(0, given.size(), given.data()));
-    packed.rejoin(0, given.size(), once.data());
+    packed.drop_update(0, given.size(), once.data());
     EXPECT_THAT(once, Pointwise(FloatNear(scale * 0x1p-21F), given));
 
     // The residual is each rank's own, and must leave no trace in them.
     twice = noise(given.size(), 3);
     packed.collect(0, given.size(), twice.data(), 1, 64);
-    packed.rejoin(0, given.size(), twice.data());
+    packed.collect(0, given.size(), twice.data(), 1, 0);
     EXPECT_EQ(twice, once);
   }
 }

@@ -50,6 +50,11 @@ def _main(rank, folder, connected, backend, work, arguments):
         (folder / f"{rank}.failure").write_text(f"rank {rank}: {traceback.format_exc()}")
 
 
+def own_in(state):
+    (own,) = state["own"].values()
+    return own
+
+
 def make_model(seed=0):
     """DDP makes one bucket of it in the first step, and two afterwards."""
     torch.manual_seed(seed)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import shoestring
-from ranks import error, flat, loss_of, make_model, needs_gpu, run, through_a_file
+from ranks import error, flat, loss_of, make_model, needs_gpu, own_in, run, through_a_file
 from shoestring.torch import compress_gradients
 from shoestring.torch._sync.gloo import GlooChannel
 
@@ -44,7 +44,7 @@ class Trainer:
         return fingerprints
 
     def residual(self):
-        residuals = self.hook.state_dict()["residuals"]
+        residuals = own_in(self.hook.state_dict())["residuals"]
         return flat(residuals[name] for name, _ in self.model.named_parameters())
 
 
@@ -191,7 +191,7 @@ def leave_a_branch_out(rank, sharded):
         model.zero_grad()
         loss_of(trainer.ddp, rank, step).backward()
         gradients.append(model.side.weight.grad)
-        residuals.append(trainer.hook.state_dict()["residuals"]["side.weight"])
+        residuals.append(own_in(trainer.hook.state_dict())["residuals"]["side.weight"])
     assert gradients[1] is None
     assert residuals[0].any()
     assert torch.equal(residuals[0], residuals[1])
@@ -315,7 +315,7 @@ def misuse(rank):
     trainer = Trainer(rank, effort="fast")
     trainer.gradient(0)
     state, before = trainer.hook.state_dict(), trainer.residual()
-    broken = {name: torch.zeros_like(tensor) for name, tensor in state["residuals"].items()}
+    broken = {name: torch.zeros_like(tensor) for name, tensor in own_in(state)["residuals"].items()}
     broken["0.bias"] = torch.zeros(3)
     sparse = DistributedDataParallel(nn.Embedding(4, 4, sparse=True))
     frozen = ddp()

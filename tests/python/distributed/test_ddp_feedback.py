@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ranks import error, flat, run, through_a_file
+from ranks import error, flat, own_in, run, through_a_file
 from shoestring.torch import compress_gradients
 
 
@@ -35,7 +35,7 @@ class Loop:
         return flat(self.model.parameters())
 
     def residual(self):
-        residuals = self.hook.state_dict()["residuals"]
+        residuals = own_in(self.hook.state_dict())["residuals"]
         return flat(residuals[name] for name, _ in self.model.named_parameters())
 
 

@@ -57,7 +57,7 @@ def starve(rank):
     diloco = shoestring.torch.DiLoCo(model, 1, ratio=1000)
     torch.manual_seed(rank)
     for _ in range(STEPS):
-        model.loud.weight.data += torch.randn(300, 300) ** 5 / 30  # whose outliers take all bytes
+        model.loud.weight.data += 1000.0 * (torch.rand(300, 300) < 0.01)  # which take all bytes
         model.quiet.weight.data += torch.randn(300, 300)
         diloco.step()
     return diloco.stats().starved

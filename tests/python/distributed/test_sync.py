@@ -4,13 +4,14 @@ import copy
 import os
 import time
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import shoestring
-from ranks import error, flat, loss_of, make_model, needs_gpu, run, through_a_file
+from ranks import error, flat, loss_of, make_model, needs_gpu, own_in, run, through_a_file
 from shoestring.torch import Sync
 
 
@@ -134,8 +135,8 @@ def test_a_rank_sends_its_budget_to_all_others_together(count, ratio):
 def finish_often(rank):
     alone, often = (Trainer(rank, normed_model(), ratio=1000) for _ in range(2))
     alone.sync.close()
-    start = often.finish()
-    assert start == shoestring.fingerprint(normed_model().state_dict())
+    often.finish()
+    assert error(flat(often.model.parameters()), flat(normed_model().parameters())) < 1e-6
     fingerprints = [often.train(range(step, step + 20)).finish() for step in range(0, 80, 20)]
     assert often.finish() == fingerprints[-1]
     assert loss_of(often.model, 9, 9) < 1.3 * loss_of(alone.train(range(80)).model, 9, 9)
@@ -148,6 +149,107 @@ def test_training_goes_on_after_finish():
     first, second = run(2, finish_often)
     assert first == second
     assert len(set(first)) == 4
+
+
+def finish_after_one_step(rank):
+    model = wide_model()
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    sync, start = Sync(model, optimizer, ratio=3), flat(model.parameters())
+    for parameter in model.parameters():
+        parameter.data += 1
+    optimizer.step()
+    sync.finish()
+    for parameter in model.parameters():
+        parameter.data += 1
+    sync.finish()
+    for _ in range(4):
+        optimizer.step()
+    sync.finish()
+    return float((flat(model.parameters()) - start - 2).abs().max())
+
+
+def test_finish_loses_no_update():
+    assert run(2, finish_after_one_step)[0] < 0.01
+
+
+def finish_without_steps(rank):
+    trainer = Trainer(rank, normed_model(), ratio=300).train(range(10))
+    trainer.finish()
+    weights = flat(trainer.model.parameters())
+    loss_of(trainer.model, rank, 0)  # which moves BatchNorm's statistics
+    fingerprint = trainer.finish()
+    assert torch.equal(flat(trainer.model.parameters()), weights)
+    return fingerprint, trainer.train(range(10 * rank)).finish()
+
+
+def test_finish_meets_even_if_a_rank_has_taken_no_step():
+    first, second = run(2, finish_without_steps)
+    assert first == second
+
+
+def average_a_teacher(rank):
+    model = make_model()
+    model.teacher = nn.Parameter(torch.zeros(200_000), requires_grad=False)
+    trainer = Trainer(rank, model).train(range(10))
+    model.teacher.data.normal_(rank)
+    trainer.finish()
+    before = trainer.sync.stats().bytes_sent
+    return (trainer.train(range(40)).sync.stats().bytes_sent - before) / (40 * 2566)
+
+
+def test_meetings_go_on_while_a_large_finish_is_paid_for():
+    assert all(0.5 < share < 0.8 for share in run(2, average_a_teacher))
+
+
+def resume_from_different_steps(rank, apart):
+    trainer, states = Trainer(rank, make_model(), ratio=300).train(range(10)), []
+    for _ in range(2):
+        states.append(trainer.sync.state_dict())
+        trainer.train(range(apart)).finish()
+    trainer = Trainer(rank, make_model(), ratio=300)
+    trainer.sync.load_state_dict(states[rank])
+    with pytest.raises(shoestring.Error, match="saved together"):
+        trainer.train(range(20)).finish()
+    return "raised"
+
+
+def test_states_of_different_steps_are_noticed():
+    assert run(2, resume_from_different_steps, 12) == ["raised"] * 2
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def step(self):
+        self.inner.step()
+
+
+def step_a_wrapper(rank):
+    model = nn.Linear(4, 4)
+    optimizer = Wrapper(torch.optim.SGD(model.parameters()))
+    sync = Sync(model, optimizer, ratio=10)
+    for _ in range(7):
+        optimizer.step()
+    return sync.stats().steps, sync.stats().lag
+
+
+def test_a_wrapper_is_looked_into_and_lag_grows_while_nothing_is_sent():
+    assert run(2, step_a_wrapper) == [(7, 7)] * 2
+
+
+def make_many(rank):
+    counts = []
+    for _ in range(4):
+        trainer = Trainer(rank, make_model()[:1]).train(range(2))
+        trainer.finish()
+        trainer.sync.close()
+        counts.append(psutil.Process().num_fds())
+    return counts[-1] - counts[0]
+
+
+def test_closing_leaves_no_sockets():
+    assert run(2, make_many) == [0, 0]
 
 
 def take_uneven_steps(rank):
@@ -282,7 +384,8 @@ def test_a_tensor_with_a_low_learning_rate_is_trained():
 def train_alone(rank):
     trainer, plain = Trainer(rank, normed_model(), ratio=3000), Trainer(rank, normed_model())
     plain.sync.close()
-    assert trainer.train(range(20)).finish() == plain.train(range(20)).finish()
+    wanted = shoestring.fingerprint(plain.train(range(20)).model.state_dict())
+    assert trainer.train(range(20)).finish() == wanted
     return trainer.sync.stats().bytes_sent, plain.sync.stats().steps
 
 
@@ -321,19 +424,6 @@ def test_a_link_sets_one_ratio_for_all_ranks():
     assert brief > fast
 
 
-def diverge(rank):
-    trainer = Trainer(rank, make_model(), ratio=300).train(range(10))
-    if rank == 1:
-        trainer.model[0].bias.data[0] = torch.nan
-    with pytest.raises(shoestring.NonFinite, match="some rank"):
-        trainer.train(range(10, 20))
-    return trainer.sync.stats().steps
-
-
-def test_a_diverged_rank_raises_on_all():
-    assert len(set(run(2, diverge))) == 1
-
-
 def lose_a_rank(rank):
     trainer = Trainer(rank, make_model())
     dist.barrier()
@@ -348,23 +438,27 @@ def test_a_dead_rank_gives_an_error():
     assert run(2, lose_a_rank) == ["raised", None]
 
 
+def schedule_in(state):
+    return dict(own_in(state)["notes"]["whole"])["schedule"]
+
+
 def load_wrong_states(rank):
     trainer = Trainer(rank, make_model(), ratio=300).train(range(9))
     before, everyones = trainer.sync.state_dict(), [None, None]
     dist.all_gather_object(everyones, before)
     damaged = copy.deepcopy(before)
-    damaged["state"][1000] ^= 1
+    schedule_in(damaged)[20] ^= 1
     for cause, state in [
         ("each rank saves and loads its own", everyones[1 - rank]),
-        ("trained tensors", Trainer(rank, normed_model()).sync.state_dict()),
+        ("only one of the saved", Trainer(rank, normed_model()).sync.state_dict()),
         ("'0.weight'", Trainer(rank, make_model().bfloat16()).sync.state_dict()),
         ("damaged|checksum", damaged),
-        ("not whole", before | {"state": None}),
+        ("not whole", before | {"ranks": None}),
         ("not the state dict", trainer.optimizer.state_dict()),
     ]:
         with pytest.raises(shoestring.Error, match=cause):
             trainer.sync.load_state_dict(state)
-    assert torch.equal(trainer.sync.state_dict()["state"], before["state"])
+    assert torch.equal(schedule_in(trainer.sync.state_dict()), schedule_in(before))
     return trainer.finish()
 
 
@@ -388,12 +482,32 @@ def misuse(rank):
         model.requires_grad_(True)
         trainer.train([0])
 
+    def add_a_group():
+        trainer = make()
+        trainer.optimizer.add_param_group({"params": nn.Linear(2, 2).parameters()})
+        trainer.train([0])
+
+    def finish_after_closing():
+        sync = make().sync
+        sync.close()
+        sync.finish()
+
+    def make_a_second():
+        trainer = make()
+        Sync(trainer.model, trainer.optimizer)
+
     def set_ratio(ratio):
         make().sync.ratio = ratio
 
     broken = nn.Linear(2, 2)
     broken.bias.data[0] = torch.inf
     for cause, call in [
+        ("new parameters", add_a_group),
+        ("has been closed", finish_after_closing),
+        ("has a Sync already", make_a_second),
+        ("pace must be", lambda: make(pace=2)),
+        ("samples must be", lambda: make(samples=0)),
+        ("expected a torchft.Manager", lambda: make(manager=3)),
         ("not both", lambda: make(ratio=10, link="1Mbit")),
         ("above 0", lambda: make(ratio=0)),
         ("above 0", lambda: set_ratio(float("nan"))),
@@ -408,7 +522,7 @@ def misuse(rank):
         ("no parameter that requires", lambda: make(nn.Linear(2, 2).requires_grad_(False))),
         ("'bias' holds a NaN", lambda: make(broken)),
         ("leave DDP out", lambda: make(nn.parallel.DistributedDataParallel(nn.Linear(2, 2)))),
-        ("none of this model's", lambda: Sync(broken, make().optimizer)),
+        ("none of this model's", lambda: Sync(broken, torch.optim.SGD(make_model().parameters()))),
         ("expected a torch optimizer", lambda: Sync(broken, None)),
         ("load them before", load_late),
         ("was frozen", unfreeze),

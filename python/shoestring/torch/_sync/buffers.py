@@ -11,7 +11,9 @@ import torch
 import shoestring
 from shoestring import Aggregator, Error, NonFinite
 from shoestring._numerics import average
+from shoestring._views import is_sharded, local
 from shoestring.torch._sync.channel import Channel
+from shoestring.torch._sync.sites import regions_of
 
 _Tensors = dict[str, torch.Tensor]
 _PACKET, _FAILURE = b"P", b"F"
@@ -23,12 +25,12 @@ def buffers_of(model: torch.nn.Module) -> _Tensors:
     A wrapper may rename what it holds there, so they are told by identity.
     """
     persistent = {id(value) for value in model.state_dict(keep_vars=True).values()}
-    return {name: buffer for name, buffer in model.named_buffers() if id(buffer) in persistent}
+    return {name: local(own) for name, own in model.named_buffers() if id(own) in persistent}
 
 
 def checksums_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
     """To tell which have changed, without keeping a copy."""
-    return {name: shoestring.fingerprint([tensor]) for name, tensor in tensors.items()}
+    return {name: shoestring.fingerprint([local(tensor)]) for name, tensor in tensors.items()}
 
 
 def start_as_the_first_rank(
@@ -37,20 +39,23 @@ def start_as_the_first_rank(
     """Gives all ranks the first one's parameters and buffers. Only those that differ are sent."""
     buffers = buffers_of(model)
     tensors = {**parameters, **buffers}
-    layout = [(name, own.dtype, own.shape, own.requires_grad) for name, own in tensors.items()]
+    layout = [(name, own.dtype, own.shape, own.requires_grad, is_sharded(own)) for name, own in tensors.items()]
     channel.check_same("their models", layout)
+    if regions := regions_of(tensors):
+        hint = "their shards; give as `group` the ranks that hold the same shard at all sites"
+        channel.check_same(hint, regions)
     checksums = "".join(checksums_of(tensors).values()).encode()
     if len(set(channel.gather(hashlib.sha256(checksums).digest()))) == 1:
         return
     everyones = np.stack([np.frombuffer(each, np.uint8) for each in channel.gather(checksums)])
     differs = (everyones != everyones[0]).reshape(channel.ranks, len(tensors), -1).any(axis=(0, 2))
     for name in compress(tensors, differs):
-        first = tensors[name].detach().to_dense().contiguous()
+        first = local(tensors[name]).detach().to_dense().contiguous()
         channel.broadcast(first)
         if name in buffers:
             overwrite(model, name, first)
         else:
-            parameters[name].detach().copy_(first)
+            local(parameters[name]).detach().copy_(first)
 
 
 def average_exactly(tensors: _Tensors, last: _Tensors, channel: Channel) -> _Tensors:
@@ -91,7 +96,7 @@ def overwrite(model: torch.nn.Module, name: str, value: torch.Tensor) -> None:
     module = model
     for part in path:  # A scripted module has no `get_submodule`.
         module = getattr(module, part)
-    if (own := getattr(module, leaf, None)) is None:
+    if (own := local(getattr(module, leaf, None))) is None:
         module.register_buffer(leaf, value.to(next(model.parameters()).device, copy=True))
     elif own.is_sparse or 0 in own.stride():  # It has no room for just any values.
         if not _is_equal(own, value):

@@ -50,6 +50,9 @@ class Channel(ABC):
         """
         self.broadcast(tensor, source)
 
+    def close(self) -> None:  # noqa: B027
+        """Lets go of any connections. No call may be running, and none may follow."""
+
     def is_any(self, is_so: bool) -> bool:
         """Says whether any rank has given True."""
         ones = [1] * self.ranks

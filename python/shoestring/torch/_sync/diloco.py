@@ -11,7 +11,7 @@ import torch.distributed as dist
 from shoestring import Error, NonFinite
 from shoestring._arguments import Effort, count, real
 from shoestring._interrupts import run_to_the_end
-from shoestring.torch._saved import check_label, check_tensors, labelled
+from shoestring._views import local
 from shoestring.torch._sync.buffers import (
     average_exactly,
     buffers_of,
@@ -23,7 +23,10 @@ from shoestring.torch._sync.channel import CountingChannel
 from shoestring.torch._sync.gloo import channel_for
 from shoestring.torch._sync.load_watch import LoadWatch
 from shoestring.torch._sync.reducer import Reducer, Settings, cap_of
+from shoestring.torch._sync.sites import largest_nbytes, reshard
+from shoestring.torch._sync.states import Saved, State, States
 from shoestring.torch._sync.stats import Stats
+from shoestring.torch._sync.weighing import Weighing
 
 _PAPERS_RATE, _PAPERS_MOMENTUM = 0.7, 0.9
 
@@ -44,13 +47,17 @@ class DiLoCo:
 
     Args:
         model: The model. Do not wrap it in DDP, unless that is over other ranks than `group`.
+            It may be sharded, as by `fully_shard`.
         local_steps: The number of steps between meetings.
         ratio: A cap on one rank's move at one meeting: its parameters' bytes divided by this. The
             default is 100.
         max_bytes: That cap in bytes, or like "100kB", in place of `ratio`.
         outer_lr: The learning rate of the paper's outer step. Its default there is 0.7.
         outer_momentum: The momentum of the paper's outer step. Its default there is 0.9.
-        group: The process group to average over. The default is all ranks.
+        group: The process group to average over. The default is all ranks. For a sharded model,
+            give the ranks that hold the same shard at all sites.
+        samples: The samples in one step of this rank. If all ranks give it, they may differ in
+            `local_steps`, and each move counts by the samples that have gone into it.
         sharded: As for `compress_gradients`.
         effort: As for `shoestring.pack`, under the paper's outer step. The other always uses
             "fast", since it needs sparse packets.
@@ -93,6 +100,7 @@ class DiLoCo:
         outer_lr: float | None = None,
         outer_momentum: float | None = None,
         group: dist.ProcessGroup | None = None,
+        samples: float | None = None,
         sharded: bool | None = None,
         effort: Effort = "best",
         threads: int | None = None,
@@ -104,32 +112,40 @@ class DiLoCo:
         )
         if not (self._local_steps >= 1 and 0 < self._rate < math.inf and 0 <= self._beta < 1):
             raise Error("local_steps and outer_lr must be above 0, and outer_momentum in [0, 1)")
+        self._samples = None if samples is None else real("samples", samples)
+        if self._samples is not None and not 1 <= self._samples <= 1e12:
+            raise Error("samples must be from 1 to 1e12")
         if not isinstance(model, torch.nn.Module):
             raise Error(f"expected a torch.nn.Module, not {type(model).__name__}")
+        reshard(model)
         parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if not parameters:
             raise Error("the model has no parameter that requires a gradient")
 
         settings = Settings(ratio, max_bytes, sharded, effort, threads)
-        is_compressed = cap_of(parameters, settings) < sum(p.nbytes for p in parameters.values())
-        self._has_own_rule = is_compressed and outer_lr is None and outer_momentum is None
+        is_compressed = cap_of(parameters, settings) < largest_nbytes(parameters.values())
+        self._steps_as_sync = is_compressed and outer_lr is None and outer_momentum is None
         channel = channel_for(group)
-        outer_step = self._has_own_rule, self._rate, self._beta
-        channel.check_same("DiLoCo's settings", (self._local_steps, outer_step))
+        outer_step = self._steps_as_sync, self._rate, self._beta
+        channel.check_same("DiLoCo's settings", (samples is None and self._local_steps, outer_step))
         start_as_the_first_rank(model, dict(model.named_parameters()), channel)
-        if self._has_own_rule:
-            settings = settings._replace(local_steps=self._local_steps)
+        if self._steps_as_sync:
+            everyones = channel.gather(str(self._local_steps).encode())
+            settings = settings._replace(local_steps=max(map(int, everyones)))
         self._reducer = Reducer(parameters, channel, settings)
         self._channel = CountingChannel(channel)
+        self._weighing = Weighing(self._reducer, self._channel)
+        self._states = States("DiLoCo", parameters, channel.rank, channel.ranks)
         buffers = {name: own.to_dense() for name, own in buffers_of(model).items()}
 
         self._steps = self._all_steps = 0
         self._buffers = {name: _copy(buffer, buffer.dtype) for name, buffer in buffers.items()}
         self._anchors = {
-            name: _copy(parameter, torch.promote_types(parameter.dtype, torch.float32))
+            name: _copy(local(parameter), torch.promote_types(parameter.dtype, torch.float32))
             for name, parameter in parameters.items()
         }
-        self._momenta = {name: torch.zeros_like(anchor) for name, anchor in self._anchors.items()}
+        zero = torch.zeros((), device="cpu")  # Sync's step has no momentum, so this takes no memory.
+        self._momenta = {n: zero.to(a.dtype).expand(a.shape) for n, a in self._anchors.items()}
         self._checksums = checksums_of(self._frozen())
         self._loads = LoadWatch(model)
 
@@ -146,7 +162,7 @@ class DiLoCo:
         """
         stats = self._reducer.stats(self._local_steps)
         nbytes = stats.bytes_sent + self._channel.bytes_sent
-        return replace(stats, steps=self._all_steps, bytes_sent=nbytes)
+        return replace(stats, steps=self._all_steps, bytes_sent=nbytes, left_out=self._weighing.left_out)
 
     def step(self) -> bool:
         """Counts one local step, and meets the other ranks if it is time to.
@@ -177,8 +193,8 @@ class DiLoCo:
         """
         if self._steps == 0:
             return
-        parameters = dict(self._model.named_parameters())  # Loading may have replaced them.
-        for name, parameter in parameters.items():
+        parameters = self._shards()
+        for name, parameter in self._model.named_parameters():
             if parameter.requires_grad and name not in self._anchors:
                 raise Error(f"{name!r} was not trained when DiLoCo was made; make a new one")
         frozen = self._frozen()
@@ -193,13 +209,11 @@ class DiLoCo:
 
     def _average_moves(self, parameters: Mapping[str, torch.Tensor]) -> None:
         reducer = self._reducer
-        for index, names in enumerate(reducer.names):
-            for name in names:
-                parameter, anchor = parameters[name], self._anchors[name]
-                # The local steps have started from the anchor as it was rounded.
-                start = anchor.to(parameter.dtype).to(anchor.dtype)
-                torch.sub(start, parameter.cpu(), out=reducer.values[name])
-                reducer.means[name].copy_(reducer.residuals[name])
+        for name, move in reducer.values.items():
+            torch.sub(self._start_of(name, parameters[name].dtype), parameters[name].cpu(), out=move)
+            reducer.means[name].copy_(reducer.residuals[name])
+        self._weighing.scale_moves(self._steps, self._samples)
+        for index in range(len(reducer.names)):
             reducer.start(index)
         try:
             reducer.finish()
@@ -237,52 +251,69 @@ class DiLoCo:
 
     def _stepped(self, name: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Gives a parameter's next momentum and anchor."""
-        if (
-            self._has_own_rule
-        ):  # The core has worked the step out, and the residual is its momentum.
+        if self._steps_as_sync:  # The core has worked the step out.
             return self._momenta[name], self._anchors[name] - self._reducer.means[name]
         # No operation here may be fused, as `alpha=` is on some CPUs, or ranks would drift.
         mean = self._reducer.means[name]
         momentum = (self._momenta[name] * self._beta).add_(mean)
         return momentum, self._anchors[name] - (momentum * self._beta).add_(mean).mul_(self._rate)
 
+    @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """Copies this rank's state, at any step. Save this rank's model and optimizer beside it.
 
         Returns:
-            A dict for `torch.save`, with the model of the last meeting, the outer momentum and this
-            rank's residuals.
+            A dict for `torch.save` or torch.distributed.checkpoint. It has the model of the last
+            meeting, the outer momentum, and this rank's residuals and moves.
         """
-        fields = {"anchors": self._anchors, "momenta": self._momenta, "buffers": self._buffers}
-        state = self._reducer.state_dict()
-        for field, own in fields.items():
-            state[field] = {name: tensor.clone() for name, tensor in own.items()}
-        return labelled("DiLoCo", steps=self._steps, checksums=dict(self._checksums), **state)
+        shards = self._shards()
+        moves = {n: self._start_of(n, shards[n].dtype) - shards[n].cpu() for n in self._anchors}
+        common = {"anchors": _copies(self._anchors), "momenta": _copies(self._momenta)}
+        own = {"residuals": _copies(self._reducer.residuals), "moves": moves}
+        notes = {
+            "steps": self._steps,
+            "buffers": _copies(self._buffers),
+            "checksums": dict(self._checksums),
+            "sizes": self._weighing.save(),
+        }
+        return self._states.save(State(common, own, notes))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restores this rank's state.
+    @torch.no_grad()
+    def load_state_dict(self, state: Saved) -> None:
+        """Restores this rank's state and trained weights.
 
         Args:
-            state: What `state_dict` returned on this rank.
+            state: What `state_dict` returned on this rank. For another number of ranks, give a
+                list of what it returned on all the old ones.
 
         Raises:
-            Error: The state is from another rank, another number of ranks or another model. Nothing
-                has changed.
+            Error: The state is from another rank or model. Nothing has changed.
         """
-        check_label("DiLoCo", state)
-        steps = count("the saved steps", state.get("steps"))
-        anchors = check_tensors("anchors", state, self._anchors)
-        momenta = check_tensors("momenta", state, self._momenta)
-        buffers = self._check_buffers(state.get("buffers"))
-        checksums = state.get("checksums", checksums_of(self._frozen()))
+        shards = self._shards()
+        common, own, notes, has_moved = self._states.load(
+            state, ["anchors", "momenta"], ["residuals", "moves"]
+        )
+        steps = count("the saved steps", notes.get("steps"))
+        buffers = self._check_buffers(notes.get("buffers"))
+        checksums = notes.get("checksums", checksums_of(self._frozen()))
         if not isinstance(checksums, Mapping):
             raise Error("the state dict has no sound checksums")
-        self._reducer.load_state_dict(state)
-        for name in self._anchors:
-            self._anchors[name].copy_(anchors[name].detach())
-            self._momenta[name].copy_(momenta[name].detach())
-        self._buffers, self._checksums, self._steps = buffers, dict(checksums), steps
+        self._weighing.load(notes.get("sizes", ()))
+        for name, anchor in self._anchors.items():
+            anchor.copy_(common["anchors"][name])
+            self._momenta[name] = _copy(common["momenta"][name], anchor.dtype)
+            self._reducer.residuals[name].copy_(own["residuals"][name])
+            if not notes.get("lacks_moves"):
+                self._restore(name, shards[name], own["moves"][name])
+        # The notes of another shard would be another base than the other ranks have.
+        self._buffers, self._checksums = ({}, checksums_of(self._frozen())) if has_moved else (buffers, dict(checksums))
+        self._steps = steps
         self._loads.stop()
+
+    def _restore(self, name: str, shard: torch.Tensor, move: torch.Tensor) -> None:
+        """torch.distributed.checkpoint keeps only one rank's model. A right value is left alone."""
+        start, now = self._start_of(name, shard.dtype), shard.cpu()
+        shard.copy_(now.where(start - now == move, start - move))
 
     def _check_buffers(self, saved: object) -> dict[str, torch.Tensor]:
         """They may have any shape, and one that is missing will travel whole."""
@@ -296,7 +327,20 @@ class DiLoCo:
 
     def _frozen(self) -> dict[str, torch.Tensor]:
         parameters = self._model.named_parameters()
-        return {name: parameter for name, parameter in parameters if name not in self._anchors}
+        return {name: local(own) for name, own in parameters if name not in self._anchors}
+
+    def _shards(self) -> dict[str, torch.Tensor]:
+        """Loading may have replaced the parameters, so they are looked up anew."""
+        reshard(self._model)
+        return {name: local(own) for name, own in self._model.named_parameters()}
+
+    def _start_of(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        """The local steps have started from the anchor as it was rounded."""
+        return self._anchors[name].to(dtype).to(self._anchors[name].dtype)
+
+
+def _copies(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 def _copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -41,7 +42,7 @@ class GlooChannel(Channel):
         store = dist.PrefixStore(
             f"shoestring/{len(earlier)}", dist.distributed_c10d._get_process_group_store(group)
         )
-        self._gloo = dist.ProcessGroupGloo(store, self.rank, self.ranks, _timeout_of(group))
+        self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.ranks, _timeout_of(group))
         earlier.append(self._gloo)
         # A rank that raised and left now would break the others' connecting, and hide the cause.
         self._gloo.barrier().wait()
@@ -58,6 +59,12 @@ class GlooChannel(Channel):
     def broadcast_in_step(self, tensor: torch.Tensor, source: int) -> None:
         """Uses the group's own backend, so a tensor on a GPU stays there."""
         dist.broadcast(tensor, dist.get_global_rank(self._group, source), self._group)
+
+    def close(self) -> None:
+        """As `Channel.close`."""
+        connections = _CONNECTIONS.get(self._group, [])
+        connections[:] = [None if each is self._gloo else each for each in connections]
+        self._gloo = None
 
     def _broadcast_bytes(self, octets: torch.Tensor, source: int) -> None:
         self._gloo.broadcast(octets, source).wait()

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from shoestring import BudgetTooSmall, Error, NonFinite, Unsupported, _core
 from shoestring._arguments import Effort, text_of, thread_count, to_budget
-from shoestring.torch._saved import check_tensors
+from shoestring._views import local
 from shoestring.torch._sync.channel import Channel
 from shoestring.torch._sync.exchanges import AllToAll, Exchanges
+from shoestring.torch._sync.sites import cohorts_of, largest_nbytes
 from shoestring.torch._sync.stats import Stats, Stopwatch, stats_of
 
 _BUCKET_VALUES = 1 << 22
 _DEFAULT_RATIO = 100
+_EVEN_SHARE = 0.05  # of a cap, that is divided among the cohorts whatever their sizes
 
 
 class Settings(NamedTuple):
@@ -48,19 +51,31 @@ class _Bucket(NamedTuple):
     mean: _Flat
 
 
+class _Plan(NamedTuple):
+    """For the tensors of one cohort."""
+
+    core: _core.AllReduce
+    names: list[str]
+
+    def buckets(self) -> list[list[str]]:
+        names = iter(self.names)
+        return [list(islice(names, length)) for length in self.core.bucket_lengths()]
+
+
 class Reducer:
     """Fill a bucket's `values` and `means` and `start` it. When all have started, `finish`.
 
     Attributes:
         names: The names of the tensors in each bucket.
+        cohorts: The names of those in each cohort. Of a DTensor, it has this rank's shard.
         bytes_sent: What this rank sends for all buckets.
         waiting: The caller runs this while training stands still for the means.
         values: The caller fills these with this rank's own tensors. After `finish`, they hold what
             was not sent.
         means: The caller fills these with as much of the residuals as is to be sent too. After
             `finish`, they hold the means over ranks. One buffer serves for both, to save memory.
-        residuals: What earlier steps have left unsent. Only the caller and `load_state_dict` change
-            them, so a step that fails leaves them whole.
+        residuals: What earlier steps have left unsent. Only the caller changes them, so a step that
+            fails leaves them whole.
     """
 
     def __init__(
@@ -69,12 +84,14 @@ class Reducer:
         for name, tensor in like.items():
             if not tensor.is_floating_point():
                 raise Unsupported(f"parameter {name!r} is {tensor.dtype}, and not a real float")
-        self._channel = channel
-        self._plan = _plan_for(like, channel, settings)
-        self.bytes_sent = self._plan.bytes_sent()
-        items = iter(like.items())
-        groups = [dict(islice(items, length)) for length in self._plan.bucket_lengths()]
-        self.names = [list(group) for group in groups]
+        self._plans = _plans_for(like, channel, settings)
+        self.bytes_sent = sum(plan.core.bytes_sent() for plan in self._plans)
+        self.cohorts = [plan.names for plan in self._plans]
+        self._places = [
+            (plan, index, names) for plan in self._plans for index, names in enumerate(plan.buckets())
+        ]
+        self.names = [names for _, _, names in self._places]
+        groups = [{name: local(like[name]) for name in names} for names in self.names]
         self._buckets = [_Bucket(_Flat(group), _Flat(group), _Flat(group)) for group in groups]
         self.values = _joined(bucket.values for bucket in self._buckets)
         self.means = _joined(bucket.mean for bucket in self._buckets)
@@ -87,13 +104,13 @@ class Reducer:
 
         All ranks must start the buckets in one order.
         """
-        bucket = self._buckets[index]
+        bucket, (plan, place, _) = self._buckets[index], self._places[index]
 
         def average(all_to_all: AllToAll) -> None:
             if prepare:
                 prepare(self.names[index])
             values, mean = bucket.values.whole.numpy(), bucket.mean.whole.numpy()
-            self._plan.average(index, values, mean, mean, all_to_all)
+            plan.core.average(place, values, mean, mean, all_to_all)
 
         self._jobs.append(self._exchanges.start(average))
 
@@ -120,26 +137,8 @@ class Reducer:
             packing_seconds=self._exchanges.packing.seconds,
             waiting_seconds=self.waiting.seconds,
         )
-        return stats_of(self._plan.progress(), list(self.values), period, totals)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Gives copies of this rank's residuals."""
-        residuals = {name: tensor.clone() for name, tensor in self.residuals.items()}
-        return {"rank": self._channel.rank, "ranks": self._channel.ranks, "residuals": residuals}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes what `state_dict` gave, or raises and changes nothing."""
-        saved, own = (
-            (state.get("rank"), state.get("ranks")),
-            (self._channel.rank, self._channel.ranks),
-        )
-        if saved != own:
-            raise Error(
-                f"this state is of rank {saved[0]} among {saved[1]}, not of rank {own[0]} among "
-                f"{own[1]}; each rank saves and loads its own"
-            )
-        for name, tensor in check_tensors("residuals", state, self.residuals).items():
-            self.residuals[name].copy_(tensor.detach())
+        each = [stats_of(plan.core.progress(), plan.names, period, totals) for plan in self._plans]
+        return replace(each[0], starved=tuple(name for own in each for name in own.starved))
 
 
 def _joined(flats: Iterable[_Flat]) -> dict[str, torch.Tensor]:
@@ -152,18 +151,35 @@ def cap_of(like: Mapping[str, torch.Tensor], settings: Settings) -> int:
     if ratio is None and max_bytes is None:
         ratio = _DEFAULT_RATIO
     budget = to_budget(ratio=ratio, max_bytes=max_bytes)
-    return budget.cap(sum(tensor.nbytes for tensor in like.values())) or 0
+    return budget.cap(largest_nbytes(like.values())) or 0
 
 
-def _plan_for(
+def _plans_for(
     like: Mapping[str, torch.Tensor], channel: Channel, settings: Settings
+) -> list[_Plan]:
+    """Gives that of the largest cohort first."""
+    if not isinstance(sharded := settings.sharded, bool | None):
+        raise Error(f"sharded must be True, False or None, not {sharded!r}")
+    shapes, cap = [tuple(local(tensor).shape) for tensor in like.values()], cap_of(like, settings)
+    channel.check_same("their parameters' shapes, budgets or `sharded`", (shapes, cap, sharded))
+    cohorts: dict[int, dict[str, torch.Tensor]] = {}
+    for cohort, (name, tensor) in zip(cohorts_of(like.values()), like.items(), strict=True):
+        cohorts.setdefault(cohort, {})[name] = tensor
+    if len(cohorts) == 1:
+        return [_Plan(_core_plan(like, cap, channel, settings), list(like))]
+    plans = []
+    for own in sorted(cohorts.values(), key=lambda own: -largest_nbytes(own.values())):
+        by_size = largest_nbytes(own.values()) / largest_nbytes(like.values())
+        share = (1 - _EVEN_SHARE) * by_size + _EVEN_SHARE / len(cohorts)
+        plans.append(_Plan(_core_plan(own, int(share * cap), channel, settings), list(own)))
+    return plans
+
+
+def _core_plan(
+    like: Mapping[str, torch.Tensor], cap: int, channel: Channel, settings: Settings
 ) -> _core.AllReduce:
     _, max_bytes, sharded, effort, threads, local_steps = settings
-    if not isinstance(sharded, bool | None):
-        raise Error(f"sharded must be True, False or None, not {sharded!r}")
-    shapes = [tuple(tensor.shape) for tensor in like.values()]
-    cap = cap_of(like, settings)
-    channel.check_same("their parameters' shapes, budgets or `sharded`", (shapes, cap, sharded))
+    shapes = [tuple(local(tensor).shape) for tensor in like.values()]
 
     def plan(cap: int) -> _core.AllReduce:
         place = channel.rank, channel.ranks

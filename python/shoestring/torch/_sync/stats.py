@@ -17,11 +17,13 @@ class Stats:
         steps: The steps so far. For the DDP hook these are the backward passes that were averaged.
         bytes_sent: All that this rank has sent to the others, without the network's own framing and
             what was sent at the start.
-        error: What the last packets lacked, over what they were offered, from 0 to 1.
-        residual: What recent packets lacked, over the updates that were new in them.
+        error: The share of all that was waiting which the last packets left behind, from 0 to 1.
+        residual: The size of what is waiting, in units of the update that one meeting adds.
         lag: The number of steps for which an update has lately waited before it was sent. Compare
             it with the length of the run to tell whether the ratio is too high.
         starved: The names of the tensors of whose recent updates next to nothing was sent.
+        left_out: The meetings of Sync or DiLoCo in which this rank's update has not counted,
+            because it was suddenly far larger than the others'.
         packing_seconds: The time spent on coding and on applying packets, on any thread.
         waiting_seconds: The time for which training stood still until packets were there.
 
@@ -43,6 +45,7 @@ class Stats:
     residual: float = 0.0
     lag: float = 0.0
     starved: tuple[str, ...] = ()
+    left_out: int = 0
     packing_seconds: float = 0.0
     waiting_seconds: float = 0.0
 
@@ -81,6 +84,6 @@ def stats_of(progress: _core.Progress, names: Sequence[str], period: float, tota
         totals,
         error=progress.error,
         residual=progress.residual,
-        lag=progress.lag * period,
+        lag=max(progress.lag * period, totals.lag),
         starved=tuple(names[index] for index in progress.starved),
     )

@@ -23,15 +23,16 @@ hold its `r`. It closes in one of four ways:
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
 
 from shoestring import Error
+from shoestring._views import local
 from shoestring.torch._sync.ddp.history import SPIKE, History, Seen
 from shoestring.torch._sync.ddp.probe import FIXED, Probe, Rows, compare, holds_both, to_rows
 from shoestring.torch._sync.reducer import Reducer
+from shoestring.torch._sync.states import State
 
 
 @dataclass
@@ -99,8 +100,8 @@ class GradientFeedback:
         """Takes the gradients that the program will see."""
         self._has_looked_at_weights = self._has_seen_clearing = False
         for name, parameter in self._parameters.items():
-            if parameter.numel() != 0:
-                probe = Probe(parameter, gradients[name], self._reducer.means[name])
+            if gradients[name].numel() != 0:
+                probe = Probe(local(parameter), gradients[name], self._reducer.means[name])
                 has_optimizer = self._histories[name].seen >= Seen.OPTIMIZER
                 weights = None if has_optimizer else probe.take(parameter)
                 self._open[name] = _OpenPass(*self._offers[name], scale, probe, weights)
@@ -138,24 +139,25 @@ class GradientFeedback:
         for (name, last), gain in zip(passes.items(), gains.tolist(), strict=True):
             self._count_step(name, last, gain if np.isfinite(gain) else None, is_clipped)
 
-    def state_dict(self) -> dict[str, Any]:
+    def save(self) -> State:
         """Gives this rank's residuals, and what it has learnt of the program."""
         self._count_if_applied_by_hand()
         for name in [name for name, last in self._open.items() if last.weights is not None]:
             self._close_unapplied(name)
+        residuals = {name: tensor.clone() for name, tensor in self._reducer.residuals.items()}
         histories = {name: history.save() for name, history in self._histories.items()}
         learnt = {"histories": histories, "sums_by_itself": self._sums_by_itself}
-        return self._reducer.state_dict() | learnt
+        return State({}, {"residuals": residuals}, learnt)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes what `state_dict` gave, or raises and changes nothing."""
-        saved = state.get("histories", dict.fromkeys(self._parameters, History().save()))
+    def load(self, state: State) -> None:
+        """Takes what `save` gave, or raises and changes nothing."""
+        saved = state.notes.get("histories", dict.fromkeys(self._parameters, History().save()))
         if not isinstance(saved, Mapping):
             raise Error("the state dict has no sound histories")
-        histories = {name: History.load(name, saved.get(name)) for name in self._parameters}
-        self._reducer.load_state_dict(state)
-        self._histories = histories
-        self._sums_by_itself = bool(state.get("sums_by_itself"))
+        self._histories = {name: History.load(name, saved.get(name)) for name in self._parameters}
+        for name, residual in state.own["residuals"].items():
+            self._reducer.residuals[name].copy_(residual)
+        self._sums_by_itself = bool(state.notes.get("sums_by_itself"))
         self._open, self._cleared_sums = {}, {}
 
     def _is_cleared(self, name: str) -> bool:
@@ -163,7 +165,7 @@ class GradientFeedback:
         if gradient is None:
             return True
         if not self._open[name].probe.is_blank:
-            return not gradient.any()
+            return not local(gradient).any()
         # This mean was all zeros as it came, so only the others can tell.
         others = (other for other, last in self._open.items() if not last.probe.is_blank)
         return self._has_seen_clearing or any(map(self._is_cleared, islice(others, 1)))

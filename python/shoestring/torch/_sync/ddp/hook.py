@@ -11,38 +11,45 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shoestring import Error, Unsupported
 from shoestring._arguments import Effort
-from shoestring.torch._saved import check_label, labelled
+from shoestring.torch._sync.buffers import start_as_the_first_rank
 from shoestring.torch._sync.channel import Channel
 from shoestring.torch._sync.ddp.backward import BackwardPass
 from shoestring.torch._sync.ddp.feedback import GradientFeedback
+from shoestring.torch._sync.ddp.fsdp import ShardHook
 from shoestring.torch._sync.ddp.watch import watch
 from shoestring.torch._sync.gloo import GlooChannel
 from shoestring.torch._sync.reducer import Reducer, Settings
+from shoestring.torch._sync.sites import fsdp_modules
+from shoestring.torch._sync.states import Saved, States
 from shoestring.torch._sync.stats import Stats
 
 
 def compress_gradients(
-    model: DistributedDataParallel,
+    model: torch.nn.Module,
     *,
     ratio: float | None = None,
     max_bytes: int | str | None = None,
     scaler: Any = None,
+    group: dist.ProcessGroup | None = None,
     sharded: bool | None = None,
     effort: Effort = "best",
     threads: int | None = None,
 ) -> "GradientCompression":
-    """Makes a DDP model average its gradients as packets, with error feedback.
+    """Makes a DDP or FSDP model average its gradients as packets, with error feedback.
 
     Call it on every rank, with the same budget, before the first step. All ranks then get the same
     gradients, bit for bit.
 
     Args:
-        model: A `DistributedDataParallel` model with no other communication hook.
+        model: A `DistributedDataParallel` model with no other communication hook, or one under
+            `fully_shard` with no all-reduce hook.
         ratio: A cap on one rank's gradients in one step: their own bytes divided by this. The
             default is 100. If that leaves no room for the headers, the least cap that works is
             used.
         max_bytes: That cap in bytes, or like "100kB", in place of `ratio`.
         scaler: Your `GradScaler`, if you have one. Without it, the hook works the scale out.
+        group: For a model under `fully_shard`, the ranks that hold the same shard at all sites. Under
+            HSDP, the default is the mesh's first dimension.
         sharded: If True, each rank averages one share of the gradients. Its traffic then does not
             grow with the number of ranks, but values are rounded twice. If False, each rank sends
             its packet to all others. The default is True among more than four ranks.
@@ -70,7 +77,12 @@ def compress_gradients(
     if scaler is not None and not hasattr(scaler, "get_scale"):
         raise Error(f"scaler must be a GradScaler, not {type(scaler).__name__}")
     settings = Settings(ratio, max_bytes, sharded, effort, threads)
-    state = GradientCompression(model, settings, scaler)
+    if isinstance(model, torch.nn.Module) and fsdp_modules(model):
+        return _compress_shards(model, settings, scaler, group)
+    parameters = _parameters_of(model)
+    if group is not None:
+        raise Error("give the group to DistributedDataParallel, as its process_group")
+    state = GradientCompression(model, parameters, GlooChannel(model.process_group), settings, scaler)
     _register(model, _Hook(model, settings, state))
     return state
 
@@ -95,15 +107,16 @@ class GradientCompression:
 
     def __init__(
         self,
-        model: DistributedDataParallel,
+        model: torch.nn.Module,
+        parameters: Mapping[str, torch.Tensor],
+        channel: Channel,
         settings: Settings,
         scaler: Any,
-        channel: Channel | None = None,
     ) -> None:
-        parameters = _parameters_of(model)
         self._model, self._scaler = weakref.ref(model), scaler
         self._names = {parameter: name for name, parameter in parameters.items()}
-        self._channel = channel or GlooChannel(model.process_group)
+        self._channel = channel
+        self._states = States("GradientCompression", parameters, channel.rank, channel.ranks)
         self._reducer = Reducer(parameters, self._channel, settings)
         self._feedback = GradientFeedback(self._reducer, parameters)
         watch(self._feedback, parameters)
@@ -125,30 +138,31 @@ class GradientCompression:
         """Copies this rank's state. Each rank saves its own, beside the model and the optimizer.
 
         Returns:
-            A dict for `torch.save`, with this rank's residuals.
+            A dict for `torch.save` or torch.distributed.checkpoint, with this rank's residuals.
         """
-        return labelled("GradientCompression", **self._feedback.state_dict())
+        return self._states.save(self._feedback.save())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         """Restores this rank's state, so that a resumed run equals an unbroken one.
 
         Args:
-            state: What `state_dict` returned on this rank.
+            state: What `state_dict` returned on this rank. For another number of ranks, give a
+                list of what it returned on all the old ones.
 
         Raises:
-            Error: The state is from another rank, another number of ranks or another model. Nothing
-                has changed.
+            Error: The state is from another rank or model. Nothing has changed.
         """
-        check_label("GradientCompression", state)
-        self._feedback.load_state_dict(state)
+        self._feedback.load(self._states.load(state, [], ["residuals"]))
+
+    def _new_pass(self, join_channel: Channel | None = None) -> BackwardPass:
+        scale = self._scaler.get_scale() if self._scaler else 1.0
+        return BackwardPass(self._reducer, self._feedback, scale, join_channel)
 
     def _take(self, bucket: dist.GradBucket) -> torch.futures.Future:
         if bucket.index() == 0:
-            scale = self._scaler.get_scale() if self._scaler else 1.0
             # `join` sets this, and DDP heeds it only if it has no hook.
             counts_all = getattr(self._model(), "_divide_by_initial_world_size", True)
-            join_channel = None if counts_all else self._channel
-            self._pass = BackwardPass(self._reducer, self._feedback, scale, join_channel)
+            self._pass = self._new_pass(None if counts_all else self._channel)
         try:
             names = [self._names[parameter] for parameter in bucket.parameters()]
         except KeyError:
@@ -173,7 +187,9 @@ class _Hook:
     @cached_property
     def state(self) -> GradientCompression:
         """Of this rank."""
-        return GradientCompression(self._model(), self.settings, None)
+        model: Any = self._model()
+        channel = GlooChannel(model.process_group)
+        return GradientCompression(model, _parameters_of(model), channel, self.settings, None)
 
     def __call__(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         buffer = bucket.buffer()
@@ -201,6 +217,17 @@ class _ReinstallHook:
         return {"settings": self.settings, "is_due": True}
 
 
+def _compress_shards(
+    model: torch.nn.Module, settings: Settings, scaler: Any, group: dist.ProcessGroup | None
+) -> GradientCompression:
+    hook = ShardHook(model)
+    channel = GlooChannel(hook.replicas(group))
+    start_as_the_first_rank(model, dict(model.named_parameters()), channel)
+    state = GradientCompression(model, hook.parameters, channel, settings, scaler)
+    hook.install(state._feedback, state._new_pass)
+    return state
+
+
 def _register(model: DistributedDataParallel, hook: _Hook) -> None:
     try:  # The model's own method keeps the state in the model, which then cannot be copied.
         dist._register_comm_hook(model.reducer, hook, _Hook.__call__)
@@ -216,7 +243,7 @@ def _register(model: DistributedDataParallel, hook: _Hook) -> None:
 def _parameters_of(model: DistributedDataParallel) -> dict[str, torch.Tensor]:
     """Gives those that DDP averages, last first, as a backward pass reaches them."""
     if not isinstance(model, DistributedDataParallel):
-        raise Error(f"expected a DistributedDataParallel model, not {type(model).__name__}")
+        raise Error(f"expected a DistributedDataParallel model or one under fully_shard, not {type(model).__name__}")
     if getattr(model, "_use_python_reducer", False):
         raise Unsupported("leave out optimize_ddp='python_reducer', under which DDP has no buckets")
     if getattr(model, "skip_all_reduce_unused_params", False):

@@ -8,6 +8,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from shoestring._views import local
+
 Rows: TypeAlias = npt.NDArray[np.float64]  # one for each probe
 
 FIXED = 62  # positions are the same in every pass. Those of the two extremes follow.
@@ -32,7 +34,7 @@ class Probe:
 
     def take(self, tensor: torch.Tensor) -> torch.Tensor:
         """Gives the values at those positions of the parameter or its gradient."""
-        return tensor.detach().permute(self._axes).take(self._positions)
+        return local(tensor).detach().permute(self._axes).take(self._positions)
 
 
 def to_rows(probed: Sequence[torch.Tensor]) -> Rows:

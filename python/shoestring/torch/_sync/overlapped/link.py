@@ -1,12 +1,10 @@
 """Choosing a budget from the speed of a link and the time that a step takes."""
 
 import statistics
-import struct
 import time
 
-from shoestring import Error, _core
+from shoestring import Error
 from shoestring._quantities import split_quantity
-from shoestring.torch._sync.channel import Channel
 
 _STEPS = 8  # that are timed, with no meeting between them
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -18,7 +16,7 @@ def parse_link(link: object) -> float:
     number, unit = split_quantity(link) if isinstance(link, str) else (None, "")
     units = {prefix + bits: size for prefix, size in _PREFIXES.items() for bits in _BITS}
     if number is None or number <= 0 or unit not in units or str(link).rstrip().endswith("Bps"):
-        raise Error(f'link must be a rate in bits, like "50Mbit" or "1 Gbit/s", not {link!r}')
+        raise Error(f'link must be a rate in bits, spelt like "50Mbit" or "1 Gbit/s", not {link!r}')
     return float(number) * units[unit] / 8
 
 
@@ -35,8 +33,6 @@ class StepTimer:
         self._last = now
         return len(self._seconds) >= _STEPS
 
-    def agree_on_budget(self, bytes_per_second: float, values: int, channel: Channel) -> float:
-        """Gives every rank the same. The slowest rank sets the pace of all."""
-        own = statistics.median_low(self._seconds or [0.0])
-        seconds = max(struct.unpack("d", each)[0] for each in channel.gather(struct.pack("d", own)))
-        return _core.budget_for_link(bytes_per_second, seconds, values, channel.ranks)
+    def seconds(self) -> float:
+        """Gives the usual time of one."""
+        return statistics.median_low(self._seconds or [0.0])

@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 
+from shoestring import Error, Unsupported
+
 _SCALES_ITSELF = "_step_supports_amp_scaling"
+_HAS_SYNC = "_has_shoestring_sync"
 
 
 class StepHooks:
@@ -24,6 +27,7 @@ class StepHooks:
         self._stands_in = not getattr(optimizer, _SCALES_ITSELF, False)
         if self._stands_in:
             setattr(optimizer, _SCALES_ITSELF, True)
+        setattr(optimizer, _HAS_SYNC, True)
         self._handles = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
@@ -31,7 +35,10 @@ class StepHooks:
 
     def remove(self) -> None:
         """Leaves the optimizer as it was."""
-        if self._handles and self._stands_in:
+        if not self._handles:
+            return
+        delattr(self._optimizer, _HAS_SYNC)
+        if self._stands_in:
             setattr(self._optimizer, _SCALES_ITSELF, False)
         while self._handles:
             self._handles.pop().remove()
@@ -54,9 +61,31 @@ class StepHooks:
                 gradient.mul_(inverse.to(gradient.device))
 
     def _after(self, *_: object) -> None:
-        while self._hidden:
+        while self._hidden:  # A subclass may go on to use them.
             parameter, gradient = self._hidden.pop()
-            parameter.grad = gradient
-        if self._is_stepping:
-            self._is_stepping = False
+            parameter.grad = gradient.zero_()
+        if not self._is_stepping:
+            return
+        self._is_stepping = False
+        try:
             self._after_step()
+        except BaseException:  # The scaler does not get to remove these.
+            vars(self._optimizer).pop("grad_scale", None)
+            vars(self._optimizer).pop("found_inf", None)
+            raise
+
+
+def stepping_optimizer(optimizer: object) -> torch.optim.Optimizer:
+    """Looks into a wrapper whose own `step` runs no hooks, such as Accelerate's."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise Error(f"expected a torch optimizer, not {type(optimizer).__name__}")
+    if getattr(type(optimizer).step, "hooked", False):
+        if _HAS_SYNC in vars(optimizer):
+            raise Error("this optimizer has a Sync already; call that one's close() first")
+        return optimizer
+    inner = [own for own in vars(optimizer).values() if isinstance(own, torch.optim.Optimizer)]
+    if len(inner) != 1:
+        raise Unsupported(
+            f"the step of {type(optimizer).__name__} runs no hooks; give the optimizer that it wraps"
+        )
+    return stepping_optimizer(inner[0])

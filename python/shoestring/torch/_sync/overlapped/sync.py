@@ -1,24 +1,23 @@
 """Data-parallel training on a byte budget, from one line."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from shoestring import Error
+from shoestring import Error, _core
 from shoestring._arguments import real, thread_count
-from shoestring.torch._saved import check_label, labelled
-from shoestring.torch._sync.buffers import start_as_the_first_rank
-from shoestring.torch._sync.gloo import channel_for
 from shoestring.torch._sync.load_watch import LoadWatch
+from shoestring.torch._sync.overlapped import saving
 from shoestring.torch._sync.overlapped.link import StepTimer, parse_link
-from shoestring.torch._sync.overlapped.meetings import Meetings
-from shoestring.torch._sync.overlapped.steps import StepHooks
-from shoestring.torch._sync.overlapped.untrained import Untrained
+from shoestring.torch._sync.overlapped.peers import Group, Peers
+from shoestring.torch._sync.overlapped.quorum import Quorum
+from shoestring.torch._sync.overlapped.steps import StepHooks, stepping_optimizer
 from shoestring.torch._sync.overlapped.weights import Weights, parameters_of
+from shoestring.torch._sync.sites import reshard
+from shoestring.torch._sync.states import Saved
 from shoestring.torch._sync.stats import Stats
 
 _DEFAULT_RATIO = 1000
@@ -32,20 +31,27 @@ class Sync:
     the ranks exchange packets in the background. Their weights differ a little until `finish`.
 
     Args:
-        model: The model, not wrapped in DDP.
+        model: The model, not wrapped in DDP. It may be sharded, as by `fully_shard`.
         optimizer: Any torch optimizer. If there are several, give the one that steps last.
         ratio: The bytes of the trained parameters, divided by what a rank sends to all the others
             for each step, on average. The default is 1000.
         link: A rank's bandwidth, like "50Mbit", in place of `ratio`. Sync then times the first
             steps, and picks the lowest ratio whose packets travel while the next steps run.
         group: The process group of the ranks that train together. The default is all ranks.
+            For a sharded model, give the ranks that hold the same shard at all sites.
+        manager: A `torchft.Manager`, in place of `group`. Sync then runs its quorums and commits,
+            and replicas may fail and join at any time.
+        pace: The steps that this rank takes while the fastest takes one, up to 1. A slower rank
+            then takes fewer steps between meetings, and does not hold the others up.
+        samples: The samples in one step of this rank, if the ranks differ in that. A rank's updates
+            count by `pace * samples`.
         threads: As for `shoestring.pack`.
 
     Raises:
         Error: The ranks differ in their models or settings, or an argument makes no sense.
-        NonFinite: A trained parameter holds a NaN or an infinity. If that happens later on any
-            rank, `optimizer.step()` raises it on every rank.
-        Unsupported: A parameter is sharded, complex or has no values yet.
+        NonFinite: A trained parameter holds a NaN or an infinity. If that happens later,
+            `optimizer.step()` raises it on that rank alone, and takes its last steps back.
+        Unsupported: A parameter is complex, or has no values yet.
 
     Examples:
         After `torch.distributed.init_process_group`, on every rank:
@@ -73,27 +79,31 @@ class Sync:
         ratio: float | None = None,
         link: str | None = None,
         group: dist.ProcessGroup | None = None,
+        manager: Any = None,
+        pace: float = 1,
+        samples: float = 1,
         threads: int | None = None,
     ) -> None:
-        _check_kinds(model, optimizer, group)
+        _check_model(model, group, manager)
+        self._model, self._optimizer = model, stepping_optimizer(optimizer)
         if ratio is not None and link is not None:
             raise Error("give ratio or link, not both")
         self._link = None if link is None else parse_link(link)
         wanted = None if self._link else _checked(_DEFAULT_RATIO if ratio is None else ratio)
-        threads, parameters = thread_count(threads), parameters_of(model, optimizer)
-        self._weights = Weights(parameters)
-
-        # Meetings have a channel to themselves, since they run while the program goes on.
-        self._channel = channel = channel_for(group)
-        channel.check_same("Sync's ratio or link", (wanted, self._link))
-        start_as_the_first_rank(model, parameters, channel)
-        self._untrained = Untrained(model)
-        reserve = self._untrained.bytes_to_reserve(channel.ranks)
-        self._meetings = Meetings(self._weights, channel_for(group), reserve, threads)
+        self._pace, samples = real("pace", pace), real("samples", samples)
+        reshard(model)
+        self._weights = weights = Weights(parameters_of(model, self._optimizer))
+        self._peers: Peers = (
+            Group(model, weights, group, thread_count(threads), (wanted, self._link))
+            if manager is None
+            else Quorum(model, weights, manager, thread_count(threads))
+        )
+        self._core = self._peers.meetings.core
+        self._core.set_pace(self._pace, samples)
         if wanted:
-            self._meetings.core.set_budget(self._weights.nbytes / wanted)
-        self._timer, self._loads = StepTimer(), LoadWatch(model)
-        self._hooks = StepHooks(optimizer, torch.compiler.disable(self._after_step))
+            self._peers.set_budget(weights.nbytes / wanted)
+        self._timer, self._loads, self._is_closed = StepTimer(), LoadWatch(model), False
+        self._hooks = StepHooks(self._optimizer, torch.compiler.disable(self._after_step))
 
     @property
     def ratio(self) -> float | None:
@@ -101,16 +111,14 @@ class Sync:
 
         To change it, set it on every rank after the same step. That waits for the other ranks.
         """
-        budget = self._meetings.core.budget()
+        budget = self._core.budget()
         # The rounding takes back that of the division, so that a ratio reads as it was given.
         return float(f"{self._weights.nbytes / budget:.14g}") if budget else None
 
     @ratio.setter
     def ratio(self, ratio: float) -> None:
-        core, wanted = self._meetings.core, _checked(ratio)
-        self._meetings.land_all()
-        self._channel.check_same("the new ratio", wanted)
-        core.set_budget(self._weights.nbytes / wanted)
+        self._check_open()
+        self._peers.set_budget(self._weights.nbytes / _checked(ratio))
 
     def finish(self) -> None:
         """Gives every rank the same model, bit for bit. Call it on every rank.
@@ -120,20 +128,22 @@ class Sync:
         statistics, are averaged exactly.
 
         Raises:
-            NonFinite: Some rank has diverged. Every rank raises it.
+            NonFinite: This rank has diverged in its last steps. It has the same model all the same.
+            Error: The ranks have loaded states that were not saved together.
         """
-        core = self._meetings.core
-        if core.is_finished():
-            return
-        if not core.budget():
+        self._check_open()
+        reshard(self._model)
+        if not self._core.budget():
             self._fit_link()
-        self._meetings.finish()
-        core.charge(self._untrained.average(self._channel))
+        self._peers.finish()
+        self._peers.meetings.raise_if_diverged()
 
     def close(self) -> None:
         """Takes Sync off the optimizer, whose later steps then stay on this rank."""
         self._hooks.remove()
         self._loads.stop()
+        self._peers.close()
+        self._is_closed = True
 
     def stats(self) -> Stats:
         """Tells what this rank has sent, and how far behind its packets are.
@@ -141,68 +151,67 @@ class Sync:
         Returns:
             The figures so far.
         """
-        return self._meetings.stats()
+        return self._peers.meetings.stats()
 
     def state_dict(self) -> dict[str, Any]:
         """Copies this rank's state, after any step. Save this rank's model and optimizer beside it.
 
         Returns:
-            A dict for `torch.save`, of the size of a float32 copy of the trained parameters.
+            A dict for `torch.save` or torch.distributed.checkpoint, of ten bytes for each trained
+            value.
         """
-        state = torch.from_numpy(self._meetings.core.save())
-        return labelled("Sync", state=state, checksums=dict(self._untrained.checksums))
+        return saving.save(self._peers)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restores this rank's state and ratio, so that a resumed run equals an unbroken one.
+    def load_state_dict(self, state: Saved) -> None:
+        """Restores this rank's state, ratio and trained weights.
+
+        On the same ranks, a resumed run then equals an unbroken one.
 
         Args:
             state: What `state_dict` returned on this rank. All ranks load theirs of the same step.
+                For another number of ranks, give a list of what it returned on all the old ones.
 
         Raises:
-            Error: The state is damaged, or is from another rank, another number of ranks or another
-                model. Nothing has changed.
+            Error: The state is damaged, or is from another rank or model. Nothing has changed.
         """
-        check_label("Sync", state)
-        saved, checksums = state.get("state"), state.get("checksums")
-        if not (
-            isinstance(saved, torch.Tensor)
-            and saved.dtype == torch.uint8
-            and isinstance(checksums, Mapping)
-        ):
-            raise Error("this state dict of a Sync is not whole")
-        self._meetings.load(saved.cpu().contiguous().view(-1).numpy())
-        self._untrained.checksums = dict(checksums)
+        self._check_open()
+        reshard(self._model)
+        saving.load(self._peers, state)
         self._loads.stop()
 
     def _after_step(self) -> None:
         self._loads.check_and_stop("Sync")
-        self._weights.check_still_frozen()
-        core = self._meetings.core
-        core.count_step()
-        if not core.budget() and self._timer.note_step():
+        self._weights.check_no_others(self._optimizer)
+        self._core.count_step()
+        if not self._core.budget() and self._timer.note_step():
             self._fit_link()
-        self._meetings.take_turns()
+        self._peers.take_turns()
+        self._peers.meetings.raise_if_diverged()
 
     def _fit_link(self) -> None:
-        budget = self._timer.agree_on_budget(self._link or 0, self._weights.values, self._channel)
-        self._meetings.core.set_budget(budget)
+        seconds, ranks = self._peers.slowest(self._timer.seconds() * self._pace)
+        values = sum(self._weights.sizes)
+        self._peers.set_budget(_core.budget_for_link(self._link or 0, seconds, values, ranks))
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise Error("this Sync has been closed; make a new one")
 
 
 def _checked(ratio: object) -> float:
-    if not 0 < (number := real("ratio", ratio)) < math.inf:
-        raise Error(f"ratio must be above 0 and finite, not {ratio!r}")
+    if not 1e-3 <= (number := real("ratio", ratio)) < math.inf:
+        raise Error(f"ratio must be above 0.001 and finite, not {ratio!r}")
     return number
 
 
-def _check_kinds(model: object, optimizer: object, group: object) -> None:
+def _check_model(model: object, group: object, manager: object) -> None:
     if not isinstance(model, torch.nn.Module):
         raise Error(f"expected a torch.nn.Module, not {type(model).__name__}")
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise Error(f"expected a torch optimizer, not {type(optimizer).__name__}")
+    if manager is not None and group is not None:
+        raise Error("give group or manager, not both")
     inner = getattr(model, "_orig_mod", model)  # from under `torch.compile`
-    if isinstance(inner, DistributedDataParallel) and inner.process_group is (
-        group or dist.group.WORLD
-    ):
+    is_ddp = isinstance(inner, DistributedDataParallel) and manager is None
+    if is_ddp and inner.process_group is (group or dist.group.WORLD):
         raise Error(
             "this model is wrapped in DDP, which would send its gradients too; leave DDP out"
         )

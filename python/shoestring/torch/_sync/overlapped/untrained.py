@@ -1,7 +1,11 @@
 """What the ranks hold beside their trained weights: buffers and frozen parameters."""
 
+import json
+from collections.abc import Mapping
+
 import torch
 
+from shoestring._views import local
 from shoestring.torch._sync.buffers import average_exactly, buffers_of, checksums_of, overwrite
 from shoestring.torch._sync.channel import Channel, CountingChannel
 
@@ -15,8 +19,8 @@ class Untrained:
         checksums: From the last time that all ranks had the same.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: torch.nn.Module, frozen: Mapping[str, torch.Tensor]) -> None:
+        self._model, self._frozen = model, set(frozen)
         self.checksums = checksums_of(self._tensors())
 
     def bytes_to_reserve(self, ranks: int) -> int:
@@ -24,6 +28,12 @@ class Untrained:
         buffers = buffers_of(self._model).values()
         nbytes = sum(own.numel() * own.element_size() + 30 for own in buffers)
         return (ranks - 1) * (nbytes + _HEADERS) if self.checksums else 0
+
+    def agree_on_checksums(self, channel: Channel) -> None:
+        """Is for ranks that have not all been there since the last time."""
+        own = checksums_of(self._tensors())
+        everyones = [json.loads(each) for each in channel.gather(json.dumps(own).encode())]
+        self.checksums = {n: s for n, s in own.items() if all(s == e.get(n) for e in everyones)}
 
     def average(self, channel: Channel) -> int:
         """Averages exactly those that some rank has changed. Gives the bytes that this one sent."""
@@ -37,5 +47,5 @@ class Untrained:
         return counted.bytes_sent
 
     def _tensors(self) -> dict[str, torch.Tensor]:
-        frozen = {n: own for n, own in self._model.named_parameters() if not own.requires_grad}
+        frozen = {n: local(own) for n, own in self._model.named_parameters() if n in self._frozen}
         return frozen | buffers_of(self._model)

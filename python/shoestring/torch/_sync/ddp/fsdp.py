@@ -1,0 +1,89 @@
+"""The hook on a model under `fully_shard`. It is the one place that uses FSDP's private parts."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shoestring import Error, Unsupported
+from shoestring._views import is_sharded, local
+from shoestring.torch._sync.ddp.backward import BackwardPass
+from shoestring.torch._sync.ddp.feedback import GradientFeedback
+from shoestring.torch._sync.sites import cohorts_of, fsdp_modules, reshard
+
+
+class ShardHook:
+    """Averages each shard's gradients over the sites, at the end of a backward pass.
+
+    FSDP's all-reduce hook says that a pass has reduced gradients. Its flat tensor is of no use, since
+    that holds only the parameters which have had one, and a module may come twice.
+
+    Attributes:
+        parameters: Those that are trained.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        reshard(model)
+        self._modules = fsdp_modules(model)
+        self._groups = [g for own in self._modules for g in own._get_fsdp_state()._fsdp_param_groups]
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        if whole := [name for name, own in self.parameters.items() if not is_sharded(own)]:
+            raise Unsupported(f"{whole[0]!r} is not under fully_shard; call that on the root too")
+        if len(set(cohorts_of(self.parameters.values()))) > 1:
+            raise Unsupported("the hook does not suit tensor parallelism; use Sync or DiLoCo")
+        if any(group._all_reduce_hook for group in self._groups):
+            raise Error("this model already has an all-reduce hook")
+        # Under HSDP, FSDP would average over these itself.
+        self._native = {getattr(g.mesh_info, "replicate_process_group", None) for g in self._groups}
+        self._takes_over = False
+        self._task = -1  # the backward pass that has been seen
+
+    def replicas(self, given: dist.ProcessGroup | None) -> dist.ProcessGroup:
+        """Gives the ranks to average over."""
+        if given is not None:
+            return given
+        if len(self._native) != 1 or None in self._native:
+            raise Error("give as `group` the ranks that hold the same shard at all sites")
+        self._takes_over = True
+        return next(iter(self._native))
+
+    def install(self, feedback: GradientFeedback, new_pass: Callable[[], BackwardPass]) -> None:
+        """HSDP calls a hook only after its own all-reduce, so that gets a group of one rank."""
+        self._feedback, self._new_pass, self._sites = feedback, new_pass, 1
+        if self._takes_over:
+            self._sites = next(iter(self._native)).size()
+            alone = dist.new_group([dist.get_rank()], use_local_synchronization=True)
+            for group in self._groups:
+                group.mesh_info.replicate_process_group = alone
+        for module in self._modules:
+            for group in module._get_fsdp_state()._fsdp_param_groups:
+                module.set_all_reduce_hook(partial(self._on_reduced, group))
+
+    def _on_reduced(self, group: Any, gradients: torch.Tensor) -> None:
+        if group.gradient_divide_factor is not None:  # That is for the sum over all ranks.
+            gradients.mul_(self._sites)
+        if self._task != (task := torch._C._current_graph_task_id()):
+            self._task = task
+            for name in self.parameters:
+                self._feedback.before_accumulating(name)
+            # It runs after FSDP's own, which waits for the last module.
+            torch.autograd.Variable._execution_engine.queue_callback(self._average)
+
+    @torch.no_grad()
+    def _average(self) -> None:
+        self._task = -1
+        gradients = {
+            name: torch.zeros_like(local(own)) if own.grad is None else local(own.grad)
+            for name, own in self.parameters.items()
+        }
+        backward = self._new_pass()
+        backward.add(gradients, is_last=True)
+        backward.done.wait()
+        for name, own in self.parameters.items():
+            if own.grad is None and gradients[name].nan_to_num().any():
+                raise Unsupported(
+                    f"{name!r} has had a gradient at some sites only; call "
+                    "set_reduce_scatter_unused_params(True) on the model"
+                )
