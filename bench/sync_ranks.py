@@ -1,14 +1,7 @@
 """Sync's traffic as ranks are added, and its memory and time on a larger model."""
 
-import os
 import resource
-import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
-from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +9,7 @@ from torch import nn
 
 import shoestring.torch
 from contest.training import Run, train
+from processes import loopback_bytes, on_ranks
 from tables import print_table
 
 _STEPS = 300
@@ -33,7 +27,7 @@ def report() -> None:
 def report_sockets() -> None:
     """Is for real ranks."""
     rows = (
-        [str(ranks), *(f"{_on_ranks(ranks, _count_bytes, r):.2f}" for r in (_RATIO, 3285))]
+        [str(ranks), *(f"{on_ranks(ranks, _count_bytes, r):.2f}" for r in (_RATIO, 3285))]
         for ranks in (2, 3, 4, 5, 8)
     )
     print_table(["Ranks", "Socket bytes over the budget, at 1,000×", "At 3,285×"], rows)
@@ -53,33 +47,14 @@ def report_simulated() -> None:
 
 def report_cost() -> None:
     """Is for 100 million float32 values on two ranks."""
-    plain_copies, plain_seconds = _on_ranks(2, _measure_cost, None)
+    plain_copies, plain_seconds = on_ranks(2, _measure_cost, None)
 
     def row(ratio: float) -> list[str]:
-        copies, seconds = _on_ranks(2, _measure_cost, ratio)
+        copies, seconds = on_ranks(2, _measure_cost, ratio)
         return [f"{ratio:,}×", f"{copies - plain_copies:.2f}", f"{seconds / plain_seconds - 1:.1f}"]
 
     header = ["Ratio", "Peak memory added, in copies", "CPU time a step, in fused AdamW steps"]
     print_table(header, map(row, (100, 1000, 3285)))
-
-
-def _on_ranks(count: int, work: Callable[[Any], Any], argument: object) -> Any:
-    """Gives the first rank's result."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    context = get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", __name__])
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(count, context) as pool:
-        jobs = [pool.submit(_as_rank, rank, count, folder, work, argument) for rank in range(count)]
-        return jobs[0].result()
-
-
-def _as_rank(
-    rank: int, count: int, folder: str, work: Callable[[Any], Any], argument: object
-) -> Any:
-    dist.init_process_group("gloo", f"file://{folder}/store", world_size=count, rank=rank)
-    result = work(argument)
-    dist.barrier()
-    return result
 
 
 def _layers(width: int, depth: int) -> nn.Module:
@@ -93,9 +68,8 @@ def _count_bytes(ratio: float) -> float:
     model = _layers(400, 3)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     sync = shoestring.torch.Sync(model, optimizer, ratio=ratio)
-    counter = Path("/sys/class/net/lo/statistics/tx_bytes")
     dist.barrier()
-    before = int(counter.read_text())
+    before = loopback_bytes()
     for _ in range(_STEPS):
         optimizer.zero_grad()
         model(torch.randn(4, 400)).square().mean().backward()
@@ -103,7 +77,7 @@ def _count_bytes(ratio: float) -> float:
     sync.finish()
     dist.barrier()
     budget = _STEPS * sum(parameter.nbytes for parameter in model.parameters()) / ratio
-    return (int(counter.read_text()) - before) / dist.get_world_size() / budget
+    return (loopback_bytes() - before) / dist.get_world_size() / budget
 
 
 def _measure_cost(ratio: float | None) -> tuple[float, float]:

@@ -58,22 +58,23 @@ def train(run: Run) -> dict[str, float]:
     try:
         for step in range(run.steps):
             for optimizer in method.optimizers:
-                optimizer.param_groups[0]["lr"] = run.rate * _share_of_peak(step, run.steps)
+                optimizer.param_groups[0]["lr"] = run.rate * share_of_peak(step, run.steps)
             method.step(backward)
         figures = method.finish()
     except shoestring.NonFinite:
         return {"loss": math.inf}
     nbytes = sum(parameter.nbytes for parameter in model.parameters())
-    loss = _loss_of(method.models[0], held_out)
+    loss = loss_of(method.models[0], held_out)
     return figures | {"loss": loss, "ratio": run.steps * nbytes / method.bytes_sent}
 
 
-def _share_of_peak(step: int, steps: int) -> float:
+def share_of_peak(step: int, steps: int) -> float:
     """Warms up over a tenth of the steps, and decays as a cosine."""
     return min(10 * (step + 1) / steps, (1 + math.cos(math.pi * step / steps)) / 2)
 
 
-def _loss_of(model: Any, examples: Batch) -> float:
+def loss_of(model: Any, examples: Batch) -> float:
+    """Gives infinity for a model that has diverged."""
     model.eval()
     batches = zip(*(column.chunk(16) for column in examples), strict=True)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):

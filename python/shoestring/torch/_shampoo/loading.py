@@ -11,6 +11,13 @@ from shoestring.torch._shampoo.direction import State
 from shoestring.torch._shampoo.views import Views
 
 
+def is_stripped(state: object) -> bool:
+    """Says whether it is Shampoo's as torch's `get_state_dict` leaves it, with no label."""
+    if not isinstance(state, Mapping) or state.keys() != {"state", "param_groups"}:
+        return False
+    return any("waited" in group for group in state["param_groups"])
+
+
 def load(
     shards: Sequence[Mapping[str, Any]],
     groups: Sequence[dict[str, Any]],
@@ -30,7 +37,9 @@ def load(
         )
 
     copies = []
-    for index, parameter in enumerate(p for group in groups for p in group["params"]):
+    indices = [index for group in saved_groups for index in group["params"]]  # or names
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    for index, parameter in zip(indices, parameters, strict=True):
         saved = {k: v for shard in shards for k, v in shard["state"].get(index, {}).items()}
         for key, own in views.get(parameter, {}).items():
             if key not in saved:

@@ -15,7 +15,7 @@ from shoestring.torch._saved import check_label, labelled
 from shoestring.torch._shampoo.agreement import first_difference, sketch_of
 from shoestring.torch._shampoo.batch import Batch, Tile
 from shoestring.torch._shampoo.exchange import Exchange
-from shoestring.torch._shampoo.loading import load
+from shoestring.torch._shampoo.loading import is_stripped, load
 from shoestring.torch._shampoo.settings import Settings
 from shoestring.torch._shampoo.views import show, take_back, views_of
 
@@ -196,12 +196,15 @@ class Shampoo(torch.optim.Optimizer):
         """Collects the state of this rank's blocks. Each rank saves its own.
 
         Returns:
-            A dict for `torch.save`.
+            A dict for `torch.save` or torch.distributed.checkpoint.
         """
         if not take_back(self.state, self._own_batches()):
             raise Error(_STATE_REMOVED)
-        own = {"block_limit": self.placement.limit, "frozen": self._frozen()}
-        return labelled("Shampoo", **super().state_dict(), **own)
+        saved, frozen = super().state_dict(), self._frozen()
+        # torch.distributed.checkpoint wants a key for each parameter that is trained.
+        trained = {*range(len(self._parameters()))} - {*frozen}
+        saved["state"] = {index: {} for index in sorted(trained)} | saved["state"]
+        return labelled("Shampoo", **saved, block_limit=self.placement.limit, frozen=frozen)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Restores the state, and the groups' settings.
@@ -233,6 +236,8 @@ class Shampoo(torch.optim.Optimizer):
         show(self.state, self._own_batches())
 
     def _prepared(self, shard: Any) -> dict[str, Any]:
+        if is_stripped(shard):
+            shard = labelled("Shampoo", **shard, block_limit="that run's", frozen=self._frozen())
         check_label("Shampoo", shard)
         prepared = dict(shard)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():

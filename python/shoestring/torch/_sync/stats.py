@@ -1,5 +1,6 @@
 """What `stats()` returns, for Sync, the DDP hook and DiLoCo."""
 
+import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -76,6 +77,13 @@ class Stopwatch:
             yield
         finally:
             self._own.start += time.perf_counter() - start
+
+
+def report_left_out() -> None:
+    """Logs that this rank's update has not counted."""
+    logging.getLogger("shoestring").warning(
+        "this rank's update was suddenly far larger than the others', and has been left out"
+    )
 
 
 def stats_of(progress: _core.Progress, names: Sequence[str], period: float, totals: Stats) -> Stats:

@@ -9,6 +9,7 @@ import torch
 from shoestring import Error, _core
 from shoestring.torch._sync.channel import Channel
 from shoestring.torch._sync.reducer import Reducer
+from shoestring.torch._sync.stats import report_left_out
 
 _REPORT = struct.Struct("<ff?")  # as `shoestring::Report`
 
@@ -36,10 +37,12 @@ class Weighing:
             share = _core.shares_for(list(_REPORT.iter_unpack(reports)))[self._channel.rank]
             if share:
                 history.note(size)
-            is_left_out |= not share
+            is_left_out |= not share and not math.isnan(size)
             for move in moves if not math.isclose(share * ranks, 1, rel_tol=1e-6) else ():
                 move.mul_(share * ranks)
-        self.left_out += is_left_out
+        if is_left_out:
+            self.left_out += 1
+            report_left_out()
 
     def save(self) -> list[float]:
         """Gives each cohort's usual size."""

@@ -11,7 +11,7 @@ from shoestring.torch._sync.channel import Channel
 from shoestring.torch._sync.exchanges import Exchanges
 from shoestring.torch._sync.overlapped.weights import Weights
 from shoestring.torch._sync.sites import cohorts_of
-from shoestring.torch._sync.stats import Stats, Stopwatch, stats_of
+from shoestring.torch._sync.stats import Stats, Stopwatch, report_left_out, stats_of
 
 
 class Meetings:
@@ -55,8 +55,11 @@ class Meetings:
         oldest = self.core.meetings()[0]
         with self.waiting.running():
             self._running[oldest].result()
+        left_out = self.core.left_out()
         with self.exchanges.packing.running(), self._opened(oldest.part()) as own:
             self.core.land(own)
+        if self.core.left_out() > left_out and oldest.is_finite():
+            report_left_out()
 
     def land_all(self) -> None:
         """Waits for all that are under way."""
