@@ -7,7 +7,7 @@ BUILD := build/dev
 PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: demo example-flower test test-interop test-asan test-tsan test-arm fuzz package setup lint \
+.PHONY: demo example-flower example-torchft test test-interop test-asan test-tsan test-arm fuzz package setup lint \
   format docs bench clean
 
 demo: setup
@@ -20,6 +20,11 @@ example-flower: setup $(VENV)/test.installed
 	HOME=$(CURDIR)/build/flower FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1 \
 	  FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION=1 RAY_USAGE_STATS_ENABLED=0 \
 	  RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 $(VENV)/bin/flwr run examples/flower --stream
+
+# torchft logs every quorum.
+example-torchft: setup $(VENV)/test.installed
+	$(VENV)/bin/python examples/torchft_replicas.py 2>build/torchft.log \
+	  || { tail -n 40 build/torchft.log; exit 1; }
 
 test: setup $(VENV)/test.installed
 	$(VENV)/bin/cmake --build $(BUILD)

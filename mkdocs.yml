@@ -64,6 +64,8 @@ nav:
       - Flower: guides/flower.md
       - Your own federated loop: guides/federated.md
       - guides/sync.md
+      - guides/sharded.md
+      - guides/torchft.md
       - DDP: guides/ddp.md
       - guides/diloco.md
       - hivemind: guides/hivemind.md

@@ -16,9 +16,9 @@ def new_model(seed: int) -> nn.Module:
     return _TASK.model()
 
 
-def adamw(model: nn.Module) -> torch.optim.Optimizer:
+def adamw(model: nn.Module, rate: float = _TASK.rate) -> torch.optim.Optimizer:
     """Is set as in the contest."""
-    return torch.optim.AdamW(model.parameters(), _TASK.rate, (0.9, 0.95), weight_decay=0.1)
+    return torch.optim.AdamW(model.parameters(), rate, (0.9, 0.95), weight_decay=0.1)
 
 
 def take_step(
@@ -33,7 +33,7 @@ def take_step(
     (examples,), _ = _TASK.examples()
     draws = torch.Generator().manual_seed(stream * 100_000 + step)
     batch = examples[torch.randint(len(examples), (_TASK.batch,), generator=draws)]
-    optimizer.param_groups[0]["lr"] = _TASK.rate * share_of_peak(step, steps)
+    optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * share_of_peak(step, steps)
     optimizer.zero_grad()
     with torch.autocast("cpu", torch.bfloat16):
         loss = model(batch[part])

@@ -25,5 +25,5 @@
 #include "shoestring/schedule.h"
 #include "shoestring/sender.h"
 #include "shoestring/sync.h"
-#include "shoestring/voices.h"
 #include "shoestring/tensor.h"
+#include "shoestring/voices.h"

@@ -108,16 +108,17 @@ class Sync {
   // Those that have begun and not landed, oldest first.
   std::vector<std::shared_ptr<Meeting>> meetings() const;
   bool is_landing_due() const;
-  // Lands the oldest, whose `exchange` has ended. Throws Error on every rank if one has failed. That
-  // meeting is then dropped, and its content stays in the residuals.
+  // Lands the oldest, whose `exchange` has ended. Throws Error on every rank if one has failed.
+  // That meeting is then dropped, and its content stays in the residuals.
   void land(Weights weights);
   // Takes back what the weights have done since their last turn, as after a NaN.
   void drop_updates(size_t part, Weights weights);
 
   // To end, a rank lands all meetings. It then begins a *closing* one and lands that, until
-  // `is_finished`. So it keeps meeting any rank that has more steps to take. Last, it calls `rejoin`
-  // for each part, which adds the update to the residual and sets the weights to the shared ones.
-  // That gives false if it has dropped values that are not finite. Training may then go on.
+  // `is_finished`. So it keeps meeting any rank that has more steps to take. Last, it calls
+  // `rejoin` for each part, which adds the update to the residual and sets the weights to the
+  // shared ones. That gives false if it has dropped values that are not finite. Training may then
+  // go on.
   std::shared_ptr<Meeting> begin_closing(Weights weights);
   bool is_finished() const;
   bool rejoin(size_t part, Weights weights);

@@ -48,7 +48,8 @@ void construct(CheckedSync* self, const Layout& layout, size_t rank, size_t rank
   std::vector<Tensor> tensors;
   for (const auto& [name, dtype, shape] : layout)
     tensors.push_back({name, find_dtype(dtype).value_or(DType::kOpaque), shape});
-  new (self) CheckedSync(tensors, {rank, ranks, reserve_bytes, threads, std::move(cohorts), in_batches});
+  new (self)
+      CheckedSync(tensors, {rank, ranks, reserve_bytes, threads, std::move(cohorts), in_batches});
 }
 
 std::vector<std::tuple<size_t, uint64_t, uint64_t>> slabs(const CheckedSync& sync, size_t part) {
@@ -62,14 +63,16 @@ void share(CheckedSync& sync, size_t part, const std::vector<Memory>& weights) {
 }
 
 bool rejoin(CheckedSync& sync, size_t part, const std::vector<Memory>& weights) {
-  return sync.with_weights(part, weights, [&](Sync::Weights own) { return sync.rejoin(part, own); });
+  return sync.with_weights(part, weights,
+                           [&](Sync::Weights own) { return sync.rejoin(part, own); });
 }
 
 void drop_updates(CheckedSync& sync, size_t part, const std::vector<Memory>& weights) {
   sync.with_weights(part, weights, [&](Sync::Weights own) { sync.drop_updates(part, own); });
 }
 
-std::shared_ptr<Sync::Meeting> begin(CheckedSync& sync, const std::vector<Memory>& weights, bool is_closing) {
+std::shared_ptr<Sync::Meeting> begin(CheckedSync& sync, const std::vector<Memory>& weights,
+                                     bool is_closing) {
   return sync.with_weights(sync.next_part(), weights, [&](Sync::Weights own) {
     return is_closing ? sync.begin_closing(own) : sync.begin(own);
   });
@@ -131,7 +134,8 @@ void bind_sync(nb::module_& module) {
           },
           "all_to_all"_a);
   nb::class_<CheckedSync>(module, "Sync")
-      .def("__init__", construct, "layout"_a, "rank"_a, "ranks"_a, "reserve_bytes"_a, "threads"_a, "cohorts"_a, "in_batches"_a)
+      .def("__init__", construct, "layout"_a, "rank"_a, "ranks"_a, "reserve_bytes"_a, "threads"_a,
+           "cohorts"_a, "in_batches"_a)
       .def("set_budget", &Sync::set_budget, "bytes_per_step"_a)
       .def("budget", &Sync::budget)
       .def("period", &Sync::period)

@@ -40,7 +40,7 @@ def own_shards(tensors: Mapping[str, Any]) -> dict[str, Any]:
     items = _items_of(tensors)
     meshes = [tensor.device_mesh for _, tensor in items if is_sharded(tensor)]
     is_first = not any(any(mesh.get_coordinate() or [1]) for mesh in meshes)
-    shards = {}
+    shards: dict[str, Any] = {}
     for name, tensor in items:
         if not is_sharded(tensor):
             shards |= {name: tensor} if is_first else {}
@@ -86,7 +86,7 @@ def region_of(tensor: Any) -> tuple[slice, ...]:
     if any(placement.is_partial() for placement in tensor.placements):
         raise Unsupported("holds partial sums; redistribute it first")
     if tensor.device_mesh.get_coordinate() is None:
-        return (slice(0, 0),) * tensor.dim()
+        return tuple(slice(0, 0) for _ in tensor.shape)
     (chunk,) = tensor.__create_chunk_list__()  # as torch.distributed.checkpoint asks
     return tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
@@ -107,7 +107,9 @@ def _is_first_replica(tensor: Any, meshes: list[Any]) -> bool:
         for dim, placement in enumerate(tensor.placements)
         if not placement.is_replicate()
     }
-    groups = {group for mesh in {*meshes} if mesh.get_coordinate() for group in mesh.get_all_groups()}
+    groups = {
+        group for mesh in {*meshes} if mesh.get_coordinate() for group in mesh.get_all_groups()
+    }
     return not any(group.rank() for group in groups - cut)
 
 

@@ -78,8 +78,8 @@ Landing PartMeeting::land(Sync::Weights weights, Gauge& gauge) const {
   parallel_for(part.slabs.size(), threads_for(count, setting_.options.threads), [&](size_t i) {
     const Slab& slab = part.slabs[i];
     const double unsent = (*setting_.tensors)[slab.tensor].add(
-        slab.first, weights[i], to_shared.subspan(offsets[i], slab.count),
-        is_heard ? 1 : 0, to_residual.subspan(offsets[i], slab.count));
+        slab.first, weights[i], to_shared.subspan(offsets[i], slab.count), is_heard ? 1 : 0,
+        to_residual.subspan(offsets[i], slab.count));
     if (is_heard) gauge.note(part.rows[i], {updates_[i], offered_[i], unsent});
   });
   return is_heard ? Landing::kHeard : Landing::kLeftOut;

@@ -74,7 +74,7 @@ double PackedWeights::collect(size_t first, size_t count, void* weights, float k
 }
 
 double PackedWeights::add(size_t first, void* weights, std::span<const float> to_shared, float keep,
-                            std::span<const float> to_residual) {
+                          std::span<const float> to_residual) {
   double energy = 0;
   for_each_group(first, to_shared.size(), [&](const Span& span) {
     Floats own;
@@ -87,7 +87,8 @@ double PackedWeights::add(size_t first, void* weights, std::span<const float> to
     Floats residual;
     unpack(span, shared, residual);
     for (size_t i = 0; i < span.count; ++i) shared[i] += to_shared[span.offset + i];
-    for (size_t i = 0; i < span.count; ++i) residual[i] = (keep * residual[i]) + to_residual[span.offset + i];
+    for (size_t i = 0; i < span.count; ++i)
+      residual[i] = (keep * residual[i]) + to_residual[span.offset + i];
     energy += energy_of({residual.data(), span.count});
     pack(span, shared, residual);
 

@@ -38,7 +38,7 @@ class PackedWeights {
   // Adds to the shared weights, and to the residual times `keep`, and moves the weights as far as
   // their start. Gives the energy of the new residual.
   double add(size_t first, void* weights, std::span<const float> to_shared, float keep,
-               std::span<const float> to_residual);
+             std::span<const float> to_residual);
 
   // Sets the weights to their start.
   void drop_update(size_t first, size_t count, void* weights) const;

@@ -116,7 +116,8 @@ bool size_messages(Part& part, std::span<const Tensor> layout, size_t ranks, con
       std::min(part.cost, ((1 + kFramingAllowance) * part.cost) - (kFraming * messages));
   // A minor part pays for its framing on top, which makes all turns come a little later.
   const double affordable =
-      (part.is_minor ? part.cost : std::max(bytes - (kTrailerSize * messages), 0.0)) / copies_sent(ranks);
+      (part.is_minor ? part.cost : std::max(bytes - (kTrailerSize * messages), 0.0)) /
+      copies_sent(ranks);
   const double overhead = messages * (kTrailerSize + (part.is_minor ? kFraming : 0));
   auto cap = static_cast<uint64_t>(std::min(affordable, rule.bits / 8 * rule.period * values));
   part.bucket = bucket_for(shapes, ranks, cap);
@@ -151,23 +152,26 @@ std::vector<Slab> cut_into_slabs(std::span<const Tensor> layout) {
   return slabs;
 }
 
-SyncPlan plan_sync(std::span<const Tensor> layout, std::span<const size_t> cohorts, size_t ranks, double budget) {
+SyncPlan plan_sync(std::span<const Tensor> layout, std::span<const size_t> cohorts, size_t ranks,
+                   double budget) {
   const std::vector<Slab> slabs = cut_into_slabs(layout);
   const auto values = static_cast<double>(values_in(layout));
   const auto most_parts = std::clamp<uint64_t>(values_in(layout) / kLeastPartValues, 1, kMostParts);
-  if (budget == 0 || ranks == 1) return {.budget = budget, .parts = deal_by_cohort(slabs, cohorts, most_parts)};
+  if (budget == 0 || ranks == 1)
+    return {.budget = budget, .parts = deal_by_cohort(slabs, cohorts, most_parts)};
 
   const OuterRule rule =
       outer_rule_for(8 * budget / copies_sent(ranks) / values, shares_among(Route::kAuto, ranks));
   const double per_step = budget / messages_sent(ranks);  // in a message, if there is one part
-  double period = std::max({rule.period, std::min(kGoodMessage / per_step, 3 * rule.period),
-                            kLeastMessage / per_step});
+  double period = std::max(
+      {rule.period, std::min(kGoodMessage / per_step, 3 * rule.period), kLeastMessage / per_step});
   for (; period <= kLongestPeriod; period *= 1.125) {
     const double fitting =
         std::min(period * per_step / kGoodMessage, static_cast<double>(most_parts));
-    SyncPlan plan{budget, stretched(rule, period),
-                  static_cast<uint64_t>(std::min(std::ceil(period / 3), kLongestDelay)),
-                  deal_by_cohort(slabs, cohorts, std::max<size_t>(static_cast<size_t>(fitting), 1))};
+    SyncPlan plan{
+        budget, stretched(rule, period),
+        static_cast<uint64_t>(std::min(std::ceil(period / 3), kLongestDelay)),
+        deal_by_cohort(slabs, cohorts, std::max<size_t>(static_cast<size_t>(fitting), 1))};
     const auto fits = [&](Part& part) {
       return size_messages(part, layout, ranks, plan.rule, budget / values);
     };

@@ -52,14 +52,16 @@ template <class Take>
 void for_each_heard(const Bucket& bucket, const Transcript& transcript, size_t owner,
                     const Take& take) {
   const std::vector<Voice>& voices = transcript.voices;
-  for_each_message(
-      transcript.to_this_owner, sizes_to_owner(bucket, owner), [&](ByteSpan bytes, size_t rank) {
-        if (voices[rank].is_heard) take(bytes, rank, voices[rank].weight / voices[owner].weight);
-      });
+  for_each_message(transcript.to_this_owner, sizes_to_owner(bucket, owner),
+                   [&](ByteSpan bytes, size_t rank) {
+                     if (voices[rank].is_heard)
+                       take(bytes, rank, voices[rank].weight / voices[owner].weight);
+                   });
 }
 
 // Multiplies a value that one of the `packets` has by the gain, and one that all have by 1.
-void amplify_values(std::span<float> mean, std::span<const uint8_t> senders, double gain, size_t packets) {
+void amplify_values(std::span<float> mean, std::span<const uint8_t> senders, double gain,
+                    size_t packets) {
   // Between those, the inverse runs in a straight line. It takes no libm, whose last bit differs.
   const auto alone = static_cast<float>(1 / gain);
   const float slope = packets == 1 ? 0 : (1 - alone) / static_cast<float>(packets - 1);
@@ -83,7 +85,7 @@ void amplify(const Share& share, Sums sums, double gain, size_t packets) {
     if (sent == 0) continue;
     const double part = (kSlack * usual * static_cast<double>(piece.count)) + kChance;
     amplify_values(sums.bucket.subspan(piece.offset, piece.count), senders,
-            1 + ((gain - 1) * std::min(part / sent, 1.0)), packets);
+                   1 + ((gain - 1) * std::min(part / sent, 1.0)), packets);
   }
 }
 

@@ -105,9 +105,8 @@ struct Sync::State {
                                  .ranks = options.ranks,
                                  .threads = options.threads,
                                  .local_steps = static_cast<uint64_t>(plan->rule.period)};
-    return meetings.emplace_back(
-        std::make_shared<PartMeeting>(PartMeeting::Setting{plan, tensors, round}, index,
-                                      std::move(updates), own));
+    return meetings.emplace_back(std::make_shared<PartMeeting>(
+        PartMeeting::Setting{plan, tensors, round}, index, std::move(updates), own));
   }
 
   bool may_begin() const {

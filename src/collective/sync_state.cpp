@@ -21,8 +21,9 @@ double read_amount(ByteReader& in) {
 }
 
 SyncCounts read_counts(ByteReader& in) {
-  SyncCounts counts{read_amount(in), read_amount(in), read_amount(in), read_amount(in), read_amount(in), in.varint(),
-                    in.varint(),     in.varint(),     in.varint(),     in.varint()};
+  SyncCounts counts{read_amount(in), read_amount(in), read_amount(in), read_amount(in),
+                    read_amount(in), in.varint(),     in.varint(),     in.varint(),
+                    in.varint(),     in.varint()};
   if (counts.budget < 0 || counts.debt < 0) throw_malformed("a negative budget or debt");
   counts.flights.resize(in.count());
   for (Flight& flight : counts.flights) flight = {read_amount(in), read_trailer(in)};
@@ -40,7 +41,8 @@ Bytes save_state(const SyncCounts& counts, std::span<const PackedWeights> tensor
   kEnvelope.begin(out);
   out.varint(options.rank);
   out.varint(options.ranks);
-  for (const double amount : {counts.budget, counts.credit, counts.earned, counts.debt, counts.clock})
+  for (const double amount :
+       {counts.budget, counts.credit, counts.earned, counts.debt, counts.clock})
     out.fixed(amount);
   for (const uint64_t number :
        {counts.steps, counts.bytes_sent, counts.meetings, counts.left_out, counts.next_part})

@@ -19,7 +19,8 @@ std::vector<uint64_t> lengthened(std::span<const uint64_t> sizes) {
 
 void write_trailer(ByteWriter& out, const Trailer& trailer) {
   out.byte(trailer.number);
-  out.byte((trailer.is_closing ? kClosing : 0) | (trailer.is_idle ? kIdle : 0) | (trailer.report.is_sudden ? kSudden : 0));
+  out.byte((trailer.is_closing ? kClosing : 0) | (trailer.is_idle ? kIdle : 0) |
+           (trailer.report.is_sudden ? kSudden : 0));
   out.fixed(trailer.credit);
   out.fixed(trailer.report.weight);
   out.fixed(trailer.report.size);

@@ -16,7 +16,7 @@ struct Trailer {
   uint8_t number = 0;  // of the meeting, modulo 256
   bool is_closing = false;
   bool is_idle = false;  // It has taken no step since the ranks last finished.
-  double credit = 0;  // bytes of the budget that it has not spent
+  double credit = 0;     // bytes of the budget that it has not spent
   Report report{};
 };
 

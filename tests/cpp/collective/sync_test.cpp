@@ -170,12 +170,14 @@ TEST(SyncPlan, CoversEachValueOnceAndKeepsEveryRankWithinTheBudget) {
 }
 
 TEST(SyncPlan, KeepsCohortsApartAndATinyOneCostsLittle) {
-  const std::vector<Tensor> layout = {{.shape = {4000, 1000}}, {.shape = {64}}, {.shape = {900, 900}}};
+  const std::vector<Tensor> layout = {
+      {.shape = {4000, 1000}}, {.shape = {64}}, {.shape = {900, 900}}};
   const std::vector<size_t> cohorts = {0, 1, 0};
   const SyncPlan plan = plan_sync(layout, cohorts, 2, 2e4);
   double cost = 0;
   for (const Part& part : plan.parts) {
-    for (const Slab& slab : part.slabs) EXPECT_EQ(cohorts[slab.tensor], cohorts[part.slabs[0].tensor]);
+    for (const Slab& slab : part.slabs)
+      EXPECT_EQ(cohorts[slab.tensor], cohorts[part.slabs[0].tensor]);
     cost += part.cost;
   }
   EXPECT_EQ(plan.rule.period, plan_sync(layout, {}, 2, 2e4).rule.period);

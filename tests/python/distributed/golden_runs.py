@@ -2,8 +2,8 @@
 
 A file is a list with an item for each of two ranks: its "model" and its "state" in mid-run, and its
 weights two steps "later". Those steps exchange exact updates and refresh no preconditioner, so
-they depend neither on the encoder nor on the eigensolver. Sync has no exact mode, so its weights are
-those after `finish`, and are to be met only roughly. It has a meeting under way.
+they depend neither on the encoder nor on the eigensolver. Sync has no exact mode, so its weights
+are those after `finish`, and are to be met only roughly. It has a meeting under way.
 """
 
 from pathlib import Path
@@ -15,11 +15,12 @@ import shoestring.torch
 from ranks import flat, run
 
 FOLDER = Path(__file__).parents[2] / "format/checkpoints"
-KINDS = ["ddp", "diloco", "shampoo", "soap_eigh", "soap_qr", "sync"]
+KINDS = ["ddp", "diloco", "shampoo", "soap_eigh", "soap_qr", "sync", "ddp_2", "diloco_2"]
 
 
 class Training:
     def __init__(self, kind, *, is_exact):
+        kind = kind.removesuffix("_2")  # the version of the state dict
         torch.manual_seed(0)
         self.model = nn.Sequential(
             nn.Linear(24, 16, bias=False), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 4)

@@ -34,3 +34,13 @@ def test_an_example_learns(name, steps, ratio):
     accuracy, sent = re.search(r"Accuracy ([\d.]+)%, with ([\d,]+) bytes", done.stdout).groups()
     assert float(accuracy) > 55
     assert int(sent.replace(",", "")) <= 2_678_824 / ratio
+
+
+def test_a_replica_is_killed_and_comes_back():
+    command = [sys.executable, EXAMPLES / "torchft_replicas.py", "40"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr[-5000:]
+    assert "among 2" in done.stdout.partition("killed")[2]
+    ends = re.findall(r"holds (\w+), with an accuracy of ([\d.]+)%", done.stdout)
+    assert ends == [ends[0]] * 3
+    assert float(ends[0][1]) > 70

@@ -1,4 +1,4 @@
-"""Checkpoints of format version 1 load bit for bit, and their runs go on as they did then."""
+"""Saved checkpoints load bit for bit, and their runs go on as they did then."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ import torch
 
 import shoestring
 from golden_runs import FOLDER, KINDS, go_on, resumed
-from ranks import run
+from ranks import own_in, run
 
 PINS = {
     "ddp": "3c816afae0df8468",
@@ -28,10 +28,14 @@ def tensors_in(tree, path=""):
 
 def resume(rank, kind):
     saved = torch.load(FOLDER / f"{kind}.pt")
-    is_sharded = kind not in ("ddp", "diloco", "sync")
+    is_sharded = kind.startswith(("shampoo", "soap"))
     state = [own["state"] for own in saved] if is_sharded else saved[rank]["state"]
     training = resumed(kind, saved[rank]["model"], state)
-    loaded = dict(tensors_in(training.owner.state_dict(), "" if is_sharded else str(rank)))
+    again = training.owner.state_dict()
+    if kind in ("ddp", "diloco"):  # Version 1 had all keys side by side, and no moves.
+        own = own_in(again)
+        again |= dict(own["notes"]["whole"]) | {"residuals": own["residuals"], "own": None}
+    loaded = dict(tensors_in(again, "" if is_sharded else str(rank)))
     tolerance = 1e-3 if kind == "sync" else 1e-5
     torch.testing.assert_close(go_on(training), saved[rank]["later"], rtol=0, atol=tolerance)
     return loaded

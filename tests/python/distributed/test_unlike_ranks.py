@@ -61,7 +61,9 @@ def go_wrong(rank, kind, fault):
     raised = 0
     for step in range(50):
         optimizer.zero_grad()
-        (loss_of(model, rank, step) * (torch.nan if (fault, rank, step) == ("NaN", 1, 20) else 1)).backward()
+        (
+            loss_of(model, rank, step) * (torch.nan if (fault, rank, step) == ("NaN", 1, 20) else 1)
+        ).backward()
         optimizer.param_groups[0]["lr"] = 1 if (fault, rank, step) == ("leap", 1, 20) else 1e-3
         try:
             optimizer.step()

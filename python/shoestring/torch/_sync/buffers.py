@@ -39,7 +39,10 @@ def start_as_the_first_rank(
     """Gives all ranks the first one's parameters and buffers. Only those that differ are sent."""
     buffers = buffers_of(model)
     tensors = {**parameters, **buffers}
-    layout = [(name, own.dtype, own.shape, own.requires_grad, is_sharded(own)) for name, own in tensors.items()]
+    layout = [
+        (name, own.dtype, own.shape, own.requires_grad, is_sharded(own))
+        for name, own in tensors.items()
+    ]
     channel.check_same("their models", layout)
     if regions := regions_of(tensors):
         hint = "their shards; give as `group` the ranks that hold the same shard at all sites"

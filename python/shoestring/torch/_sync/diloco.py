@@ -144,7 +144,9 @@ class DiLoCo:
             name: _copy(local(parameter), torch.promote_types(parameter.dtype, torch.float32))
             for name, parameter in parameters.items()
         }
-        zero = torch.zeros((), device="cpu")  # Sync's step has no momentum, so this takes no memory.
+        zero = torch.zeros(
+            (), device="cpu"
+        )  # Sync's step has no momentum, so this takes no memory.
         self._momenta = {n: zero.to(a.dtype).expand(a.shape) for n, a in self._anchors.items()}
         self._checksums = checksums_of(self._frozen())
         self._loads = LoadWatch(model)
@@ -162,7 +164,9 @@ class DiLoCo:
         """
         stats = self._reducer.stats(self._local_steps)
         nbytes = stats.bytes_sent + self._channel.bytes_sent
-        return replace(stats, steps=self._all_steps, bytes_sent=nbytes, left_out=self._weighing.left_out)
+        return replace(
+            stats, steps=self._all_steps, bytes_sent=nbytes, left_out=self._weighing.left_out
+        )
 
     def step(self) -> bool:
         """Counts one local step, and meets the other ranks if it is time to.
@@ -210,7 +214,9 @@ class DiLoCo:
     def _average_moves(self, parameters: Mapping[str, torch.Tensor]) -> None:
         reducer = self._reducer
         for name, move in reducer.values.items():
-            torch.sub(self._start_of(name, parameters[name].dtype), parameters[name].cpu(), out=move)
+            torch.sub(
+                self._start_of(name, parameters[name].dtype), parameters[name].cpu(), out=move
+            )
             reducer.means[name].copy_(reducer.residuals[name])
         self._weighing.scale_moves(self._steps, self._samples)
         for index in range(len(reducer.names)):
@@ -306,7 +312,9 @@ class DiLoCo:
             if not notes.get("lacks_moves"):
                 self._restore(name, shards[name], own["moves"][name])
         # The notes of another shard would be another base than the other ranks have.
-        self._buffers, self._checksums = ({}, checksums_of(self._frozen())) if has_moved else (buffers, dict(checksums))
+        self._buffers, self._checksums = (
+            ({}, checksums_of(self._frozen())) if has_moved else (buffers, dict(checksums))
+        )
         self._steps = steps
         self._loads.stop()
 

@@ -45,4 +45,6 @@ def _ask_for_saved_ranks(state: dict[str, Any], shards: Mapping[int, list[str]])
     for rank in sources_of(int(key.split()[1]), state["ranks"], max(shards) + 1):
         saved = shards.get(rank, [shard])
         state["own"][key_of(rank)] = own | {"notes": {shard if shard in saved else min(saved): ()}}
-        own = {f: {n: torch.empty_like(t) for n, t in tensors.items()} for f, tensors in own.items()}
+        own = {
+            f: {n: torch.empty_like(t) for n, t in tensors.items()} for f, tensors in own.items()
+        }

@@ -88,7 +88,9 @@ class Reducer:
         self.bytes_sent = sum(plan.core.bytes_sent() for plan in self._plans)
         self.cohorts = [plan.names for plan in self._plans]
         self._places = [
-            (plan, index, names) for plan in self._plans for index, names in enumerate(plan.buckets())
+            (plan, index, names)
+            for plan in self._plans
+            for index, names in enumerate(plan.buckets())
         ]
         self.names = [names for _, _, names in self._places]
         groups = [{name: local(like[name]) for name in names} for names in self.names]

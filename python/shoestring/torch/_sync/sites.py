@@ -1,4 +1,4 @@
-"""A model that is sharded among the ranks of a site. Each rank meets its like at the other sites."""
+"""A model that is sharded among the ranks of a site. Each meets its like at the other sites."""
 
 import math
 import sys
@@ -74,7 +74,9 @@ class Site:
         parameters = list(parameters)
         meshes = dict.fromkeys(own.device_mesh for own in parameters if is_sharded(own))
         groups = [group for mesh in meshes for group in mesh.get_all_groups()]
-        groups += [m.process_group for m in model.modules() if isinstance(m, DistributedDataParallel)]
+        groups += [
+            m.process_group for m in model.modules() if isinstance(m, DistributedDataParallel)
+        ]
         self._groups = list(dict.fromkeys(groups))
         self._device = next((mesh.device_type for mesh in meshes), local(parameters[0]).device)
 

@@ -58,7 +58,7 @@ class States:
 
     def load(self, saved: Saved, common: Sequence[str], own: Sequence[str]) -> State:
         """Takes one state dict or those of several ranks, and checks the fields of these names."""
-        states = saved if isinstance(saved, list | tuple) and saved else [saved]
+        states: Sequence[Any] = saved if isinstance(saved, list | tuple) and saved else [saved]
         for each in states:
             check_label(self._kind, each, newest=_VERSION)
         states = [_upgraded(each, own) for each in states]
@@ -142,7 +142,7 @@ def _upgraded(state: Mapping[str, Any], own: Sequence[str]) -> Mapping[str, Any]
     if state["version"] != 1:
         return state
     residuals = state.get("residuals")
-    fields = {field: {} for field in own} | {"residuals": residuals}
+    fields: dict[str, Any] = {"residuals": residuals}
     if isinstance(residuals, Mapping) and all(map(torch.is_tensor, residuals.values())):
         zeros = {name: torch.zeros_like(tensor) for name, tensor in residuals.items()}
         fields = dict.fromkeys(own, zeros) | {"residuals": residuals}

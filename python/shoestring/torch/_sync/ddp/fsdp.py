@@ -17,8 +17,8 @@ from shoestring.torch._sync.sites import cohorts_of, fsdp_modules, reshard
 class ShardHook:
     """Averages each shard's gradients over the sites, at the end of a backward pass.
 
-    FSDP's all-reduce hook says that a pass has reduced gradients. Its flat tensor is of no use, since
-    that holds only the parameters which have had one, and a module may come twice.
+    FSDP's all-reduce hook says that a pass has reduced gradients. Its flat tensor is of no use,
+    since that holds only the parameters which have had one, and a module may come twice.
 
     Attributes:
         parameters: Those that are trained.
@@ -27,7 +27,9 @@ class ShardHook:
     def __init__(self, model: torch.nn.Module) -> None:
         reshard(model)
         self._modules = fsdp_modules(model)
-        self._groups = [g for own in self._modules for g in own._get_fsdp_state()._fsdp_param_groups]
+        self._groups = [
+            g for own in self._modules for g in own._get_fsdp_state()._fsdp_param_groups
+        ]
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if whole := [name for name, own in self.parameters.items() if not is_sharded(own)]:
             raise Unsupported(f"{whole[0]!r} is not under fully_shard; call that on the root too")
@@ -53,7 +55,7 @@ class ShardHook:
         """HSDP calls a hook only after its own all-reduce, so that gets a group of one rank."""
         self._feedback, self._new_pass, self._sites = feedback, new_pass, 1
         if self._takes_over:
-            self._sites = next(iter(self._native)).size()
+            self._sites = dist.get_world_size(*self._native)
             alone = dist.new_group([dist.get_rank()], use_local_synchronization=True)
             for group in self._groups:
                 group.mesh_info.replicate_process_group = alone

@@ -48,8 +48,8 @@ def compress_gradients(
             used.
         max_bytes: That cap in bytes, or like "100kB", in place of `ratio`.
         scaler: Your `GradScaler`, if you have one. Without it, the hook works the scale out.
-        group: For a model under `fully_shard`, the ranks that hold the same shard at all sites. Under
-            HSDP, the default is the mesh's first dimension.
+        group: For a model under `fully_shard`, the ranks that hold the same shard at all sites.
+            Under HSDP, the default is the mesh's first dimension.
         sharded: If True, each rank averages one share of the gradients. Its traffic then does not
             grow with the number of ranks, but values are rounded twice. If False, each rank sends
             its packet to all others. The default is True among more than four ranks.
@@ -82,7 +82,9 @@ def compress_gradients(
     parameters = _parameters_of(model)
     if group is not None:
         raise Error("give the group to DistributedDataParallel, as its process_group")
-    state = GradientCompression(model, parameters, GlooChannel(model.process_group), settings, scaler)
+    state = GradientCompression(
+        model, parameters, GlooChannel(model.process_group), settings, scaler
+    )
     _register(model, _Hook(model, settings, state))
     return state
 
@@ -243,7 +245,10 @@ def _register(model: DistributedDataParallel, hook: _Hook) -> None:
 def _parameters_of(model: DistributedDataParallel) -> dict[str, torch.Tensor]:
     """Gives those that DDP averages, last first, as a backward pass reaches them."""
     if not isinstance(model, DistributedDataParallel):
-        raise Error(f"expected a DistributedDataParallel model or one under fully_shard, not {type(model).__name__}")
+        raise Error(
+            "expected a DistributedDataParallel model or one under fully_shard, "
+            f"not {type(model).__name__}"
+        )
     if getattr(model, "_use_python_reducer", False):
         raise Unsupported("leave out optimize_ddp='python_reducer', under which DDP has no buckets")
     if getattr(model, "skip_all_reduce_unused_params", False):

@@ -48,7 +48,9 @@ class _Answer(NamedTuple):
 class Quorum(Peers):
     """Each replica saves its state as if it were alone."""
 
-    def __init__(self, model: torch.nn.Module, weights: Weights, manager: Any, threads: int) -> None:
+    def __init__(
+        self, model: torch.nn.Module, weights: Weights, manager: Any, threads: int
+    ) -> None:
         self._manager, self._channel = manager, TorchftChannel(manager)
         self._site = Site(model, weights.trained.values())
         self.place, self.untrained = (0, 1), Untrained(model, weights.frozen)
@@ -145,7 +147,7 @@ class Quorum(Peers):
         return False
 
     def _end_batch(self) -> None:
-        """After a failure, the meetings stay until the next quorum has shown what became of them."""
+        """After a failure, the meetings stay until the next quorum shows what became of them."""
         with self.meetings.waiting.running():
             if self._roll_call:
                 self._roll_call.exception()
@@ -203,7 +205,9 @@ class Quorum(Peers):
     def _fall_behind(self) -> None:
         """torchft heals a replica whose step is lower than another's."""
         if not (state := self._manager.state_dict())["step"]:
-            raise Error("the replicas start from different models; leave the Manager's init_sync on")
+            raise Error(
+                "the replicas start from different models; leave the Manager's init_sync on"
+            )
         self._manager.load_state_dict(state | {"step": state["step"] - 1})
 
     def _heal(self) -> None:
@@ -215,7 +219,9 @@ class Quorum(Peers):
         if gift["commits"].get(self._member) == self._rounds:
             meetings.land_all()  # They have been applied, and so are owed no more.
         for index, _, own in read_values(meetings):
-            write_values(meetings, index, Values(gift["shared"][index], own.residual, own.update.zero_()))
+            write_values(
+                meetings, index, Values(gift["shared"][index], own.residual, own.update.zero_())
+            )
         meetings.core.set_steps(gift["steps"])
         self._budget, self._history = gift["budget"], gift["history"]
         self._commits, self._has_unshared_steps = gift["commits"], False

@@ -86,6 +86,6 @@ def stepping_optimizer(optimizer: object) -> torch.optim.Optimizer:
     inner = [own for own in vars(optimizer).values() if isinstance(own, torch.optim.Optimizer)]
     if len(inner) != 1:
         raise Unsupported(
-            f"the step of {type(optimizer).__name__} runs no hooks; give the optimizer that it wraps"
+            f"the step of {type(optimizer).__name__} runs no hooks; give the optimizer inside it"
         )
     return stepping_optimizer(inner[0])

@@ -58,7 +58,9 @@ class Weights:
         """Raises if a parameter would now be trained on each rank apart."""
         for name, parameter in self.frozen.items():
             if parameter.requires_grad:
-                raise Error(f"{name!r} was frozen when Sync was made, and is no more; {_START_ANEW}")
+                raise Error(
+                    f"{name!r} was frozen when Sync was made, and is no more; {_START_ANEW}"
+                )
         if not self._known.issuperset(map(id, _parameters_in(optimizer))):
             raise Error(f"the optimizer has got new parameters since Sync was made; {_START_ANEW}")
 
