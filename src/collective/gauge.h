@@ -17,6 +17,7 @@ struct Energies {
   double unsent = 0;
 };
 
+// Of the values that are finite.
 double energy_of(std::span<const float> values);
 
 // Threads may note different rows at once.

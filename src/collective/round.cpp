@@ -1,10 +1,12 @@
 #include "collective/round.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <numeric>
 #include <utility>
 
 #include "collective/gauge.h"
+#include "kernels/pairs.h"
 #include "shoestring/error.h"
 
 namespace shoestring {
@@ -199,8 +201,13 @@ void Round::spread(const AllToAll& transport) {
 }
 
 OutgoingMessage& Round::pack(size_t share, std::optional<OutgoingMessage>& message) {
-  for (const Piece& piece : bucket_.shares[share].pieces)
-    offered_[piece.tensor] += energy_of(values_.subspan(piece.offset, piece.count));
+  for (const Piece& piece : bucket_.shares[share].pieces) {
+    const std::span own = values_.subspan(piece.offset, piece.count);
+    // Energies count only finite values, so a piece with no other would pass for zeros.
+    if (peak_exponent(own.data(), own.size()) > FLT_MAX_EXP)
+      throw NonFinite("a value is not finite");
+    offered_[piece.tensor] += energy_of(own);
+  }
   return message.emplace(bucket_.shares[share], values_, magnitudes_[share], options_);
 }
 

@@ -23,6 +23,7 @@ ONLY_RETURNED = {
     "PathReport",
     "Placement",
     "Plan",
+    "Stats",
 }
 PROTOCOLS = ("__call__", "__iter__", "__len__", "__str__")
 

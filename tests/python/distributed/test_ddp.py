@@ -317,6 +317,10 @@ def misuse(rank):
     state, before = trainer.hook.state_dict(), trainer.residual()
     broken = {name: torch.zeros_like(tensor) for name, tensor in own_in(state)["residuals"].items()}
     broken["0.bias"] = torch.zeros(3)
+
+    def with_own(number, **fields):
+        return state | {"own": {f"rank {number}": own_in(state) | fields}}
+
     sparse = DistributedDataParallel(nn.Embedding(4, 4, sparse=True))
     frozen = ddp()
     frozen.module.bias.requires_grad_(False)
@@ -331,9 +335,9 @@ def misuse(rank):
         ("ratio", lambda: compress_gradients(ddp(), ratio=-1)),
         ("too small", lambda: compress_gradients(ddp(), max_bytes=10)),
         ("ranks 0 and 1 differ", lambda: compress_gradients(ddp(), ratio=2 + rank)),
-        ("loads its own", lambda: trainer.hook.load_state_dict({**state, "rank": 1 - rank})),
+        ("loads its own", lambda: trainer.hook.load_state_dict(with_own(1 - rank))),
         ("not the state dict", lambda: trainer.hook.load_state_dict({})),
-        ("'0.bias'", lambda: trainer.hook.load_state_dict({**state, "residuals": broken})),
+        ("'0.bias'", lambda: trainer.hook.load_state_dict(with_own(rank, residuals=broken))),
     ]:
         with pytest.raises(shoestring.Error, match=cause):
             call()

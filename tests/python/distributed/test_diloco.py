@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import shoestring
 from ranks import error, flat, loss_of, make_model, needs_gpu, run, through_a_file
@@ -141,13 +142,9 @@ def diverge(rank, name):
     tensor[0] = torch.nan if rank else tensor[0]
     with pytest.raises(shoestring.NonFinite):
         trainer.diloco.sync()
-    torch.testing.assert_close(
-        {**trainer.diloco.state_dict(), "shoestring": 0},
-        {**before, "shoestring": 0},
-        rtol=0,
-        atol=0,
-    )
     tensor.copy_(sound)
+    for now, then in zip(*map(tree_leaves, (trainer.diloco.state_dict(), before)), strict=True):
+        assert torch.equal(now, then) if torch.is_tensor(now) else now == then
     trainer.diloco.sync()
     return flat(trainer.model.state_dict().values())
 

@@ -15,7 +15,9 @@ PINS = {
     "shampoo": "bb5e91b504ce3c5e",
     "soap_eigh": "5b9d0a820115a025",
     "soap_qr": "bbd449c0b41cbb05",
-    "sync": "46077fe522c30474",
+    "sync": "f336701f21de5278",
+    "ddp_2": "9bf7a998de435df0",
+    "diloco_2": "5c5bb9440954a228",
 }
 
 

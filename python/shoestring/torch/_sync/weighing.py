@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from shoestring import Error, _core
+from shoestring import Error, NonFinite, _core
 from shoestring.torch._sync.channel import Channel
 from shoestring.torch._sync.reducer import Reducer
 from shoestring.torch._sync.stats import report_left_out
@@ -26,7 +26,7 @@ class Weighing:
         self._histories = [_core.SizeHistory(0) for _ in reducer.cohorts]
 
     def scale_moves(self, steps: int, samples: float | None) -> None:
-        """Makes the plain mean of the reducer's values the weighted one. A NaN stays as it is."""
+        """Makes the plain mean of the reducer's values the weighted one."""
         ranks, is_left_out = self._channel.ranks, False
         for names, history in zip(self._reducer.cohorts, self._histories, strict=True):
             moves = [self._reducer.values[name] for name in names]
@@ -34,10 +34,13 @@ class Weighing:
             own = _REPORT.pack(steps * samples if samples else 1, size, history.is_sudden(size))
             sizes = [len(own)] * ranks
             reports = self._channel.all_to_all(own * ranks, sizes, sizes).tobytes()
-            share = _core.shares_for(list(_REPORT.iter_unpack(reports)))[self._channel.rank]
+            everyones = list(_REPORT.iter_unpack(reports))
+            if any(math.isnan(other) for _, other, _ in everyones):
+                raise NonFinite("the parameters of some rank hold a NaN or an infinity")
+            share = _core.shares_for(everyones)[self._channel.rank]
             if share:
                 history.note(size)
-            is_left_out |= not share and not math.isnan(size)
+            is_left_out |= not share
             for move in moves if not math.isclose(share * ranks, 1, rel_tol=1e-6) else ():
                 move.mul_(share * ranks)
         if is_left_out:
