@@ -124,7 +124,7 @@ TEST_P(SyncThreads, RanksLearnWithinTheBudgetAndEndAlike) {
     EXPECT_LE(rank.sync.bytes_sent(), kBudget * static_cast<double>(kSteps + ranks.size()));
     const Progress progress = rank.sync.progress();
     EXPECT_LT(progress.error, 1);
-    EXPECT_THAT(progress.lag, AllOf(Gt(1), Lt(30)));
+    EXPECT_THAT(progress.lag * rank.sync.period(), AllOf(Gt(0.5), Lt(100)));  // in steps
   }
   const double before = energy_of(goal);
   std::ranges::transform(goal, ranks[0].weights, goal.begin(), std::minus());
