@@ -64,9 +64,9 @@ def manager_for(address: str, replica: int, store: Any, **settings: Any) -> Any:
     timeout = settings.pop("timeout", _TIMEOUT)
     group = torchft.ProcessGroupGloo(timeout)
     defaults = {"load_state_dict": None, "state_dict": None, "rank": 0, "world_size": 1}
+    defaults["min_replica_size"] = 1
     return torchft.Manager(
         group,
-        min_replica_size=1,
         use_async_quorum=False,
         store_addr="127.0.0.1",
         store_port=store.port,

@@ -91,6 +91,41 @@ def test_fewer_ranks_need_the_planner(tmp_path):
     assert run(1, load_without_the_planner, tmp_path) == ["refused"]
 
 
+def load_and_end(rank, folder):
+    training = Training(rank, "Sync", 1, seed=1)
+    dcp.load(training.state, checkpoint_id=folder, planner=shoestring.torch.load_planner())
+    return training.end()
+
+
+def save_alone(rank, folder):
+    training = Training(rank, "Sync", 1).train(range(14))
+    dcp.save(training.state, checkpoint_id=folder)
+    return training.end()
+
+
+def test_what_one_rank_has_trained_is_shared_by_the_ranks_that_load_it(tmp_path):
+    (trained,), start = run(1, save_alone, tmp_path), flat(whole_model().parameters())
+    assert torch.equal(*run(1, load_and_end, tmp_path), trained)
+    for loaded in run(2, load_and_end, tmp_path):
+        assert error(loaded - start, trained - start) < 1e-4
+
+
+def load_the_model_alone(_rank):
+    model = whole_model()
+    optimizer = torch.optim.AdamW(model.parameters())
+    sync = shoestring.torch.Sync(model, optimizer)
+    weights, moments = get_state_dict(model, optimizer)
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+    for call in (optimizer.step, sync.finish):
+        with pytest.raises(shoestring.Error, match="loaded after Sync was made"):
+            call()
+    return "refused"
+
+
+def test_torchs_recipe_for_loading_does_not_hide_that_syncs_state_is_missing():
+    assert run(2, load_the_model_alone) == ["refused"] * 2
+
+
 def blocks_of(optimizer):
     state = optimizer.state_dict()["state"]
     return {(i, key): flat(block.values()) for i in state for key, block in state[i].items()}

@@ -1,9 +1,12 @@
 """Models under FSDP2 and tensor parallelism."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import shoestring
 from ranks import error, flat, run, through_a_file
@@ -109,6 +112,37 @@ def test_compressed_gradients_between_replicas_come_close_to_ddp(way):
         moves = run(4, descend, way, ratio)
         assert all(torch.equal(move, moves[0]) for move in moves)
         assert least <= error(moves[0], wanted) < most
+
+
+def name_the_replicas_of_hsdp(_rank):
+    model, group = sharded_model("hybrid")
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, foreach=False)
+    for owner, second in ((Sync, optimizer), (DiLoCo, 5)):
+        with pytest.raises(shoestring.Error, match="shard within a site only"):
+            owner(model, second, group=group)
+    compress_gradients(model, group=group)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        train(model, optimizer, 0, range(1))
+    return {call.kwargs["group"].size() for call in all_reduce.call_args_list}
+
+
+def test_hsdp_never_sends_whole_gradients_beside_the_packets():
+    assert run(4, name_the_replicas_of_hsdp) == [{1}] * 4
+
+
+def recompute(rank, is_reentrant):
+    model, group = sharded_model("fsdp", shards=1)
+    compression = compress_gradients(model, ratio=20, group=group)
+    if is_reentrant:
+        model.forward = lambda inputs: model[4](
+            model[3](checkpoint(model[2], model[1](model[0](inputs)), use_reentrant=True))
+        )
+    train(model, torch.optim.SGD(model.parameters(), 0.01, foreach=False), rank, range(3))
+    return compression.stats().bytes_sent, fingerprint_of(model)
+
+
+def test_reentrant_checkpointing_changes_nothing():
+    assert run(2, recompute, True) == run(2, recompute, False)
 
 
 def publish(rank, way, shards):

@@ -1,6 +1,7 @@
 """Sync on the quorums of the real torchft."""
 
 import os
+import time
 from datetime import timedelta
 
 import pytest
@@ -28,12 +29,12 @@ def test_the_survivors_of_a_fault_end_with_one_model(fault):
 class Counting:
     """Each step may add 1 to every weight, so the model shows what has arrived."""
 
-    def __init__(self, address, rank, **settings):
+    def __init__(self, address, rank, ratio=0.5, **settings):
         self.model, self.store = nn.Linear(100, 100), new_store()
         nn.utils.vector_to_parameters(torch.zeros(10100), self.model.parameters())
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0)
         self.manager = manager_for(address, rank, self.store, **PATIENT | settings)
-        self.sync = Sync(self.model, self.optimizer, ratio=0.5, manager=self.manager)
+        self.sync = Sync(self.model, self.optimizer, ratio=ratio, manager=self.manager)
 
     def step(self, count, amount=0):
         for _ in range(count):
@@ -90,7 +91,7 @@ def join_late(rank, address):
         dist.barrier()
     counting = Counting(address, rank)
     if rank == 0:
-        counting.step(10, 1)
+        counting.step(10, 1).step(4)
         dist.barrier()
     while counting.manager.num_participants() < 2:
         counting.step(1)
@@ -102,6 +103,74 @@ def test_a_replica_that_joins_gets_the_steps_that_another_has_taken_alone():
         first, second = run(2, join_late, address)
     assert first == second
     assert first[1] == (10, 10)
+
+
+def wait_for_a_peer(rank, address):
+    dist.barrier()
+    time.sleep(2 * rank)
+    counting = Counting(address, rank, min_replica_size=2, init_sync=False)
+    peers = counting.step(1).manager.num_participants()
+    return peers, counting.step(8, 1).step(12).end()
+
+
+def test_a_replica_waits_for_min_replica_size():
+    with lighthouse() as address:
+        assert run(2, wait_for_a_peer, address) == [(2, (8, 8))] * 2
+
+
+def live_alone(rank, address):
+    counting = Counting(address, rank).step(21, 1)
+    saved = counting.sync.state_dict()
+    with pytest.raises(shoestring.NonFinite):
+        counting.step(1, torch.nan).step(4)
+    after_nan = counting.end()
+    counting.sync.close()
+    counting.sync = Sync(counting.model, counting.optimizer, manager=counting.manager)
+    counting.step(3, 5).sync.load_state_dict(saved)
+    return after_nan, counting.end()
+
+
+def test_a_lone_replica_keeps_its_steps_through_a_nan_and_a_checkpoint():
+    with lighthouse() as address:
+        (((least, most), resumed),) = run(1, live_alone, address)
+    assert 17 <= least == most <= 21
+    assert resumed == (21, 21)
+
+
+def give_two_ratios(rank, address):
+    counting = Counting(address, rank, ratio=1 + rank)
+    return counting.step(3).sync.ratio
+
+
+def test_the_highest_ratio_is_used():
+    with lighthouse(2) as address:
+        assert run(2, give_two_ratios, address) == [2, 2]
+
+
+def freeze_apart(rank, address, heals_model):
+    model, store = whole_model(seed=rank), new_store()
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters())
+    heals = {"load_state_dict": model.load_state_dict, "state_dict": model.state_dict}
+    manager = manager_for(address, rank, store, **PATIENT | (heals if heals_model else {}))
+    sync = Sync(model, optimizer, manager=manager)
+    try:
+        if heals_model:
+            sync.finish()
+        optimizer.step()
+    except shoestring.Error as error:
+        return str(error)
+    return fingerprint_of(model[0])
+
+
+def test_frozen_parameters_that_differ_are_healed_or_refused():
+    first = fingerprint_of(whole_model()[0])
+    with lighthouse(2) as address:
+        assert run(2, freeze_apart, address, True) == [first] * 2
+    with lighthouse(2) as address:
+        kept, said = run(2, freeze_apart, address, False)
+    assert kept == first
+    assert "'0.weight' differs" in said
 
 
 def load_on_one(rank, address):

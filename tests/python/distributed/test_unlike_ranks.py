@@ -85,3 +85,15 @@ def test_one_rank_that_goes_wrong_does_not_harm_the_others(kind, count):
         assert losses[0] < 1.2 * sound
         assert raised == tuple(int((fault, rank) == ("NaN", 1)) for rank in range(count))
         assert left_out[1] == sum(left_out) > 0
+
+
+def spoil_statistics(rank):
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+    sync = Sync(model, torch.optim.SGD(model.parameters()))
+    model[1].running_mean.fill_(torch.nan if rank == 1 else 1 + rank)
+    sync.finish()
+    return model[1].running_mean.tolist()
+
+
+def test_a_nan_in_one_ranks_buffers_is_left_out_of_their_mean():
+    assert run(3, spoil_statistics) == [[2] * 8] * 3

@@ -61,12 +61,15 @@ def start_as_the_first_rank(
             local(parameters[name]).detach().copy_(first)
 
 
-def average_exactly(tensors: _Tensors, last: _Tensors, channel: Channel) -> _Tensors:
+def average_exactly(
+    tensors: _Tensors, last: _Tensors, channel: Channel, *, leaves_out_nan: bool = False
+) -> _Tensors:
     """Gives the means over ranks, given the last ones. If it raises, it does on all ranks.
 
     A tensor travels as its difference from the last mean, which takes a few bytes if there is none.
     It travels whole if that mean is missing, has another shape or is not finite, as it is for a
     quantizer's observer that has seen nothing yet. Then only the ranks that changed it count.
+    A new NaN raises `NonFinite`, unless it is to be left out of the mean.
     """
     tensors = {name: tensor.to_dense() for name, tensor in tensors.items()}
     base = {name: tensor for name, tensor in last.items() if _is_finite(tensor)}
@@ -89,7 +92,9 @@ def average_exactly(tensors: _Tensors, last: _Tensors, channel: Channel) -> _Ten
             sent[name].append(tensor)
     # What no rank has sent is gone from the model, or was never in it.
     means = {name: mean for name, mean in total.finish().items() if name in present}
-    return means | {name: _average_whole(name, each, last.get(name)) for name, each in sent.items()}
+    for name, each in sent.items():
+        means[name] = _average_whole(name, each, leaves_out_nan or _has_nan(last.get(name)))
+    return means
 
 
 @torch.no_grad()
@@ -126,17 +131,18 @@ def _gather(tensors: _Tensors, base: _Tensors | None, channel: Channel) -> list[
     return [message[1:] for message in messages]
 
 
-def _average_whole(
-    name: str, tensors: list[torch.Tensor], last: torch.Tensor | None
-) -> torch.Tensor:
+def _average_whole(name: str, tensors: list[torch.Tensor], may_have_nan: bool) -> torch.Tensor:
     """An infinity or a NaN that stands for no value yet stays only where no rank has one."""
     first = tensors[0]
     if not all(_is_like(tensor, first) for tensor in tensors):
         raise Error(f"the ranks have given {name!r} different shapes or dtypes")
-    was_blank = last is not None and last.is_floating_point() and bool(last.isnan().any())
-    if not was_blank and any(tensor.isnan().any() for tensor in tensors):
+    if not may_have_nan and any(map(_has_nan, tensors)):
         raise NonFinite(f"{name!r} holds a NaN on some rank")
     return average(tensors)
+
+
+def _has_nan(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and bool(tensor.isnan().any())
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

@@ -23,7 +23,7 @@ from shoestring.torch._sync.channel import CountingChannel
 from shoestring.torch._sync.gloo import channel_for
 from shoestring.torch._sync.load_watch import LoadWatch
 from shoestring.torch._sync.reducer import Reducer, Settings, cap_of
-from shoestring.torch._sync.sites import largest_nbytes, reshard
+from shoestring.torch._sync.sites import check_other_sites, largest_nbytes, reshard
 from shoestring.torch._sync.states import Saved, State, States
 from shoestring.torch._sync.stats import Stats
 from shoestring.torch._sync.weighing import Weighing
@@ -125,6 +125,7 @@ class DiLoCo:
         settings = Settings(ratio, max_bytes, sharded, effort, threads)
         is_compressed = cap_of(parameters, settings) < largest_nbytes(parameters.values())
         self._steps_as_sync = is_compressed and outer_lr is None and outer_momentum is None
+        check_other_sites(parameters, group)
         channel = channel_for(group)
         outer_step = self._steps_as_sync, self._rate, self._beta
         channel.check_same("DiLoCo's settings", (samples is None and self._local_steps, outer_step))
@@ -178,7 +179,8 @@ class DiLoCo:
             NonFinite: Some rank has diverged. Every rank raises it, and no model has changed.
             Error: Weights were loaded, or a parameter was unfrozen, after this DiLoCo was made.
         """
-        self._loads.check_and_stop("DiLoCo")
+        self._loads.check("DiLoCo")
+        self._loads.stop()
         self._all_steps += 1
         self._steps += 1
         if self._steps < self._local_steps:

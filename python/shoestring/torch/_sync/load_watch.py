@@ -22,17 +22,24 @@ class LoadWatch:
     def __getstate__(self) -> dict[str, Any]:
         return {}  # A copy of the model has a watch that nobody reads.
 
-    def check_and_stop(self, owner: str) -> None:
-        """Is for the first step."""
+    def is_watching(self) -> bool:
+        """Is true until `stop`."""
+        return bool(self._hooks)
+
+    def check(self, owner: str) -> None:
+        """Raises if it has seen one."""
         if self._seen:
             raise Error(
                 f"weights were loaded after {owner} was made, and would count as a local step; "
                 "load them before you make it, or load its own state dict too"
             )
-        self.stop()
+
+    def forget(self) -> None:
+        """Is for a load that was part of the ranks' agreement, as in torchft's healing."""
+        self._seen = False
 
     def stop(self) -> None:
         """Also forgets what it has seen."""
-        self._seen = False
+        self.forget()
         while self._hooks:
             self._hooks.pop().remove()

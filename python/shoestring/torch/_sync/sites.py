@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from shoestring import Error
 from shoestring._shards import region_of
 from shoestring._views import is_sharded, local, naming
 
@@ -34,8 +35,20 @@ def regions_of(tensors: Mapping[str, torch.Tensor]) -> list[tuple[slice, ...]]:
     return regions
 
 
+def check_other_sites(parameters: Mapping[str, Any], group: dist.ProcessGroup | None) -> None:
+    """Raises if torch itself would send whole gradients to a rank of the group."""
+    meshes = {own.device_mesh: name for name, own in parameters.items() if is_sharded(own)}
+    for mesh, name in meshes.items():
+        peers = set(dist.get_process_group_ranks(group)) - {dist.get_rank()}
+        if both := peers.intersection(mesh.mesh.flatten().tolist()):
+            raise Error(
+                f"rank {min(both)} is both in `group` and in the mesh of {name!r}; shard within "
+                "a site only, and give as `group` the ranks that hold the same shard at all sites"
+            )
+
+
 def largest_shard(tensor: Any) -> tuple[int, ...]:
-    """Gives its shape. Plans that go by it are the same on all ranks of a site."""
+    """Gives the shape of its largest shard, which is the same on all ranks of a site."""
     shape = list(tensor.shape)
     for dim, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
         if not placement.is_replicate():
@@ -55,7 +68,7 @@ def cohorts_of(tensors: Iterable[Any]) -> list[int]:
     only if they are packed apart from the tensors in which the ranks differ.
     """
     numbers: dict[object, int] = {}
-    return [numbers.setdefault(_cutters_of(tensor), len(numbers)) for tensor in tensors]
+    return [numbers.setdefault(_other_holders_of(tensor), len(numbers)) for tensor in tensors]
 
 
 def sharded_like(parameter: Any, tensor: torch.Tensor) -> torch.Tensor:
@@ -90,7 +103,7 @@ class Site:
         return float(numbers)
 
 
-def _cutters_of(tensor: Any) -> frozenset[int]:
+def _other_holders_of(tensor: Any) -> frozenset[int]:
     if not is_sharded(tensor):
         return frozenset()
     mesh, placements = tensor.device_mesh, enumerate(tensor.placements)

@@ -11,7 +11,7 @@ from shoestring import Error, Unsupported
 from shoestring._views import is_sharded, local
 from shoestring.torch._sync.ddp.backward import BackwardPass
 from shoestring.torch._sync.ddp.feedback import GradientFeedback
-from shoestring.torch._sync.sites import cohorts_of, fsdp_modules, reshard
+from shoestring.torch._sync.sites import check_other_sites, cohorts_of, fsdp_modules, reshard
 
 
 class ShardHook:
@@ -27,9 +27,8 @@ class ShardHook:
     def __init__(self, model: torch.nn.Module) -> None:
         reshard(model)
         self._modules = fsdp_modules(model)
-        self._groups = [
-            g for own in self._modules for g in own._get_fsdp_state()._fsdp_param_groups
-        ]
+        self._states = list(dict.fromkeys(own._get_fsdp_state() for own in self._modules))
+        self._groups = [group for state in self._states for group in state._fsdp_param_groups]
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if whole := [name for name, own in self.parameters.items() if not is_sharded(own)]:
             raise Unsupported(f"{whole[0]!r} is not under fully_shard; call that on the root too")
@@ -39,17 +38,19 @@ class ShardHook:
             raise Error("this model already has an all-reduce hook")
         # Under HSDP, FSDP would average over these itself.
         self._native = {getattr(g.mesh_info, "replicate_process_group", None) for g in self._groups}
-        self._takes_over = False
-        self._task = -1  # the backward pass that has been seen
+        self._takes_over = self._has_reduced = False
 
     def replicas(self, given: dist.ProcessGroup | None) -> dist.ProcessGroup:
         """Gives the ranks to average over."""
-        if given is not None:
-            return given
-        if len(self._native) != 1 or None in self._native:
+        native = next(iter(self._native)) if len(self._native) == 1 else None
+        ranks_in = dist.get_process_group_ranks
+        if native is not None and (given is None or ranks_in(given) == ranks_in(native)):
+            self._takes_over = True
+            return native
+        if given is None:
             raise Error("give as `group` the ranks that hold the same shard at all sites")
-        self._takes_over = True
-        return next(iter(self._native))
+        check_other_sites(self.parameters, given)
+        return given
 
     def install(self, feedback: GradientFeedback, new_pass: Callable[[], BackwardPass]) -> None:
         """HSDP calls a hook only after its own all-reduce, so that gets a group of one rank."""
@@ -62,20 +63,29 @@ class ShardHook:
         for module in self._modules:
             for group in module._get_fsdp_state()._fsdp_param_groups:
                 module.set_all_reduce_hook(partial(self._on_reduced, group))
+        # A callback of our own would also end each nested pass of reentrant checkpointing.
+        for state in self._states:
+            fsdps_own = state._root_post_backward_final_callback
+            state._root_post_backward_final_callback = partial(self._end_pass, fsdps_own)
 
     def _on_reduced(self, group: Any, gradients: torch.Tensor) -> None:
         if group.gradient_divide_factor is not None:  # That is for the sum over all ranks.
             gradients.mul_(self._sites)
-        if self._task != (task := torch._C._current_graph_task_id()):
-            self._task = task
+        if not self._has_reduced:
+            self._has_reduced = True
             for name in self.parameters:
                 self._feedback.before_accumulating(name)
-            # It runs after FSDP's own, which waits for the last module.
-            torch.autograd.Variable._execution_engine.queue_callback(self._average)
+
+    def _end_pass(self, fsdps_own: Callable[[], None]) -> None:
+        """A model may have several roots, and the last of them ends the pass."""
+        fsdps_own()
+        has_more = any(each._state_ctx.post_backward_final_callback_queued for each in self._states)
+        if self._has_reduced and not has_more:
+            self._has_reduced = False
+            self._average()
 
     @torch.no_grad()
     def _average(self) -> None:
-        self._task = -1
         gradients = {
             name: torch.zeros_like(local(own)) if own.grad is None else local(own.grad)
             for name, own in self.parameters.items()

@@ -21,6 +21,7 @@ class Meetings:
         core: Has the method and its state.
         exchanges: Runs the meetings in the background.
         waiting: Runs while training stands still for the other ranks.
+        has_diverged: Whether weights that are not finite have been seen, and not yet reported.
     """
 
     def __init__(
@@ -29,7 +30,7 @@ class Meetings:
         place, cohorts = (channel.rank, channel.ranks), cohorts_of(weights.trained.values())
         self.core = _core.Sync(weights.layout(), *place, reserve, threads, cohorts, in_batches)
         self.weights, self.exchanges, self.waiting = weights, Exchanges(channel), Stopwatch()
-        self._channel, self._has_diverged, self._last_turn = channel, False, 0
+        self._channel, self.has_diverged, self._last_turn = channel, False, 0
         self._running: dict[_core.Meeting, Future[None]] = {}
         for part in range(self.core.parts()):
             with weights.opened(self.core.slabs(part), "nothing") as own:
@@ -38,7 +39,7 @@ class Meetings:
     def begin(self, *, is_closing: bool) -> None:
         """Starts that of the next part."""
         with self.exchanges.packing.running(), self._opened(self.core.next_part()) as own:
-            self._has_diverged |= not self.core.begin(own, is_closing).is_finite()
+            self.has_diverged |= not self.core.begin(own, is_closing).is_finite()
         self._last_turn = self.core.steps()
         self.start_exchanges()
 
@@ -74,16 +75,16 @@ class Meetings:
         """Sets the weights to the shared ones."""
         for part in range(self.core.parts()):
             with self.exchanges.packing.running(), self._opened(part) as own:
-                self._has_diverged |= not self.core.rejoin(part, own)
+                self.has_diverged |= not self.core.rejoin(part, own)
 
     def raise_if_diverged(self) -> None:
         """First makes the weights finite again, so that the program may go on."""
-        if not self._has_diverged:
+        if not self.has_diverged:
             return
         for part in range(self.core.parts()):
             with self._opened(part) as own:
                 self.core.drop_updates(part, own)
-        self._has_diverged = False
+        self.has_diverged = False
         raise NonFinite(
             "this rank's parameters have held a NaN or an infinity. Its last steps have been taken "
             "back, and the other ranks go on; to go on too, clear the optimizer's state"

@@ -15,7 +15,7 @@ from shoestring.torch._sync.gloo import channel_for
 from shoestring.torch._sync.overlapped.meetings import Meetings
 from shoestring.torch._sync.overlapped.untrained import Untrained
 from shoestring.torch._sync.overlapped.weights import Weights
-from shoestring.torch._sync.sites import Site
+from shoestring.torch._sync.sites import Site, check_other_sites
 
 
 class Peers(ABC):
@@ -65,6 +65,7 @@ class Group(Peers):
         threads: int,
         settings: object,
     ) -> None:
+        check_other_sites(weights.trained, group)
         self._channel = channel = channel_for(group)
         channel.check_same("Sync's ratio or link", settings)
         start_as_the_first_rank(model, weights.trained | weights.frozen, channel)

@@ -6,6 +6,9 @@ answered. So a round that any replica has applied can be applied by all.
 
 Most rounds carry a batch of meetings. One that follows a change of the replicas carries none. It
 *checks* that all have the same history, since the sizes of later messages depend on that.
+
+Equal histories mean equal shared weights: those change only with a commit, a healing or a load, and
+each of these gives a new history. A replica that is alone commits its own steps.
 """
 
 import hashlib
@@ -26,7 +29,12 @@ from shoestring.torch._sync.overlapped.meetings import Meetings
 from shoestring.torch._sync.overlapped.peers import Peers
 from shoestring.torch._sync.overlapped.torchft_channel import TorchftChannel
 from shoestring.torch._sync.overlapped.untrained import Untrained
-from shoestring.torch._sync.overlapped.values import Values, read_values, write_values
+from shoestring.torch._sync.overlapped.values import (
+    Values,
+    read_values,
+    share_updates,
+    write_values,
+)
 from shoestring.torch._sync.overlapped.weights import Weights
 from shoestring.torch._sync.sites import Site
 
@@ -56,23 +64,25 @@ class Quorum(Peers):
         self.place, self.untrained = (0, 1), Untrained(model, weights.frozen)
         self.meetings = Meetings(weights, self._channel, 0, threads, in_batches=True)
         self._member, self._rounds, self._budget = os.urandom(8), 0, 0.0
-        self._history = self._digest_of_weights()
+        self._history = _digest((self._digest_of_weights(), self.untrained.unchanged_frozen()))
         self._commits: dict[bytes, int] = {}  # each member's last round that this history has
         self._answers: list[_Answer] = []
         self._roll_call: Future[None] | None = None  # of a batch that is under way
-        self._gift: dict[str, Any] | None = None  # from the replica that heals this one
-        self._must_check, self._steps_alone, self._has_unshared_steps = True, 0, False
+        self._healing: dict[str, Any] | None = None  # from the replica that heals this one
+        self._must_check, self._steps_alone = True, 0
         _register(manager, self)
 
     def take_turns(self) -> None:
         """As `Peers.take_turns`."""
-        if self._channel.ranks == 1 and self._rounds:
-            self._steps_alone, self._has_unshared_steps = self._steps_alone + 1, True
+        if self._channel.ranks == 1:
+            self._steps_alone += 1
         if self._roll_call and self.meetings.core.is_landing_due():
             self._end_batch()
         is_due = self._must_check or self._steps_alone >= _STEPS_ALONE
         if self._budget and (is_due or self.meetings.core.turns_due()):
             self._start_round(is_closing=False)
+            while self._channel.has_too_few:
+                self._start_round(is_closing=False)
 
     def finish(self) -> None:
         """As `Peers.finish`."""
@@ -81,7 +91,6 @@ class Quorum(Peers):
             if self._roll_call:
                 self._end_batch()
             has_ended = self._start_round(is_closing=True)
-        self._share_steps_taken_alone()
         run_to_the_end(self.meetings.rejoin)
 
     def set_budget(self, budget: float) -> None:
@@ -100,7 +109,8 @@ class Quorum(Peers):
         self.meetings.after_loading()
         if self._roll_call:
             self._roll_call.exception()
-            self._roll_call, self._channel.failure = None, Error("a state has been loaded")
+            self._roll_call = None
+            self._channel.refuse_round("a state has been loaded")
             self._channel.commit()
         self._history, self._commits = self._digest_of_weights(), {}
         self._budget, self._must_check = self.meetings.core.budget(), True
@@ -109,21 +119,20 @@ class Quorum(Peers):
     def close(self) -> None:
         """The connections are the Manager's."""
 
-    def give(self) -> dict[str, Any]:
+    def state_for_healing(self) -> dict[str, Any]:
         """Gives what a replica that is behind needs of this one."""
-        self._share_steps_taken_alone()
         return {
             "layout": repr(self.meetings.weights.layout()),
             "shared": [values.shared.clone() for _, _, values in read_values(self.meetings)],
             "steps": self.meetings.core.steps(),
-            "budget": self._budget,
+            "frozen": self.untrained.unchanged_frozen(),
             "history": self._history,
             "commits": self._commits,
         }
 
-    def take(self, gift: dict[str, Any]) -> None:
+    def receive_healing(self, state: dict[str, Any] | None) -> None:
         """Keeps it until the program's own state has been loaded, which may hold the model."""
-        self._gift = gift
+        self._healing = state
 
     def _start_round(self, *, is_closing: bool) -> bool:
         """Says whether all replicas have finished."""
@@ -136,7 +145,7 @@ class Quorum(Peers):
             with self.meetings.waiting.running():
                 return self._check(is_closing)
         if self._must_check:  # The others expect a batch. A failure has them check too.
-            self._channel.failure = Error("a state has been loaded")
+            self._channel.refuse_round("a state has been loaded")
             self._commit()
             return False
         for _ in range(self.meetings.core.batch()):
@@ -159,25 +168,25 @@ class Quorum(Peers):
             self._agree_on_budget()
 
     def _check(self, is_closing: bool) -> bool:
-        channel, are_closing, is_astray = self._channel, False, False
-        if channel.ranks > 1:
-            self._share_steps_taken_alone()
+        channel, are_closing, is_outvoted = self._channel, False, False
         if not channel.failure:
             self.meetings.core.regroup(channel.rank, channel.ranks)
         with suppress(ConnectionError):
             self._call_roll(channel.all_to_all, is_closing)
             histories = Counter(answer.history for answer in self._answers)
             if len(histories) > 1:
-                is_astray = self._history != histories.most_common(1)[0][0]
-                channel.failure = Error("the replicas have different histories")
+                is_outvoted = self._history != histories.most_common(1)[0][0]
+                channel.refuse_round("the replicas have different histories")
             elif are_closing := all(answer.is_closing for answer in self._answers):
                 self.untrained.agree_on_checksums(channel)
                 self.untrained.average(channel)
                 self._call_roll(channel.all_to_all, is_closing)
         if not self._commit():
-            if self._site.maximum(is_astray):
-                self._fall_behind()
+            if self._site.maximum(is_outvoted):
+                self._ask_for_healing()
             return False
+        if channel.ranks == 1:
+            run_to_the_end(lambda: share_updates(self.meetings))
         self._agree_on_budget()
         if are_closing:
             self._answers = []
@@ -202,7 +211,7 @@ class Quorum(Peers):
         if (budget := min(each.budget for each in self._answers)) != self.meetings.core.budget():
             self.meetings.core.set_budget(budget)
 
-    def _fall_behind(self) -> None:
+    def _ask_for_healing(self) -> None:
         """torchft heals a replica whose step is lower than another's."""
         if not (state := self._manager.state_dict())["step"]:
             raise Error(
@@ -211,27 +220,20 @@ class Quorum(Peers):
         self._manager.load_state_dict(state | {"step": state["step"] - 1})
 
     def _heal(self) -> None:
-        gift, self._gift, meetings = self._gift, None, self.meetings
-        if gift is None:
+        state, self._healing, meetings = self._healing, None, self.meetings
+        if state is None:
             return
-        if gift["layout"] != repr(meetings.weights.layout()):
+        if state["layout"] != repr(meetings.weights.layout()):
             raise Error("this replica has another model than those that are running")
-        if gift["commits"].get(self._member) == self._rounds:
+        self.untrained.check_frozen(state["frozen"])
+        if state["commits"].get(self._member) == self._rounds:
             meetings.land_all()  # They have been applied, and so are owed no more.
         for index, _, own in read_values(meetings):
             write_values(
-                meetings, index, Values(gift["shared"][index], own.residual, own.update.zero_())
+                meetings, index, Values(state["shared"][index], own.residual, own.update.zero_())
             )
-        meetings.core.set_steps(gift["steps"])
-        self._budget, self._history = gift["budget"], gift["history"]
-        self._commits, self._has_unshared_steps = gift["commits"], False
-
-    def _share_steps_taken_alone(self) -> None:
-        if self._has_unshared_steps:
-            for index, _, own in read_values(self.meetings):
-                own.shared.add_(own.update.nan_to_num_(0, 0, 0))
-                write_values(self.meetings, index, own._replace(update=own.update.zero_()))
-            self._has_unshared_steps = False
+        meetings.core.set_steps(state["steps"])
+        self._history, self._commits = state["history"], state["commits"]
 
     def _digest_of_weights(self) -> bytes:
         shared = [fingerprint([values.shared]) for _, _, values in read_values(self.meetings)]
@@ -243,11 +245,14 @@ def _digest(value: object) -> bytes:
 
 
 def _register(manager: Any, quorum: Quorum) -> None:
-    def latest() -> Any:
-        return _LATEST[manager]()
+    def load(state: dict[str, Any] | None) -> None:
+        if latest := _LATEST[manager]():
+            latest.receive_healing(state)
+
+    def save() -> dict[str, Any] | None:
+        latest = _LATEST[manager]()
+        return latest.state_for_healing() if latest else None
 
     if manager not in _LATEST:
-        manager.register_state_dict_fn(
-            "shoestring", lambda gift: latest().take(gift), lambda: latest().give()
-        )
+        manager.register_state_dict_fn("shoestring", load, save)
     _LATEST[manager] = ref(quorum)

@@ -25,6 +25,7 @@ def save(peers: Peers) -> dict[str, Any]:
         "steps": core.steps(),
         "share": core.budget() / meetings.weights.nbytes,
         "checksums": dict(peers.untrained.checksums),
+        "never_meets": _never_meets(peers),
     }
     return _states_of(peers).save(State(common, own, notes))
 
@@ -49,9 +50,18 @@ def load(peers: Peers, saved: Saved) -> None:
         if budget:
             core.set_budget(budget)
     fields = state.common["shared"], state.own["residuals"], state.own["updates"]
+    # All the training of a rank that never meets is in its update.
+    shares_update = state.notes.get("never_meets") and not _never_meets(peers)
     for index, name in enumerate(meetings.weights.trained):
-        write_values(meetings, index, Values(*(field[name] for field in fields)))
+        shared, residual, update = (field[name] for field in fields)
+        if shares_update:
+            shared, update = shared + update, torch.zeros_like(update)
+        write_values(meetings, index, Values(shared, residual, update))
     peers.after_loading()
+
+
+def _never_meets(peers: Peers) -> bool:
+    return isinstance(peers, Group) and peers.place[1] == 1
 
 
 def _states_of(peers: Peers) -> States:

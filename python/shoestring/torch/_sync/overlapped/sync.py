@@ -125,17 +125,19 @@ class Sync:
 
         Call it at the end, and before you evaluate or export the model. Training may go on
         afterwards, and nothing that was still to be sent is lost. Buffers, such as BatchNorm's
-        statistics, are averaged exactly.
+        statistics, are averaged exactly over the ranks that meet.
 
         Raises:
             NonFinite: This rank has diverged in its last steps. It has the same model all the same.
             Error: The ranks have loaded states that were not saved together.
         """
         self._check_open()
+        self._loads.check("Sync")
         reshard(self._model)
         if not self._core.budget():
             self._fit_link()
         self._peers.finish()
+        self._loads.forget()
         self._peers.meetings.raise_if_diverged()
 
     def close(self) -> None:
@@ -180,12 +182,17 @@ class Sync:
         self._loads.stop()
 
     def _after_step(self) -> None:
-        self._loads.check_and_stop("Sync")
+        self._loads.check("Sync")
+        # torch's `get_state_dict` takes a step at a rate of 0, just before a checkpoint is loaded.
+        groups = self._optimizer.param_groups
+        if self._loads.is_watching() and any(group.get("lr") != 0 for group in groups):
+            self._loads.stop()
         self._weights.check_no_others(self._optimizer)
         self._core.count_step()
         if not self._core.budget() and self._timer.note_step():
             self._fit_link()
         self._peers.take_turns()
+        self._loads.forget()
         self._peers.meetings.raise_if_diverged()
 
     def _fit_link(self) -> None:

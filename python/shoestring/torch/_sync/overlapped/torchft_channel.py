@@ -1,5 +1,7 @@
 """The channel over the process group that torchft reconfigures with each quorum."""
 
+import logging
+import time
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,16 @@ import torch.distributed as dist
 from shoestring import Error, Unsupported
 from shoestring.torch._sync.channel import Channel
 
+_PAUSE = 0.5  # seconds between quorums that are too small
+
 
 class TorchftChannel(Channel):
     """Is the one place that reads what is private in a `torchft.Manager`.
 
     Attributes:
         failure: The first since the last quorum. Later calls raise it at once.
+        has_too_few: Whether that quorum is below the Manager's `min_replica_size`, and so cannot
+            commit.
     """
 
     def __init__(self, manager: Any) -> None:
@@ -28,17 +34,27 @@ class TorchftChannel(Channel):
         if "gloo" not in manager._pg.getBackendName():
             raise Unsupported("packets are in host memory, so give the Manager a ProcessGroupGloo")
         self._manager, self._quorum = manager, None
-        self.rank, self.ranks = 0, 1
+        self.rank, self.ranks, self.has_too_few = 0, 1, False
         self.failure: Exception | None = None
 
     def join_quorum(self) -> bool:
         """Waits for the replicas, and for any healing. Says whether they have connected anew."""
-        manager = self._manager
+        manager, had_too_few = self._manager, self.has_too_few
+        if had_too_few:
+            time.sleep(_PAUSE)
         manager.start_quorum()
         self.rank, self.ranks = manager.participating_rank(), manager.num_participants()
-        self.failure = manager.errored()
+        self.failure, self.has_too_few = manager.errored(), self.ranks < manager._min_replica_size
+        if self.has_too_few and not had_too_few:
+            logging.getLogger("shoestring").warning(
+                "the quorum is smaller than min_replica_size, so training waits for more replicas"
+            )
         last, self._quorum = self._quorum, manager._quorum_id
         return bool(last != self._quorum)
+
+    def refuse_round(self, reason: str) -> None:
+        """Has the next commit fail."""
+        self.failure = Error(reason)
 
     def commit(self) -> bool:
         """Says whether all ranks of this replica have got through. If not, all connect anew."""

@@ -8,6 +8,8 @@ import torch
 from shoestring._views import local
 from shoestring.torch._sync.overlapped.meetings import Meetings
 
+_LARGEST = 1e30  # that the core takes for a weight
+
 
 class Values(NamedTuple):
     """As `shoestring::SyncValues`."""
@@ -38,3 +40,13 @@ def write_values(meetings: Meetings, index: int, values: Values) -> None:
         row[: tensor.numel()] = tensor.reshape(-1)
     with meetings.weights.opened([(index, 0, size)], "changes") as (own,):
         meetings.core.write_values(index, own, rows.numpy())
+
+
+def share_updates(meetings: Meetings) -> None:
+    """Adds a lone rank's updates to the shared weights, but for any that has diverged."""
+    for index, _, own in read_values(meetings):
+        if own.update.abs().lt(_LARGEST).all():
+            own.shared.add_(own.update)
+            write_values(meetings, index, own._replace(update=own.update.zero_()))
+        else:
+            meetings.has_diverged = True
