@@ -20,12 +20,14 @@ _PACKET, _FAILURE = b"P", b"F"
 
 
 def buffers_of(model: torch.nn.Module) -> _Tensors:
-    """Leaves out those that are not in the state dict, which are caches.
+    """Gives copies, since torch can no longer resize a tensor that NumPy has seen.
 
-    A wrapper may rename what it holds there, so they are told by identity.
+    It leaves out those that are not in the state dict, which are caches. A wrapper may rename what
+    it holds there, so they are told by identity.
     """
     persistent = {id(value) for value in model.state_dict(keep_vars=True).values()}
-    return {name: local(own) for name, own in model.named_buffers() if id(own) in persistent}
+    buffers = model.named_buffers()
+    return {name: local(own).detach().clone() for name, own in buffers if id(own) in persistent}
 
 
 def checksums_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
