@@ -51,6 +51,7 @@ def train_sites(rank, kind, way, shards):
     [
         *((kind, way, 2) for kind in ("Sync", "DiLoCo") for way in ("fsdp", "mixed", "tensor")),
         ("Sync", "both", 4),
+        ("Sync", "hybrid", 2),
     ],
 )
 def test_all_ranks_of_all_sites_end_with_one_model_that_has_learnt(kind, way, shards):
@@ -114,20 +115,19 @@ def test_compressed_gradients_between_replicas_come_close_to_ddp(way):
         assert least <= error(moves[0], wanted) < most
 
 
-def name_the_replicas_of_hsdp(_rank):
+def name_the_replicas_of_hsdp(_rank, kind):
     model, group = sharded_model("hybrid")
     optimizer = torch.optim.SGD(model.parameters(), 0.01, foreach=False)
-    for owner, second in ((Sync, optimizer), (DiLoCo, 5)):
-        with pytest.raises(shoestring.Error, match="shard within a site only"):
-            owner(model, second, group=group)
-    compress_gradients(model, group=group)
+    arguments = {Sync: [optimizer], DiLoCo: [5], compress_gradients: []}
+    kind(model, *arguments[kind], group=group)
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         train(model, optimizer, 0, range(1))
     return {call.kwargs["group"].size() for call in all_reduce.call_args_list}
 
 
-def test_hsdp_never_sends_whole_gradients_beside_the_packets():
-    assert run(4, name_the_replicas_of_hsdp) == [{1}] * 4
+@pytest.mark.parametrize("kind", [Sync, DiLoCo, compress_gradients])
+def test_hsdp_never_sends_whole_gradients_beside_the_packets(kind):
+    assert run(4, name_the_replicas_of_hsdp, kind) == [{1}] * 4
 
 
 def recompute(rank, is_reentrant):

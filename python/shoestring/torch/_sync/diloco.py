@@ -23,7 +23,8 @@ from shoestring.torch._sync.channel import CountingChannel
 from shoestring.torch._sync.gloo import channel_for
 from shoestring.torch._sync.load_watch import LoadWatch
 from shoestring.torch._sync.reducer import Reducer, Settings, cap_of
-from shoestring.torch._sync.sites import check_other_sites, largest_nbytes, reshard
+from shoestring.torch._sync.replicas import Replicas
+from shoestring.torch._sync.sites import largest_nbytes, reshard
 from shoestring.torch._sync.states import Saved, State, States
 from shoestring.torch._sync.stats import Stats
 from shoestring.torch._sync.weighing import Weighing
@@ -125,8 +126,8 @@ class DiLoCo:
         settings = Settings(ratio, max_bytes, sharded, effort, threads)
         is_compressed = cap_of(parameters, settings) < largest_nbytes(parameters.values())
         self._steps_as_sync = is_compressed and outer_lr is None and outer_momentum is None
-        check_other_sites(parameters, group)
-        channel = channel_for(group)
+        replicas = Replicas(model, group)
+        channel = channel_for(replicas.group)
         outer_step = self._steps_as_sync, self._rate, self._beta
         channel.check_same("DiLoCo's settings", (samples is None and self._local_steps, outer_step))
         start_as_the_first_rank(model, dict(model.named_parameters()), channel)
@@ -151,6 +152,7 @@ class DiLoCo:
         self._momenta = {n: zero.to(a.dtype).expand(a.shape) for n, a in self._anchors.items()}
         self._checksums = checksums_of(self._frozen())
         self._loads = LoadWatch(model)
+        replicas.stop_all_reduce()
 
     @property
     def bytes_sent(self) -> int:

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from shoestring import Error
 from shoestring._shards import region_of
 from shoestring._views import is_sharded, local, naming
 
@@ -33,18 +32,6 @@ def regions_of(tensors: Mapping[str, torch.Tensor]) -> list[tuple[slice, ...]]:
         with naming(name):
             regions += [region_of(tensor)] if is_sharded(tensor) else []
     return regions
-
-
-def check_other_sites(parameters: Mapping[str, Any], group: dist.ProcessGroup | None) -> None:
-    """Raises if torch itself would send whole gradients to a rank of the group."""
-    meshes = {own.device_mesh: name for name, own in parameters.items() if is_sharded(own)}
-    for mesh, name in meshes.items():
-        peers = set(dist.get_process_group_ranks(group)) - {dist.get_rank()}
-        if both := peers.intersection(mesh.mesh.flatten().tolist()):
-            raise Error(
-                f"rank {min(both)} is both in `group` and in the mesh of {name!r}; shard within "
-                "a site only, and give as `group` the ranks that hold the same shard at all sites"
-            )
 
 
 def largest_shard(tensor: Any) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The hook on a model under `fully_shard`. It is the one place that uses FSDP's private parts."""
+"""The hook on a model under `fully_shard`, through FSDP's private parts."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +11,8 @@ from shoestring import Error, Unsupported
 from shoestring._views import is_sharded, local
 from shoestring.torch._sync.ddp.backward import BackwardPass
 from shoestring.torch._sync.ddp.feedback import GradientFeedback
-from shoestring.torch._sync.sites import check_other_sites, cohorts_of, fsdp_modules, reshard
+from shoestring.torch._sync.replicas import Replicas
+from shoestring.torch._sync.sites import cohorts_of, fsdp_modules, reshard
 
 
 class ShardHook:
@@ -22,44 +23,29 @@ class ShardHook:
 
     Attributes:
         parameters: Those that are trained.
+        group: The ranks to average over.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, group: dist.ProcessGroup | None) -> None:
         reshard(model)
         self._modules = fsdp_modules(model)
         self._states = list(dict.fromkeys(own._get_fsdp_state() for own in self._modules))
-        self._groups = [group for state in self._states for group in state._fsdp_param_groups]
+        self._groups = [each for state in self._states for each in state._fsdp_param_groups]
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if whole := [name for name, own in self.parameters.items() if not is_sharded(own)]:
             raise Unsupported(f"{whole[0]!r} is not under fully_shard; call that on the root too")
         if len(set(cohorts_of(self.parameters.values()))) > 1:
             raise Unsupported("the hook does not suit tensor parallelism; use Sync or DiLoCo")
-        if any(group._all_reduce_hook for group in self._groups):
+        if any(each._all_reduce_hook for each in self._groups):
             raise Error("this model already has an all-reduce hook")
-        # Under HSDP, FSDP would average over these itself.
-        self._native = {getattr(g.mesh_info, "replicate_process_group", None) for g in self._groups}
-        self._takes_over = self._has_reduced = False
-
-    def replicas(self, given: dist.ProcessGroup | None) -> dist.ProcessGroup:
-        """Gives the ranks to average over."""
-        native = next(iter(self._native)) if len(self._native) == 1 else None
-        ranks_in = dist.get_process_group_ranks
-        if native is not None and (given is None or ranks_in(given) == ranks_in(native)):
-            self._takes_over = True
-            return native
-        if given is None:
-            raise Error("give as `group` the ranks that hold the same shard at all sites")
-        check_other_sites(self.parameters, given)
-        return given
+        self._replicas, self._has_reduced = Replicas(model, group), False
+        self.group = self._replicas.group
 
     def install(self, feedback: GradientFeedback, new_pass: Callable[[], BackwardPass]) -> None:
-        """HSDP calls a hook only after its own all-reduce, so that gets a group of one rank."""
-        self._feedback, self._new_pass, self._sites = feedback, new_pass, 1
-        if self._takes_over:
-            self._sites = dist.get_world_size(*self._native)
-            alone = dist.new_group([dist.get_rank()], use_local_synchronization=True)
-            for group in self._groups:
-                group.mesh_info.replicate_process_group = alone
+        """HSDP calls a hook only after its own all-reduce, so that is stopped."""
+        self._feedback, self._new_pass = feedback, new_pass
+        self._sites = dist.get_world_size(self.group) if self._replicas.is_hsdp else 1
+        self._replicas.stop_all_reduce()
         for module in self._modules:
             for group in module._get_fsdp_state()._fsdp_param_groups:
                 module.set_all_reduce_hook(partial(self._on_reduced, group))

@@ -222,8 +222,8 @@ class _ReinstallHook:
 def _compress_shards(
     model: torch.nn.Module, settings: Settings, scaler: Any, group: dist.ProcessGroup | None
 ) -> GradientCompression:
-    hook = ShardHook(model)
-    channel = GlooChannel(hook.replicas(group))
+    hook = ShardHook(model, group)
+    channel = GlooChannel(hook.group)
     start_as_the_first_rank(model, dict(model.named_parameters()), channel)
     state = GradientCompression(model, hook.parameters, channel, settings, scaler)
     hook.install(state._feedback, state._new_pass)

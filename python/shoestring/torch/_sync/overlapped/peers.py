@@ -15,7 +15,8 @@ from shoestring.torch._sync.gloo import channel_for
 from shoestring.torch._sync.overlapped.meetings import Meetings
 from shoestring.torch._sync.overlapped.untrained import Untrained
 from shoestring.torch._sync.overlapped.weights import Weights
-from shoestring.torch._sync.sites import Site, check_other_sites
+from shoestring.torch._sync.replicas import Replicas
+from shoestring.torch._sync.sites import Site
 
 
 class Peers(ABC):
@@ -65,17 +66,18 @@ class Group(Peers):
         threads: int,
         settings: object,
     ) -> None:
-        check_other_sites(weights.trained, group)
-        self._channel = channel = channel_for(group)
+        replicas = Replicas(model, group)
+        self._channel = channel = channel_for(replicas.group)
         channel.check_same("Sync's ratio or link", settings)
         start_as_the_first_rank(model, weights.trained | weights.frozen, channel)
         self.place, self.untrained = (channel.rank, channel.ranks), Untrained(model, weights.frozen)
         self._site = Site(model, weights.trained.values())
         reserve = int(self._site.maximum(self.untrained.bytes_to_reserve(channel.ranks)))
         # Meetings have a channel to themselves, since they run while the program goes on.
-        self._background = channel_for(group)
+        self._background = channel_for(replicas.group)
         self.meetings = Meetings(weights, self._background, reserve, threads, in_batches=False)
         self._is_closing = False  # so that a `finish` which Ctrl-C has stopped can go on
+        replicas.stop_all_reduce()
 
     def take_turns(self) -> None:
         """As `Peers.take_turns`."""

@@ -38,7 +38,8 @@ class Sync:
         link: A rank's bandwidth, like "50Mbit", in place of `ratio`. Sync then times the first
             steps, and picks the lowest ratio whose packets travel while the next steps run.
         group: The process group of the ranks that train together. The default is all ranks.
-            For a sharded model, give the ranks that hold the same shard at all sites.
+            For a sharded model, give the ranks that hold the same shard at all sites. Under HSDP,
+            those are the default, and its all-reduce between them is stopped.
         manager: A `torchft.Manager`, in place of `group`. Sync then runs its quorums and commits,
             and replicas may fail and join at any time.
         pace: The steps that this rank takes while the fastest takes one, up to 1. A slower rank
