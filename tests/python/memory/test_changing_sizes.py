@@ -90,7 +90,7 @@ def test_an_argument_that_sets_sizes_is_planned_for(times, small, large, huge):
         assert_same(step(fitted, option), step(plain, option))
     inputs = batch(rows=128)
     assert peak_of(lambda: fitted(inputs, large).backward()) <= budget
-    with pytest.raises(shoestring.BudgetTooSmall, match="differs from fit_memory's sample"):
+    with pytest.raises(shoestring.BudgetTooSmall, match="this call of the model does not fit"):
         fitted(inputs, huge)
     assert len(fitted.calls) == 4
 

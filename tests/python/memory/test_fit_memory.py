@@ -262,7 +262,7 @@ def test_a_new_shape_is_planned_once():
     for count, plan in [(512, first), (640, larger)]:
         fitted(batch(rows=count))
         assert fitted.memory_plan is plan
-    with pytest.raises(shoestring.BudgetTooSmall, match="differs from fit_memory's sample"):
+    with pytest.raises(shoestring.BudgetTooSmall, match="this call of the model does not fit"):
         fitted(batch(rows=8192))
     with torch.no_grad():
         assert fitted(batch(rows=8192)).shape == (8192, 64)

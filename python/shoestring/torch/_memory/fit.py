@@ -2,7 +2,8 @@
 
 import inspect
 import types
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -76,6 +77,31 @@ def fit_memory(
         >>> model.memory_plan.peak <= 1_000_000
         True
     """
+    inner, forward = _unplanned(model, budget, stages)
+    args = sample if isinstance(sample, tuple) else () if isinstance(sample, Mapping) else (sample,)
+    forward.find_plan(
+        args, forward.add_default_kwargs(args, sample if isinstance(sample, Mapping) else {})
+    )
+    inner.forward = forward
+    return model
+
+
+@contextmanager
+def fitted(model: nn.Module, budget: int) -> Iterator[None]:
+    """Is `fit_memory` for the length of a block. The model's first call serves as the sample."""
+    inner, forward = _unplanned(model, budget, None)
+    own, inner.forward = vars(inner).get("forward"), forward
+    try:
+        yield
+    finally:
+        del inner.forward
+        if own:
+            inner.forward = own
+
+
+def _unplanned(
+    model: nn.Module, budget: int | str | None, stages: Iterable[nn.Module | str] | None
+) -> "tuple[nn.Module, _FittedForward]":
     if not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
         raise Unsupported(f"torch {torch.__version__} is too old for fit_memory; use 2.10 or later")
     inner = model.module if isinstance(model, DistributedDataParallel) else model
@@ -87,13 +113,7 @@ def fit_memory(
         raise Unsupported("the model checkpoints itself; call gradient_checkpointing_disable()")
     nbytes = None if budget is None else size("budget", budget)
     modules = find_blocks(inner) if stages is None else (resolve_stages(inner, stages), [])
-    forward = _FittedForward(inner, nbytes, *modules)
-    args = sample if isinstance(sample, tuple) else () if isinstance(sample, Mapping) else (sample,)
-    forward.find_plan(
-        args, forward.add_default_kwargs(args, sample if isinstance(sample, Mapping) else {})
-    )
-    inner.forward = forward
-    return model
+    return inner, _FittedForward(inner, nbytes, *modules)
 
 
 class _FittedForward:
@@ -118,7 +138,7 @@ class _FittedForward:
             try:
                 fitted, device = self.find_plan(args, kwargs, outgrown)
             except BudgetTooSmall as error:
-                cause = f"this call differs from fit_memory's sample and does not fit: {error}"
+                cause = f"this call of the model does not fit the budget for activations: {error}"
                 raise BudgetTooSmall(cause, error.minimum) from None
             if self._budget is None:
                 return forward()
