@@ -64,6 +64,9 @@ nav:
       - Flower: guides/flower.md
       - Your own federated loop: guides/federated.md
       - guides/sync.md
+      - guides/trainer.md
+      - guides/accelerate.md
+      - guides/lightning.md
       - guides/sharded.md
       - guides/torchft.md
       - DDP: guides/ddp.md
@@ -78,6 +81,9 @@ nav:
   - Python API:
       - api/shoestring.md
       - api/torch.md
+      - api/transformers.md
+      - api/accelerate.md
+      - api/lightning.md
       - api/flower.md
       - api/hivemind.md
       - api/recompute.md

@@ -21,6 +21,13 @@ def on_ranks(count: int, work: Callable[..., Any], *arguments: object) -> Any:
         return jobs[0].result()
 
 
+def pass_as_launched() -> None:
+    """Tells a host such as Accelerate of the group that `on_ranks` has made."""
+    rank, ranks = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+
+
 def loopback_bytes() -> int:
     """Gives all that this machine has sent to itself."""
     return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())

@@ -10,6 +10,7 @@ from samples import model_pair
 from shoestring._cli.main import main
 
 os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and OpenMP spins while it waits.
 for forces_a_terminal in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
     os.environ.pop(forces_a_terminal, None)

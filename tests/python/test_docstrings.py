@@ -4,7 +4,6 @@ The names are those of tests/surface. hivemind's part runs in `make test-interop
 """
 
 import doctest
-import importlib
 import inspect
 import re
 from pathlib import Path
@@ -13,9 +12,9 @@ from typing import NamedTuple
 import pytest
 
 from one_rank import group_of_one
+from public_modules import public_module
 
 SURFACE = Path(__file__).parents[1] / "surface"
-HOSTS = {"flower": "flwr", "hivemind": "hivemind", "torch": "torch"}
 
 
 class Name(NamedTuple):
@@ -31,9 +30,7 @@ class Name(NamedTuple):
 
     def find(self):
         """Gives the function or class, and the thing itself. That is None for a plain field."""
-        pytest.importorskip(HOSTS.get(self.part, "shoestring"))
-        module = "shoestring" if self.part == "shoestring" else f"shoestring.{self.part}"
-        top = getattr(importlib.import_module(module), self.top)
+        top = getattr(public_module(self.part), self.top)
         if self.member is None:
             return top, top
         thing = getattr(top, self.member, None)

@@ -19,6 +19,7 @@ LAYERS = {
         ["__init__"],
         ["_demo", "fl4health", "placement", "recompute"],
         ["_cli", "flower", "hivemind", "torch"],
+        ["accelerate", "lightning", "transformers"],
         ["__main__"],
     ],
     "shoestring._checkpoint": [
@@ -42,7 +43,7 @@ LAYERS = {
         ["__init__"],
     ],
     "shoestring.flower._server": [["*"], ["message_api"]],
-    "shoestring.torch": [["*"], ["_memory", "_sync"], ["_shampoo"], ["__init__"]],
+    "shoestring.torch": [["*"], ["_memory", "_sync"], ["_shampoo"], ["_attached"], ["__init__"]],
     "shoestring.torch._sync": [["*"], ["ddp", "diloco", "overlapped"]],
     "shoestring.torch._memory": [
         ["tensors"],
@@ -62,7 +63,10 @@ LAYERS = {
         ["snapshot", "swapping"],
     ],
 }
-FRAMEWORKS = {"fl4health", "flwr", "hivemind", "jax", "matplotlib", "torch", "transformers"}
+FRAMEWORKS = {
+    *("accelerate", "fl4health", "flwr", "hivemind", "jax", "lightning", "matplotlib"),
+    *("torch", "transformers"),
+}
 TERMINAL_LIBRARIES = {"click", "rich"}
 
 

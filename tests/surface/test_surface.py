@@ -5,18 +5,18 @@ hivemind's part runs in `make test-interop`.
 """
 
 import enum
-import importlib
 import inspect
 from pathlib import Path
 
 import click
 import pytest
 
+from public_modules import public_module
 from shoestring._cli.main import commands
 
 HERE = Path(__file__).parent
-HOSTS = {"flower": "flwr", "hivemind": "hivemind", "torch": "torch"}
 ONLY_RETURNED = {
+    "Attachment",
     "EntryInfo",
     "GradientCompression",
     "PacketInfo",
@@ -54,7 +54,7 @@ def describe_class(name, cls):
         f" is {base}" for base in bases[:1]
     )
     for member in sorted({*members_of(cls)}):
-        if member in PROTOCOLS or not member.startswith("_"):
+        if member in PROTOCOLS or not member.startswith(("_", "on_")):  # A host calls the latter.
             value = getattr(cls, member, None)
             is_method = inspect.isfunction(value) or inspect.ismethod(value)
             yield f"    {member}{signature(value) if is_method else ''}"
@@ -85,12 +85,9 @@ def describe_commands():
         yield from map(describe_flag, command.params)
 
 
-@pytest.mark.parametrize(
-    "part", ["shoestring", "fl4health", "flower", "hivemind", "placement", "recompute", "torch"]
-)
+@pytest.mark.parametrize("part", sorted({path.stem for path in HERE.glob("*.txt")} - {"commands"}))
 def test_a_module_is_as_promised(part):
-    pytest.importorskip(HOSTS.get(part, "shoestring"))
-    module = importlib.import_module(part if part == "shoestring" else f"shoestring.{part}")
+    module = public_module(part)
     assert [*describe_module(module)] == (HERE / f"{part}.txt").read_text().splitlines()
 
 

@@ -5,6 +5,7 @@ import importlib.util
 if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError("shoestring.torch needs torch: pip install torch", name="torch")
 
+from shoestring.torch._attached.attachment import Attachment
 from shoestring.torch._memory.fit import fit_memory
 from shoestring.torch._shampoo.optimizer import Shampoo
 from shoestring.torch._sync.ddp.hook import GradientCompression, compress_gradients
@@ -14,6 +15,7 @@ from shoestring.torch._sync.overlapped.sync import Sync
 from shoestring.torch._sync.stats import Stats
 
 __all__ = [
+    "Attachment",
     "DiLoCo",
     "GradientCompression",
     "Shampoo",

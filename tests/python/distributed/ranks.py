@@ -17,7 +17,16 @@ import shoestring
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "shoestring.torch", "pytest"])
+_CONTEXT.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "shoestring.torch",
+        "pytest",
+        "lightning",
+        "transformers.trainer",
+        "transformers.models.gpt2.modeling_gpt2",
+    ]
+)
 
 
 def run(count, work, *arguments, backend="gloo"):

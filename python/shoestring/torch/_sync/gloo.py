@@ -39,9 +39,7 @@ class GlooChannel(Channel):
         # `new_group` waits for ranks outside the group. Or else it names the new one by how many
         # groups this rank is in, and hangs if that differs.
         earlier = _CONNECTIONS.setdefault(group, [])
-        store = dist.PrefixStore(
-            f"shoestring/{len(earlier)}", dist.distributed_c10d._get_process_group_store(group)
-        )
+        store = dist.PrefixStore(f"shoestring/{len(earlier)}", store_of(group))
         self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.ranks, _timeout_of(group))
         earlier.append(self._gloo)
         # A rank that raised and left now would break the others' connecting, and hide the cause.
@@ -68,6 +66,11 @@ class GlooChannel(Channel):
 
     def _broadcast_bytes(self, octets: torch.Tensor, source: int) -> None:
         self._gloo.broadcast(octets, source).wait()
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    """Gives the one through which its ranks have found each other."""
+    return dist.distributed_c10d._get_process_group_store(group)
 
 
 def _timeout_of(group: dist.ProcessGroup) -> timedelta:

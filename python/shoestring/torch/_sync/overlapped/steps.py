@@ -7,7 +7,7 @@ import torch
 
 from shoestring import Error, Unsupported
 
-_SCALES_ITSELF = "_step_supports_amp_scaling"
+SCALES_ITSELF = "_step_supports_amp_scaling"
 _HAS_SYNC = "_has_shoestring_sync"
 
 
@@ -24,9 +24,9 @@ class StepHooks:
         self._optimizer, self._after_step = optimizer, after_step
         self._is_stepping = False  # A subclass's step may call its parent's, which has hooks too.
         self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._stands_in = not getattr(optimizer, _SCALES_ITSELF, False)
+        self._stands_in = not getattr(optimizer, SCALES_ITSELF, False)
         if self._stands_in:
-            setattr(optimizer, _SCALES_ITSELF, True)
+            setattr(optimizer, SCALES_ITSELF, True)
         setattr(optimizer, _HAS_SYNC, True)
         self._handles = [
             optimizer.register_step_pre_hook(self._before),
@@ -39,7 +39,7 @@ class StepHooks:
             return
         delattr(self._optimizer, _HAS_SYNC)
         if self._stands_in:
-            setattr(self._optimizer, _SCALES_ITSELF, False)
+            setattr(self._optimizer, SCALES_ITSELF, False)
         while self._handles:
             self._handles.pop().remove()
 

@@ -90,7 +90,7 @@ class Sync:
         if ratio is not None and link is not None:
             raise Error("give ratio or link, not both")
         self._link = None if link is None else parse_link(link)
-        wanted = None if self._link else _checked(_DEFAULT_RATIO if ratio is None else ratio)
+        wanted = None if self._link else checked_ratio(_DEFAULT_RATIO if ratio is None else ratio)
         self._pace, samples = real("pace", pace), real("samples", samples)
         reshard(model)
         self._weights = weights = Weights(parameters_of(model, self._optimizer))
@@ -104,6 +104,7 @@ class Sync:
         if wanted:
             self._peers.set_budget(weights.nbytes / wanted)
         self._timer, self._loads, self._is_closed = StepTimer(), LoadWatch(model), False
+        self._is_for_another_link = False
         self._hooks = StepHooks(self._optimizer, torch.compiler.disable(self._after_step))
 
     @property
@@ -119,7 +120,7 @@ class Sync:
     @ratio.setter
     def ratio(self, ratio: float) -> None:
         self._check_open()
-        self._peers.set_budget(self._weights.nbytes / _checked(ratio))
+        self._peers.set_budget(self._weights.nbytes / checked_ratio(ratio))
 
     def finish(self) -> None:
         """Gives every rank the same model, bit for bit. Call it on every rank.
@@ -190,7 +191,7 @@ class Sync:
             self._loads.stop()
         self._weights.check_no_others(self._optimizer)
         self._core.count_step()
-        if not self._core.budget() and self._timer.note_step():
+        if (self._is_for_another_link or not self._core.budget()) and self._timer.note_step():
             self._fit_link()
         self._peers.take_turns()
         self._loads.forget()
@@ -198,7 +199,7 @@ class Sync:
 
     def _fit_link(self) -> None:
         seconds, ranks = self._peers.slowest(self._timer.seconds() * self._pace)
-        values = sum(self._weights.sizes)
+        values, self._is_for_another_link = sum(self._weights.sizes), False
         self._peers.set_budget(_core.budget_for_link(self._link or 0, seconds, values, ranks))
 
     def _check_open(self) -> None:
@@ -206,7 +207,13 @@ class Sync:
             raise Error("this Sync has been closed; make a new one")
 
 
-def _checked(ratio: object) -> float:
+def fit_link_anew(sync: Sync) -> None:
+    """Has a new Sync time its first steps, although it has loaded a ratio."""
+    sync._is_for_another_link = True
+
+
+def checked_ratio(ratio: object) -> float:
+    """Raises for one that makes no sense."""
     if not 1e-3 <= (number := real("ratio", ratio)) < math.inf:
         raise Error(f"ratio must be above 0.001 and finite, not {ratio!r}")
     return number
