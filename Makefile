@@ -7,7 +7,7 @@ BUILD := build/dev
 PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: demo example-flower example-torchft test test-interop test-asan test-tsan test-arm fuzz package setup lint \
+.PHONY: demo example-flower example-lora example-torchft test test-interop test-asan test-tsan test-arm fuzz package setup lint \
   format docs bench clean
 
 demo: setup
@@ -20,6 +20,13 @@ example-flower: setup $(VENV)/test.installed
 	HOME=$(CURDIR)/build/flower FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1 \
 	  FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION=1 RAY_USAGE_STATS_ENABLED=0 \
 	  RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 $(VENV)/bin/flwr run examples/flower --stream
+
+# The first run fetches the model, since the slow link leads nowhere else.
+example-lora: setup $(VENV)/test.installed
+	scripts/install-system-packages $(PYTHON) iproute2
+	$(VENV)/bin/python examples/lora.py --steps 0
+	HF_HUB_OFFLINE=1 scripts/on-slow-link 10mbit $(VENV)/bin/torchrun --nproc-per-node 2 \
+	  --master-addr 127.0.0.1 examples/lora.py $(LORA_FLAGS)
 
 # torchft logs every quorum.
 example-torchft: setup $(VENV)/test.installed

@@ -51,21 +51,31 @@ class _StopAt(transformers.TrainerCallback):  # type: ignore[misc]
 
 def _trainer(folder: Path, *, saves: bool) -> transformers.Trainer:
     training.begin()
+    return trainer_of(
+        pretrained(),
+        folder,
+        max_steps=3 * _INTERVAL,
+        lr_scheduler_type="constant",
+        save_strategy="steps" if saves else "no",
+        save_steps=_INTERVAL,
+    )
+
+
+def pretrained() -> torch.nn.Module:
+    """Loads distilgpt2 from the hub."""
+    return transformers.AutoModelForCausalLM.from_pretrained(_NAME, use_kernels=False)
+
+
+def trainer_of(model: torch.nn.Module, folder: Path, **settings: object) -> transformers.Trainer:
+    """Takes further `TrainingArguments`."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(_NAME)
     stretches = torch.tensor(tokenizer.encode(training.TEXT)).split(_LENGTH)[:-1]
     examples = [{"input_ids": tokens, "labels": tokens} for tokens in stretches]
     arguments = transformers.TrainingArguments(
-        str(folder),
-        max_steps=3 * _INTERVAL,
-        per_device_train_batch_size=4,
-        lr_scheduler_type="constant",
-        save_strategy="steps" if saves else "no",
-        save_steps=_INTERVAL,
-        use_cpu=True,
-        disable_tqdm=True,
+        str(folder), per_device_train_batch_size=4, use_cpu=True, disable_tqdm=True, **settings
     )
     trainer = transformers.Trainer(
-        transformers.AutoModelForCausalLM.from_pretrained(_NAME, use_kernels=False),
+        model,
         arguments,
         train_dataset=examples[:-_HELD_OUT],
         eval_dataset=examples[-_HELD_OUT:],
