@@ -2,14 +2,12 @@
 
 import os
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from contest.search import Entry, Result, best_of
@@ -55,15 +53,15 @@ def _print(results: Mapping[Entry, Result]) -> None:
     def rate_and_ratio(entry: Entry) -> str:
         return f"{1000 * results[entry].rate:.2g}, {_mean(results[entry], 'ratio'):,.0f}×"
 
-    def excess_and_lag(entry: Entry) -> str:
-        excess = _mean(results[entry]) / _mean(results[Entry(entry.task, "all-reduce")]) - 1
-        return f"{excess:+.1%}, {_mean(results[entry], 'lag'):.0f}"
+    def lag_and_excess(entry: Entry) -> str:
+        excess = _mean(results[entry]) / _mean(results[entry._replace(ratio=_RATIOS[0])]) - 1
+        return f"{_mean(results[entry], 'lag'):,.0f}, {excess:+.1%}"
 
     titles = [task.title for task in TASKS.values()]
     for title, cell, rows in (
         ("Held-out loss", loss, _ROWS),
         ("Learning rate × 1000, and ratio", rate_and_ratio, _ROWS),
-        ("Loss over all-reduce's, and lag", excess_and_lag, _ROWS[-len(_RATIOS) :]),
+        ("Lag, and loss", lag_and_excess, _ROWS[1 - len(_RATIOS) :]),
     ):
         lines = [
             [
@@ -81,11 +79,12 @@ def _plot(results: Mapping[Entry, Result], path: Path) -> None:
     for axes, (task, about) in zip(panels, TASKS.items(), strict=True):
         plain = _mean(results[Entry(task, "all-reduce")])
         axes.axhline(plain, color="gray", linestyle="--", label="all-reduce, uncompressed")
-        ours = [results[Entry(task, "Sync", ratio)] for ratio in _RATIOS]
-        _draw(axes, ours, label="shoestring's Sync", marker="o", color="black")
+        ours = [_mean(results[Entry(task, "Sync", ratio)]) for ratio in _RATIOS]
+        budgets = [1 / ratio for ratio in _RATIOS]  # It may send less.
+        axes.plot(budgets, ours, "o-", label="shoestring's Sync", color="black")
         for name, marker in _MARKERS.items():
-            label = name.replace("our", "shoestring's")
-            _draw(axes, [results[Entry(task, name)]], label=label, marker=marker, linestyle="")
+            result, label = results[Entry(task, name)], name.replace("our", "shoestring's")
+            axes.plot(1 / _mean(result, "ratio"), _mean(result), marker, label=label)
         axes.set(title=f"{about.title}, {about.ranks} ranks", xscale="log")
     panels[0].set_ylabel("Held-out loss")
     figure.supxlabel(
@@ -95,9 +94,3 @@ def _plot(results: Mapping[Entry, Result], path: Path) -> None:
         *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=7, frameon=False
     )
     figure.savefig(path, dpi=90)
-
-
-def _draw(axes: Axes, results: Sequence[Result], **style: Any) -> None:
-    shares = [1 / _mean(result, "ratio") for result in results]
-    spreads = [statistics.stdev(run["loss"] for run in result.runs) for result in results]
-    axes.errorbar(shares, [_mean(result) for result in results], spreads, **style)
