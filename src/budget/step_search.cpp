@@ -71,7 +71,8 @@ class StepSearch {
       code_coarsest();
       return;
     }
-    if (values_in(jobs_) >= kLargeValues && tiles_.size() >= 4 && run_in_one_pass()) return;
+    const bool is_large = jobs_[0]->update.prefers_speed && values_in(jobs_) >= kLargeValues / 2;
+    if (is_large && tiles_.size() >= 4 && run_in_one_pass()) return;
 
     double best = range_.low;
     const auto search = [&] {

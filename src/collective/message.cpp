@@ -125,6 +125,7 @@ OutgoingMessage::OutgoingMessage(const Share& share, std::span<float> values,
   ByteSpan packet;
   if (!offsets_.empty()) {
     InPlaceFeedback& feedback = feedback_.emplace(tensors_, options_);
+    for (TensorJob* job : feedback.jobs()) job->update.prefers_speed |= share.prefers_speed;
     (are_moves ? set_move_scales : set_gradient_scales)(feedback.jobs(),
                                                         std::move(sent_magnitudes));
     packet = feedback.pack();

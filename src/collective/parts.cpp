@@ -17,6 +17,8 @@ namespace {
 constexpr uint64_t kMostParts = 48;
 constexpr uint64_t kLeastPartValues = 1 << 19;
 constexpr uint64_t kSlabsInPart = 8;
+// From this size on, packing a model with all care takes a noticeable share of a step.
+constexpr uint64_t kLargeModelValues = 1 << 24;
 
 // What gloo and TCP add to a message, counting the acknowledgements.
 constexpr double kFraming = 500;
@@ -121,6 +123,8 @@ bool size_messages(Part& part, std::span<const Tensor> layout, size_t ranks, con
   const double overhead = messages * (kTrailerSize + (part.is_minor ? kFraming : 0));
   auto cap = static_cast<uint64_t>(std::min(affordable, rule.bits / 8 * rule.period * values));
   part.bucket = bucket_for(shapes, ranks, cap);
+  for (Share& share : part.bucket.shares)
+    share.prefers_speed = values_in(layout) >= kLargeModelValues;
   if (static_cast<double>(cap) > affordable && !part.is_minor) return false;
   // The owner of a share with more headers than the others sends more.
   for (size_t rank = 0; rank < ranks; ++rank) {
