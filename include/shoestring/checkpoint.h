@@ -32,6 +32,7 @@ using PacketWriter = std::function<void(ByteSpan piece, size_t done)>;
 struct CheckpointTensors {
   Tensors tensors{};
   const Tensors* base = nullptr;
+  std::optional<uint64_t> result_fingerprint{};  // to record, for a Publisher's replica
 };
 
 // Differs from `pack` in these ways:

@@ -43,14 +43,17 @@ void pack_into(const PacketAllocator& allocate, const Tensors& tensors, const Ba
 // Throws CorruptPacket, WrongBase and Unsupported.
 Tensors unpack(ByteSpan packet, const BaseRef& base = {}, const UnpackOptions& options = {});
 
+struct Applied {
+  std::vector<std::string> changed;  // by the tensors' names, or in a list their positions
+  Tensors extra_state;  // the packet's, which is written in place only where it still fits
+};
+
 // Patches `tensors` in place, and so needs them writable. They are the packet's base, or if it has
 // none, hold a twin of each of its tensors. If this throws, they are as they were. Tensors may
 // share memory, so long as the packet gives it one value.
 //
-// Returns the packet's extra state, which is written in place only where it still fits.
-//
 // Throws as `unpack` does. Call it as `shoestring::apply`, or the compiler may find std::apply.
-Tensors apply(ByteSpan packet, const Tensors& tensors, int threads = 1);
+Applied apply(ByteSpan packet, const Tensors& tensors, int threads = 1);
 
 struct EntryInfo {
   // A packet leaves these to its base, so they are unknown if it has one and none was given.
@@ -68,6 +71,7 @@ struct PacketInfo {
   std::optional<uint64_t> base_fingerprint;
   Extras extras;
   std::vector<EntryInfo> entries;
+  std::optional<uint64_t> result_fingerprint{};  // which only a Publisher's packets record
 };
 
 // What a packet holds, without decoding its values. Throws as `unpack` does, but needs no base.

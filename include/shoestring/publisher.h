@@ -5,11 +5,13 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "shoestring/extras.h"
 #include "shoestring/options.h"
 #include "shoestring/packet.h"
+#include "shoestring/route.h"
 #include "shoestring/tensor.h"
 
 namespace shoestring {
@@ -24,6 +26,10 @@ struct PublishOptions {
   std::optional<bool> error_feedback{};
   // The most patches that are kept for `catch_up`. Old ones also go once they outweigh the model.
   size_t history = 64;
+  // Floats of 16 bits or more are cast to this as they are read. The scales of quantized weights
+  // are not, nor are the tensors in `uncast`.
+  std::optional<DType> dtype{};
+  std::vector<std::string> uncast{};
 };
 
 // Makes patches for receivers that all hold its replica, bit for bit. They take each with `apply`
@@ -57,6 +63,14 @@ class Publisher {
   // The packets that bring a receiver with this fingerprint up to date, in order: the patches that
   // it missed, or else one full copy, whichever is smaller. A new receiver has no fingerprint.
   std::vector<Bytes> catch_up(std::optional<uint64_t> fingerprint) const;
+
+  // One exact patch to the replica, from where a route ends that starts with a full copy. It has
+  // the latest extras, and no extra state. Throws as `Subscriber::follow` does.
+  Bytes patch_from(Packets route) const;
+
+  // Makes the replica what such a route leads to, so that the next patch goes on from there. It
+  // forgets its history. Throws as `InPlaceSubscriber::prepare` does.
+  void resume(Packets route);
 
   // The options (but for `threads`) and all state. A loaded Publisher goes on to write the same
   // patches. `load` throws CorruptPacket and Unsupported.

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 #include "gil.h"
 #include "shoestring/shoestring.h"
@@ -26,6 +27,7 @@ void bind_sender(nb::module_& module);
 void bind_aggregator(nb::module_& module);
 void bind_numerics(nb::module_& module);
 void bind_publisher(nb::module_& module);
+void bind_subscriber(nb::module_& module);
 void bind_all_reduce(nb::module_& module);
 void bind_sync(nb::module_& module);
 void bind_recompute(nb::module_& module);
@@ -55,6 +57,15 @@ nb::dict from_extras(const Extras& extras);
 nb::tuple from_info(const PacketInfo& info);
 
 inline ByteSpan view(const ByteArray& bytes) { return {bytes.data(), bytes.size()}; }
+
+using RouteArgument = std::vector<ByteArray>;
+
+inline std::vector<ByteSpan> view(const RouteArgument& route) {
+  std::vector<ByteSpan> packets;
+  packets.reserve(route.size());
+  for (const ByteArray& packet : route) packets.push_back(view(packet));
+  return packets;
+}
 
 inline ByteSpan view(const nb::bytes& bytes) {
   return {static_cast<const uint8_t*>(bytes.data()), bytes.size()};

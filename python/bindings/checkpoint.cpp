@@ -32,11 +32,11 @@ class CheckpointFile {
   CheckpointWriter::Twins finish(const nb::bytes& manifest, const Tensors& model,
                                  const Tensors* base, const Tensors& companions,
                                  const Tensors* companions_base, const nb::dict& extras,
-                                 nb::handle progress) {
+                                 nb::handle progress, std::optional<uint64_t> result_fingerprint) {
     const Extras converted = to_extras(extras);
     progress_ = progress;
     return without_gil([&, bytes = view(manifest)] {
-      auto twins = writer_.finish(bytes, {model, base}, {companions, companions_base}, converted);
+      auto twins = writer_.finish(bytes, {model, base, result_fingerprint}, {companions, companions_base}, converted);
       file_.flush();
       return twins;
     });
@@ -116,7 +116,8 @@ void bind_checkpoint(nb::module_& module) {
       .def(nb::init<int, const PackOptions&>(), "descriptor"_a, "options"_a)
       .def("add_blob", &CheckpointFile::add_blob, "pieces"_a, "reference"_a)
       .def("finish", &CheckpointFile::finish, "manifest"_a, "model"_a, "base"_a.none(),
-           "companions"_a, "companions_base"_a.none(), "extras"_a, "progress"_a.none());
+           "companions"_a, "companions_base"_a.none(), "extras"_a, "progress"_a.none(),
+           "result_fingerprint"_a = nb::none());
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def("__init__", open_checkpoint, "packet"_a.noconvert(), nb::keep_alive<1, 2>())
       .def("manifest", [](const Checkpoint& checkpoint) { return to_bytes(checkpoint.manifest()); })

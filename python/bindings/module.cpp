@@ -15,6 +15,7 @@ NB_MODULE(_core, module) {
   python::bind_aggregator(module);
   python::bind_numerics(module);
   python::bind_publisher(module);
+  python::bind_subscriber(module);
   python::bind_all_reduce(module);
   python::bind_sync(module);
   python::bind_recompute(module);

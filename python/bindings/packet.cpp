@@ -20,8 +20,9 @@ Tensors unpack_bytes(const nb::bytes& packet, BaseArgument base, const UnpackOpt
   return without_gil([&, bytes = view(packet)] { return unpack(bytes, to_base(base), options); });
 }
 
-Tensors apply_bytes(const nb::bytes& packet, const Tensors& tensors, int threads) {
-  return without_gil([&, bytes = view(packet)] { return apply(bytes, tensors, threads); });
+nb::tuple apply_bytes(const nb::bytes& packet, const Tensors& tensors, int threads) {
+  Applied applied = without_gil([&, bytes = view(packet)] { return apply(bytes, tensors, threads); });
+  return nb::make_tuple(applied.changed, std::move(applied.extra_state));
 }
 
 nb::tuple inspect_bytes(const nb::bytes& packet, BaseArgument base, int threads) {
@@ -38,7 +39,8 @@ nb::tuple from_info(const PacketInfo& info) {
     entries.append(nb::make_tuple(entry.name, dtype, entry.shape, role_name(entry.role),
                                   entry.codec, entry.nbytes));
   }
-  return nb::make_tuple(info.nbytes, info.base_fingerprint, from_extras(info.extras), entries);
+  return nb::make_tuple(info.nbytes, info.base_fingerprint, from_extras(info.extras), entries,
+                        info.result_fingerprint);
 }
 
 nb::bytes collect_packet(const std::function<void(const PacketAllocator&)>& write) {

@@ -1,4 +1,6 @@
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 
@@ -6,8 +8,19 @@ namespace shoestring::python {
 namespace {
 
 void construct(Publisher* publisher, const Tensors& initial, const PackOptions& options,
-               std::optional<bool> error_feedback, size_t history) {
-  without_gil([&] { new (publisher) Publisher(initial, {options, error_feedback, history}); });
+               std::optional<bool> error_feedback, size_t history,
+               const std::optional<std::string>& dtype, const std::vector<std::string>& uncast) {
+  const PublishOptions all{options, error_feedback, history,
+                           dtype ? find_dtype(*dtype) : std::nullopt, uncast};
+  without_gil([&] { new (publisher) Publisher(initial, all); });
+}
+
+nb::bytes patch_from(const Publisher& publisher, const RouteArgument& route) {
+  return to_bytes(without_gil([&] { return publisher.patch_from(view(route)); }));
+}
+
+void resume(Publisher& publisher, const RouteArgument& route) {
+  without_gil([&] { publisher.resume(view(route)); });
 }
 
 nb::bytes publish(Publisher& publisher, const Tensors& model, const nb::dict& extras) {
@@ -38,7 +51,10 @@ void bind_publisher(nb::module_& module) {
   using namespace nb::literals;
   const nb::call_guard<ReleasedGil> unlocked;
   nb::class_<Publisher>(module, "Publisher")
-      .def("__init__", construct, "initial"_a, "options"_a, "error_feedback"_a.none(), "history"_a)
+      .def("__init__", construct, "initial"_a, "options"_a, "error_feedback"_a.none(), "history"_a,
+           "dtype"_a.none(), "uncast"_a)
+      .def("patch_from", patch_from, "route"_a.noconvert())
+      .def("resume", resume, "route"_a.noconvert())
       .def("publish", publish, "model"_a, "extras"_a, nb::call_guard<PostponedCtrlC>())
       .def("error", &Publisher::error, unlocked)
       .def("replica", &Publisher::replica, unlocked)

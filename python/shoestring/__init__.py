@@ -14,6 +14,7 @@ from shoestring._errors import (
     CorruptPacket,
     Error,
     NonFinite,
+    StoreError,
     Unsupported,
     WrongBase,
 )
@@ -23,6 +24,8 @@ from shoestring._publisher import Publisher
 from shoestring._sender import Sender
 from shoestring._shards import own_shards, shards_in
 from shoestring._sparse import Sparse
+from shoestring._subscriber import Subscriber
+from shoestring._update import TensorChanges, Update
 
 __version__ = "0.1.0"
 
@@ -45,7 +48,11 @@ __all__ = [
     "Publisher",
     "Sender",
     "Sparse",
+    "StoreError",
+    "Subscriber",
+    "TensorChanges",
     "Unsupported",
+    "Update",
     "WrongBase",
     "apply",
     "fingerprint",

@@ -12,10 +12,11 @@ from shoestring._arrays import Arrays, Destination, named_items, to_core
 from shoestring._errors import Unsupported
 from shoestring._extra_state import is_opaque
 from shoestring._interrupts import run_to_the_end
+from shoestring._modules import is_module
 from shoestring._views import host_view, is_torch, naming, view_key
 
 
-def apply(data: Data, tensors: Arrays | Any, *, threads: int | None = None) -> None:
+def apply(data: Data, tensors: Arrays | Any, *, threads: int | None = None) -> list[str]:
     """Writes a packet's values into existing tensors, without making a second copy of them.
 
     If it raises, no tensor has changed. Nothing else may use the tensors during the call.
@@ -29,6 +30,10 @@ def apply(data: Data, tensors: Arrays | Any, *, threads: int | None = None) -> N
             `set_extra_state`. In a dict, extra state that no longer fits its place is replaced.
         threads: As for `pack`.
 
+    Returns:
+        The names of the tensors that it has changed, and of any extra state. In a list, they are
+        positions as text.
+
     Raises:
         WrongBase: The tensors are not the packet's base, as after a missed or repeated patch.
         Unsupported: A tensor cannot be written to.
@@ -39,10 +44,11 @@ def apply(data: Data, tensors: Arrays | Any, *, threads: int | None = None) -> N
         >>> weights = {"w": np.zeros(3)}
         >>> patch = shoestring.pack({"w": np.array([0.0, 5.0, 0.0])}, base=weights)
         >>> shoestring.apply(patch, weights)
+        ['w']
         >>> weights["w"]
         array([0., 5., 0.])
     """
-    module: Any = tensors if hasattr(tensors, "set_extra_state") else None
+    module: Any = tensors if is_module(tensors) else None
     state: Any = tensors if module is None else module.state_dict()
     targets = dict(named_items(state, "tensors"))
     on_host: dict[str, Any] = {}
@@ -50,20 +56,22 @@ def apply(data: Data, tensors: Arrays | Any, *, threads: int | None = None) -> N
     for name, array in targets.items():
         key = view_key(array) or name
         if key not in copies:
-            copies[key] = array if is_opaque(name, array) else _writable(name, array)
+            copies[key] = array if is_opaque(name, array) else writable_on_host(name, array)
         on_host[name] = copies[key]
     arrays = on_host if isinstance(state, Mapping) else list(on_host.values())
 
     def finish() -> None:
         for name, target in targets.items():
             if is_torch(target):
-                _announce(target, on_host[name])
+                announce(target, on_host[name])
         for name, value in Destination(state, None)(extra_state).items():
             if name in targets:
                 _set_extra_state(module, state, name, value)
 
-    extra_state = _core.apply(to_bytes(data), to_core(arrays), thread_count(threads))
+    changed, extra_state = _core.apply(to_bytes(data), to_core(arrays), thread_count(threads))
     run_to_the_end(finish)
+    names = [*changed, *(name for name, *_ in extra_state.export() if name in targets)]
+    return [*dict.fromkeys(names)]
 
 
 def _set_extra_state(module: Any, state: Any, name: str, value: Any) -> None:
@@ -76,7 +84,8 @@ def _set_extra_state(module: Any, state: Any, name: str, value: Any) -> None:
         state[name] = value
 
 
-def _writable(name: str, array: Any) -> Any:
+def writable_on_host(name: str, array: Any) -> Any:
+    """Gives the array itself, or a copy of one that is on another device."""
     with naming(name):
         if is_torch(array) and array.device.type not in ("cpu", "meta"):
             array = array.detach().cpu()
@@ -93,7 +102,7 @@ def _writable(name: str, array: Any) -> Any:
     return array
 
 
-def _announce(tensor: Any, on_host: Any) -> None:
+def announce(tensor: Any, on_host: Any) -> None:
     """Lets autograd and compiled graphs see that the tensor has changed."""
     torch = sys.modules["torch"]
     if on_host is not tensor:

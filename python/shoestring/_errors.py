@@ -90,6 +90,21 @@ class NonFinite(Error):
     """
 
 
+class StoreError(Error):
+    """A store cannot be read or written, or a file in it is missing or damaged.
+
+    Nothing is lost, and a later call may succeed. After a `publish` that has raised this, the
+    replica has moved on, and its patch goes to the store with the next one.
+
+    Examples:
+        >>> import numpy as np, pathlib, shoestring
+        >>> pathlib.Path("file").touch()
+        >>> shoestring.Publisher({"w": np.zeros(3)}, store="file")
+        Traceback (most recent call last):
+        shoestring.StoreError: ...
+    """
+
+
 class Unsupported(Error):
     """The input is well formed, but shoestring cannot take it.
 

@@ -174,6 +174,8 @@ class PacketInfo:
         base_fingerprint: The `fingerprint` of the base that it needs, or None if it needs none.
         extras: The named values that were sent along.
         entries: Its tensors, in order.
+        result_fingerprint: The `fingerprint` of the model that it leads to. A `Publisher` records
+            this in its patches and full copies. For other packets it is None.
 
     Examples:
         >>> import numpy as np, shoestring
@@ -187,6 +189,7 @@ class PacketInfo:
     base_fingerprint: str | None
     extras: dict[str, Any]
     entries: list[EntryInfo]
+    result_fingerprint: str | None = None
 
 
 def inspect(data: Data, base: AnyBase = None, *, threads: int | None = None) -> PacketInfo:
@@ -216,7 +219,7 @@ def inspect(data: Data, base: AnyBase = None, *, threads: int | None = None) -> 
 
 def to_info(fields: "_core.Info") -> PacketInfo:
     """Takes what the core tells of a packet."""
-    nbytes, base_fingerprint, extras, entries = fields
+    nbytes, base_fingerprint, extras, entries, result = fields
     return PacketInfo(
         nbytes,
         None if base_fingerprint is None else f"{base_fingerprint:016x}",
@@ -225,6 +228,7 @@ def to_info(fields: "_core.Info") -> PacketInfo:
             EntryInfo(name, dtype, None if shape is None else tuple(shape), role, codec, size)
             for name, dtype, shape, role, codec, size in entries
         ],
+        None if result is None else f"{result:016x}",
     )
 
 

@@ -10,14 +10,21 @@ from shoestring._arguments import (
     Effort,
     Roles,
     count,
+    dtype_name,
     pack_options,
     thread_count,
     to_bytes,
     to_extras,
 )
-from shoestring._arrays import Arrays, Destination, Framework, check_framework, stand_ins, to_core
-from shoestring._errors import Error
+from shoestring._arrays import Arrays, Destination, Framework, check_framework, named_items, stand_ins, to_core
+from shoestring._errors import Error, Unsupported
+from shoestring._modules import config_of, state_of
+from shoestring._patterns import Patterns, Selection
 from shoestring._policy import Policy, policy_to_core
+from shoestring._store.files import Location, open_files
+from shoestring._store.layout import check_extras
+from shoestring._store.shelf import Shelf
+from shoestring._store.writer import Writer
 
 _State: TypeAlias = tuple[bytes, dict[str, Any], Framework | None, int | None]
 
@@ -26,11 +33,20 @@ class Publisher:
     """Makes the patches that keep many receivers on one version of a model.
 
     It holds a copy of what every receiver has, called the replica. Each patch is a packet whose
-    base is the replica, and receivers take it with `apply` or `unpack`. With no budget and no
-    policy, patches are exact. A Publisher pickles.
+    base is the replica. With a store, receivers get them through a `Subscriber`. Otherwise you send
+    them, and they take each with `apply` or `unpack`. With no budget and no policy, patches are
+    exact. A Publisher with no store pickles.
 
     Args:
-        initial: The first replica, which is copied. It fixes the names, dtypes and shapes.
+        initial: The first replica, which is copied: a torch module, a state dict or a list. It
+            fixes the names, dtypes and shapes.
+        store: A folder, or a URL that fsspec knows, such as "s3://bucket/run". An empty store gets
+            `initial` as step 0. With any other, the replica becomes the store's newest version, and
+            the next `publish` goes on from there.
+        dtype: bfloat16, float16 or float32, in which to publish the floating-point tensors. They are
+            cast as they are read. Quantized weights and their scales stay as they are.
+        uncast: Further tensors that `dtype` leaves alone: names, patterns such as "*.bias", or a
+            function that tells of each name.
         max_bytes: A cap on each patch, in bytes or like "50kB".
         ratio: A cap of the published tensors' own bytes divided by this.
         bits: A cap of this many bits for each element.
@@ -42,8 +58,11 @@ class Publisher:
             rounds. What a patch missed is then added to the next. Give False if each is computed
             from your own exact model, as in weight sync. None acts as False, but `publish` then
             raises if it sees that the models are computed from the replica.
-        history: The most patches that are kept for `catch_up`. Old ones are also dropped once
-            together they outweigh the model.
+        history: The most patches that are kept for `catch_up`: by default 64, or none with a
+            store. Old ones are also dropped once together they outweigh the model.
+        copy_every: The number of versions between the full copies in a store. By default there is
+            one whenever a new worker would otherwise take too long.
+        storage_options: For fsspec, such as `{"endpoint_url": ...}`.
         threads: As for `pack`.
 
     Examples:
@@ -52,6 +71,7 @@ class Publisher:
         >>> (full_copy,) = publisher.catch_up(None)
         >>> weights = shoestring.unpack(full_copy)  # on a new receiver
         >>> shoestring.apply(publisher.publish({"w": np.ones(3)}), weights)
+        ['w']
         >>> shoestring.fingerprint(weights) == publisher.fingerprint, publisher.error
         (True, 0.0)
         >>> shoestring.Publisher.load(publisher.save()).replica
@@ -60,8 +80,11 @@ class Publisher:
 
     def __init__(
         self,
-        initial: Arrays,
+        initial: Arrays | Any,
         *,
+        store: Location | None = None,
+        dtype: Any = None,
+        uncast: Patterns = (),
         max_bytes: int | str | None = None,
         ratio: float | None = None,
         bits: float | None = None,
@@ -70,7 +93,9 @@ class Publisher:
         policy: Policy | str | None = None,
         roles: Roles | None = None,
         error_feedback: bool | None = None,
-        history: int = 64,
+        history: int | None = None,
+        copy_every: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         threads: int | None = None,
     ) -> None:
         options = pack_options(
@@ -83,22 +108,41 @@ class Publisher:
             policy=policy_to_core(policy),
             threads=threads,
         )
+        cast_to = None if dtype is None else dtype_name(dtype)
+        if cast_to is not None and not _core.is_dtype(cast_to):
+            raise Error(f"dtype must be bfloat16, float16 or float32, not {cast_to!r}")
+        if copy_every is not None and (store is None or count("copy_every", copy_every) < 1):
+            raise Error("copy_every needs a store, and must be at least 1")
+        files = None if store is None else open_files(store, storage_options)
+        state = state_of(initial)
         self._threads = threads
         self._publisher = _core.Publisher(
-            to_core(initial, "initial", dense=True),
+            to_core(state, "initial", dense=True),
             options,
             None if error_feedback is None else bool(error_feedback),
-            count("history", history),
+            (0 if files else 64) if history is None else count("history", history),
+            cast_to,
+            Selection("uncast", uncast).of([name for name, _ in named_items(state, "initial")]),
         )
-        self._like = stand_ins(initial)
+        self._like = stand_ins(state)
         self._framework: Framework | None = None
+        self._writer: Writer | None = None
+        if files:
+            is_exact = all(x is None for x in (max_bytes, ratio, bits, snr, policy))
+            shelf = Shelf(files, self._publisher, is_exact=is_exact, copy_every=copy_every, threads=threads)
+            self._writer = Writer(files, self._publisher, shelf)
+            self._writer.start(_extra_state_of(state), config_of(initial, cast_to))
 
-    def publish(self, model: Arrays, *, extras: Mapping[str, Any] | None = None) -> bytes:
+    def publish(self, model: Arrays | Any, *, step: int | None = None, extras: Mapping[str, Any] | None = None) -> bytes:
         """Makes the next patch, and applies it to the replica as a receiver would.
 
+        With a store, workers can fetch the new version once this returns.
+
         Args:
-            model: The new tensors. A tensor that is left out stays as it is, or follows one that it
+            model: The new tensors, or a module. A tensor that is left out stays as it is, or follows one that it
                 was tied to in `initial`. It does not count towards `ratio` or `bits`.
+            step: The trainer's step, which travels as the extra "step". In a store, it is by default
+                one more than the last.
             extras: As for `pack`.
 
         Returns:
@@ -108,9 +152,30 @@ class Publisher:
             WrongBase: The replica has no tensor with the name, dtype and shape of one in `model`.
             NonFinite: With error feedback, a value that has changed is NaN or infinite.
             BudgetTooSmall: The headers and the tensors that must be exact exceed the cap.
-            Error: The last few models show that `error_feedback` is set wrongly for them.
+            StoreError: The store cannot be written. The patch will go with the next one.
+            Error: Another publisher has written to the store. Or the last few models show that
+                `error_feedback` is set wrongly for them.
         """
-        return self._publisher.publish(to_core(model, "model", dense=True), to_extras(extras))
+        state, named = state_of(model), to_extras(extras)
+        tensors = to_core(state, "model", dense=True)
+        if step is not None and named.setdefault("step", count("step", step)) != step:
+            raise Error(f"step is {step}, but the extra of that name is {named['step']!r}")
+        if self._writer is None:
+            return self._publisher.publish(tensors, named)
+        check_extras(named)
+        with self._writer.next_version():
+            named["step"] = count("step", named.get("step", self._writer.step + 1))
+            patch = self._publisher.publish(tensors, named)
+            self._writer.commit(patch, named, _extra_state_of(state))
+        return patch
+
+    def close(self) -> None:
+        """Waits for any work on the store, and lets another process's publisher have it.
+
+        A program that ends does both by itself.
+        """
+        if self._writer:
+            self._writer.close()
 
     @property
     def error(self) -> float:
@@ -156,7 +221,7 @@ class Publisher:
         """Saves the settings, the replica, the history and any residual.
 
         Returns:
-            Bytes for `load`, which every later release will read.
+            Bytes for `load`, which every later release will read. They say nothing of a store.
         """
         return self._publisher.save()
 
@@ -187,8 +252,15 @@ class Publisher:
         return Destination(None, "numpy")(self._publisher.view())
 
     def __getstate__(self) -> _State:
+        if self._writer:
+            raise Unsupported("a store has one Publisher; to restart, give a new one the same store")
         return self.save(), self._like, self._framework, self._threads
 
     def __setstate__(self, state: _State) -> None:
         saved, self._like, self._framework, self._threads = state
         self._publisher = _core.Publisher.load(saved, thread_count(self._threads))
+        self._writer = None
+
+
+def _extra_state_of(state: Arrays) -> dict[str, Any]:
+    return {name: x for name, x in named_items(state, "model") if _core.is_extra_state(name)}

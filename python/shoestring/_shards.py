@@ -78,7 +78,7 @@ def shards_in(tensors: Mapping[str, Any], full_copy: Data) -> dict[str, Any]:
     whole, info = dict(_items_of(tensors)), inspect(full_copy)
     if info.base_fingerprint:
         raise Error("a patch does not name its tensors; give a full copy, as from catch_up(None)")
-    return {entry.name or "": _view_in(whole, entry.name or "") for entry in info.entries}
+    return {entry.name or "": view_in(whole, entry.name or "") for entry in info.entries}
 
 
 def region_of(tensor: Any) -> tuple[slice, ...]:
@@ -113,7 +113,14 @@ def _is_first_replica(tensor: Any, meshes: list[Any]) -> bool:
     return not any(group.rank() for group in groups - cut)
 
 
-def _view_in(whole: Mapping[str, Any], name: str) -> Any:
+def whole_name(name: str) -> str:
+    """Gives the name of the tensor that a shard is of. Any other name passes."""
+    found = _SHARD.fullmatch(name)
+    return found[1] if found else name
+
+
+def view_in(whole: Mapping[str, Any], name: str) -> Any:
+    """Gives the tensor or the shard of this name, and raises `WrongBase` if there is none."""
     if name in whole:
         return whole[name]
     found = _SHARD.fullmatch(name)

@@ -46,6 +46,12 @@ Values::Values(const Tensor& tensor)
   if (axes_.size() == 1 && axes_[0].stride == value_size && aligned) axes_.clear();
 }
 
+Values::Values(const void* data, size_t size, size_t first, size_t stride, size_t width)
+    : data_(static_cast<const uint8_t*>(data)), size_(size), first_(first) {
+  if (stride == width) return;
+  axes_ = {{stride, static_cast<ptrdiff_t>(size)}, {SIZE_MAX, static_cast<ptrdiff_t>(width * size)}};
+}
+
 struct Values::Conversion {
   Values source;
   Converter convert;
@@ -58,6 +64,7 @@ Values Values::converted(size_t size, Converter convert) const {
 }
 
 const uint8_t* Values::locate(size_t position) const {
+  position -= first_;
   if (axes_.empty()) return data_ + (position * size_);
   ptrdiff_t offset = 0;
   for (const Axis& axis : axes_) {
@@ -67,9 +74,34 @@ const uint8_t* Values::locate(size_t position) const {
   return data_ + offset;
 }
 
+bool Values::are_in_a_row(size_t first, size_t count) const {
+  if (axes_.empty()) return true;
+  const auto [length, stride] = axes_.front();
+  return stride == static_cast<ptrdiff_t>(size_) && ((first - first_) % length) + count <= length;
+}
+
+template <class Use>
+void Values::with_locator(const Use& use) const {
+  const uint8_t* data = data_;
+  const size_t first = first_;
+  if (axes_.empty()) {
+    use([=, size = size_](size_t position) { return data + ((position - first) * size); });
+  } else if (axes_.size() == 2) {
+    use([=, inner = axes_[0], outer = axes_[1].stride](size_t position) {
+      return data + (static_cast<ptrdiff_t>((position - first) / inner.length) * outer) +
+             (static_cast<ptrdiff_t>((position - first) % inner.length) * inner.stride);
+    });
+  } else {
+    use([this](size_t position) { return locate(position); });
+  }
+}
+
 const void* Values::read(size_t first, size_t count, Block& scratch) const {
   if (!present()) return zeros();
-  if (axes_.empty() && !conversion_) return locate(first);
+  if (!conversion_ && count > 0 && are_in_a_row(first, count)) {
+    const uint8_t* place = locate(first);
+    if ((reinterpret_cast<uintptr_t>(place) & (size_ - 1)) == 0) return place;
+  }
   copy(first, count, scratch.data());
   return scratch.data();
 }
@@ -80,7 +112,7 @@ void Values::walk(size_t first, size_t count, const Visit& visit) const {
     const auto [length, stride] = axes_.front();
     for (size_t done = 0; done < count;) {
       const uint8_t* start = locate(first + done);
-      const size_t run = std::min(count - done, length - ((first + done) % length));
+      const size_t run = std::min(count - done, length - ((first - first_ + done) % length));
       for (size_t i = 0; i < run; ++i) {
         visit(word, start + (static_cast<ptrdiff_t>(i) * stride), done + i);
       }
@@ -99,12 +131,8 @@ void Values::copy(size_t first, size_t count, void* out) const {
     }
     return;
   }
-  if (axes_.empty()) {
+  if (are_in_a_row(first, count)) {
     std::memcpy(out, locate(first), count * size_);
-    return;
-  }
-  if (axes_.size() == 1 && axes_[0].stride == static_cast<ptrdiff_t>(size_)) {  // only unaligned
-    std::memcpy(out, data_ + (first * size_), count * size_);
     return;
   }
   walk(first, count, [out]<class Word>(Word, const uint8_t* place, size_t i) {
@@ -121,17 +149,16 @@ const void* Values::gather(const size_t* positions, size_t count, Block& scratch
     return scratch.data();
   }
   with_word(size_, [&]<class Word>(Word) {
-    const uint8_t* all = contiguous();
-    for (size_t i = 0; i < count; ++i) {
-      const Word value = all ? load<Word>(all, positions[i]) : load<Word>(locate(positions[i]));
-      store(value, scratch.data(), i);
-    }
+    with_locator([=, out = scratch.data()](const auto& place) {
+      for (size_t i = 0; i < count; ++i) store(load<Word>(place(positions[i])), out, i);
+    });
   });
   return scratch.data();
 }
 
 void Values::prefetch(size_t first, size_t count) const {
   constexpr size_t kLine = 64;
+  if (conversion_) conversion_->source.prefetch(first, count);
   if (contiguous() == nullptr) return;
   for (size_t i = 0; i < count * size_; i += kLine) __builtin_prefetch(locate(first) + i, 0, 2);
 }
@@ -139,6 +166,7 @@ void Values::prefetch(size_t first, size_t count) const {
 bool are_equal(const Values& one, const Values& other, size_t count) {
   if (!one.present() && !other.present()) return true;
   if (one.contiguous() != nullptr && one.contiguous() == other.contiguous()) return true;
+  if (one.conversion_ && one.conversion_ == other.conversion_) return true;
   Block one_scratch;
   Block other_scratch;
   for (size_t first = 0; first < count; first += kBlock) {
@@ -152,7 +180,7 @@ bool are_equal(const Values& one, const Values& other, size_t count) {
 }
 
 void WritableValues::write(size_t first, size_t count, const void* values) const {
-  if (axes_.empty()) {
+  if (are_in_a_row(first, count)) {
     std::memcpy(const_cast<uint8_t*>(locate(first)), values, count * size_);
     return;
   }
@@ -163,9 +191,19 @@ void WritableValues::write(size_t first, size_t count, const void* values) const
 
 void WritableValues::scatter(const size_t* positions, size_t count, const void* values) const {
   with_word(size_, [&]<class Word>(Word) {
-    for (size_t i = 0; i < count; ++i) {
-      store(load<Word>(values, i), const_cast<uint8_t*>(locate(positions[i])));
-    }
+    with_locator([=](const auto& place) {
+      // Stores wait for their lines one after another, but prefetches do not.
+      constexpr size_t kAtOnce = 32;
+      std::array<uint8_t*, kAtOnce> places;
+      for (size_t first = 0; first < count; first += kAtOnce) {
+        const size_t run = std::min(kAtOnce, count - first);
+        for (size_t i = 0; i < run; ++i) {
+          places[i] = const_cast<uint8_t*>(place(positions[first + i]));
+          __builtin_prefetch(places[i], 1);
+        }
+        for (size_t i = 0; i < run; ++i) store(load<Word>(values, first + i), places[i]);
+      }
+    });
   });
 }
 

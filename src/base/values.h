@@ -44,6 +44,9 @@ class Values {
   explicit Values(const Tensor& tensor);
   // Values of `size` bytes that follow each other at `data`.
   Values(const void* data, size_t size) : data_(static_cast<const uint8_t*>(data)), size_(size) {}
+  // The same for a part of a tensor: rows of `width` values from position `first` on, which are
+  // `stride` positions apart. No others may be read.
+  Values(const void* data, size_t size, size_t first, size_t stride, size_t width);
 
   // A function of these values, worked out whenever it is read. `convert(in, count, out)` takes at
   // most kBlock of them, and gives as many of `size` bytes.
@@ -66,7 +69,7 @@ class Values {
   void prefetch(size_t first, size_t count) const;
 
   // All values, or nullptr unless they lie in order and aligned.
-  const uint8_t* contiguous() const { return axes_.empty() ? data_ : nullptr; }
+  const uint8_t* contiguous() const { return axes_.empty() && first_ == 0 ? data_ : nullptr; }
 
   // Whether the first `count` values have the same bits.
   friend bool are_equal(const Values& one, const Values& other, size_t count);
@@ -82,9 +85,15 @@ class Values {
   };
 
   const uint8_t* locate(size_t position) const;
+  // Whether these values follow each other in memory.
+  bool are_in_a_row(size_t first, size_t count) const;
+  // Calls `use(place)`, where `place(position)` is `locate` in the quickest form for the layout.
+  template <class Use>
+  void with_locator(const Use& use) const;
 
   const uint8_t* data_ = nullptr;
   size_t size_ = 0;
+  size_t first_ = 0;        // the position of the value at `data_`
   std::vector<Axis> axes_;  // innermost first; none if contiguous
 
  private:

@@ -156,6 +156,7 @@ CheckpointWriter::Twins CheckpointWriter::finish(ByteSpan manifest, const Checkp
   });
   first.header.extras = extras;
   first.header.manifest = manifest;
+  first.header.result = model.result_fingerprint;
 
   Heap& heap = state.heap;
   const uint64_t other_bytes = heap.size() + manifest.size();

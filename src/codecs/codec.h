@@ -14,15 +14,6 @@
 
 namespace shoestring {
 
-// At most kBlock scattered values of a tile, each at a place of its own.
-struct Changes {
-  size_t count;
-  const size_t* positions;  // in the tensor
-  const void* values;
-  const void* base;
-  bool are_listed = false;  // the sender picked each, even one that it leaves as the base
-};
-
 // Where a decoder delivers one tile, in the tensor's dtype. The tile comes either as runs that
 // cover it, or as one call to `keep_base` followed by any changes. Only floats have those.
 class Sink {

@@ -52,6 +52,24 @@ struct Tile {
   }
 };
 
+// Tells where a tile's offsets lie, with no division.
+class Cells {
+ public:
+  explicit Cells(const Tile& tile) : tile_(tile), inverse_((kOne / tile.width) + 1) {}
+
+  size_t row(size_t offset) const { return offset * inverse_ / kOne; }
+  size_t column(size_t offset) const { return offset - (row(offset) * tile_.width); }
+  size_t position(size_t offset) const {
+    return tile_.first + offset + (row(offset) * (tile_.stride - tile_.width));
+  }
+
+ private:
+  static constexpr uint64_t kOne = uint64_t{1} << 40;
+
+  Tile tile_;
+  uint64_t inverse_;
+};
+
 class Tiling {
  public:
   Tiling(DType dtype, const Shape& shape);

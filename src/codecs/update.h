@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "base/values.h"
@@ -32,6 +33,15 @@ struct Reference {
 // The reference as the codec sees it, whose own domain is plain.
 Reference in_domain(Reference reference);
 
+// Scattered values of a tile, each at a place of its own. A Sink gets at most kBlock at a time.
+struct Changes {
+  size_t count;
+  const size_t* positions;  // in the tensor
+  const void* values;
+  const void* base;
+  bool are_listed = false;  // the sender picked each, even one that it leaves as the base
+};
+
 struct Update {
   Reference reference{};
   Values values{};
@@ -39,6 +49,8 @@ struct Update {
   bool prefers_speed = false;  // speed is worth a few percent of the bytes
   bool is_checked = false;     // lossless tiles with a base carry a hash of their result
   bool finite = true;          // the values and the base both are
+  // Is shown what the lossless codec changes, if that lists it. Threads call it at once.
+  std::function<void(const Tile&, const Changes&)> on_list{};
 };
 
 // Reads an Update a block at a time. The pointers hold until the next call.

@@ -48,4 +48,15 @@ void AliasedTensors::write() const {
   }
 }
 
+std::set<std::string> AliasedTensors::changed() const {
+  std::set<std::string> names;
+  for (size_t i = 0; i < targets_.items.size(); ++i) {
+    const Tensor& target = targets_.items[i];
+    const uint64_t count = count_values(target.dtype, target.shape);
+    if (!are_equal(Values(before_.items[i]), Values(wanted_.items[i]), count))
+      names.insert(target.name);
+  }
+  return names;
+}
+
 }  // namespace shoestring

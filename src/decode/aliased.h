@@ -1,7 +1,9 @@
 // Writing to tensors that overlap in some other way than as plain ties.
 #pragma once
 
+#include <set>
 #include <span>
+#include <string>
 
 #include "decode/decoder.h"
 
@@ -18,6 +20,9 @@ class AliasedTensors {
 
   // It may be called again. Throws Error, with the tensors as they were.
   void write() const;
+
+  // The names of those that `write` changes.
+  std::set<std::string> changed() const;
 
  private:
   Tensors targets_;

@@ -23,14 +23,16 @@ Tensors decode_extra_state(const Decoder& decoder, const IndexedBase& target) {
 
 }  // namespace
 
-Tensors apply(ByteSpan packet, const Tensors& tensors, int threads) {
+Applied apply(ByteSpan packet, const Tensors& tensors, int threads) {
   const auto target = open_base(&tensors, threads);
   const Decoder decoder(packet, {target.get(), threads});
   Tensors extra_state = decode_extra_state(decoder, *target);
-  const Overwrite overwrite(decoder, *target);
+  Overwrite overwrite(decoder, *target);
   Commit commit(decoder.working_bytes(overwrite.tiles()));
   overwrite.write(commit);
-  return extra_state;
+  Applied applied{{}, std::move(extra_state)};
+  commit.run([&] { applied.changed = overwrite.changed(); });
+  return applied;
 }
 
 }  // namespace shoestring

@@ -21,7 +21,7 @@ PacketInfo describe_packet(Packet packet, uint64_t nbytes, const BaseRef& base, 
   if (is_described)
     bind_base(packet, open_base(packet.header.base ? base : BaseRef(), threads).get(), names);
 
-  PacketInfo info{nbytes, std::nullopt, std::move(packet.header.extras), {}};
+  PacketInfo info{nbytes, std::nullopt, std::move(packet.header.extras), {}, packet.header.result};
   if (packet.header.base) info.base_fingerprint = packet.header.base->fingerprint;
   for (const ReadEntry& entry : packet.entries) {
     if (entry.is_rim) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "kernels/select.h"
 #include "shoestring/tensor.h"
 
 namespace shoestring {
@@ -19,7 +20,7 @@ struct BandChunk {
   static constexpr size_t kGroup = 64;
   static constexpr size_t kMost = 256 * kGroup;
 
-  std::span<const uint8_t> bands;  // padded to whole groups, with a band that is never sought
+  std::span<const uint8_t> bands;  // each below 16, and padded to whole groups
   uint32_t first;                  // its place in the sequence
   uint32_t end;                    // the place after it, without the padding
 };
@@ -31,15 +32,16 @@ struct Members {
   uint32_t seen = 0;            // of all, in the chunks so far
 };
 
-// Turns the pending places in this chunk into ranks, and drops them from `pending`.
-void rank_members(const BandChunk& chunk, Members& members);
+// Turns each band's pending places in this chunk into ranks, and drops them from `pending`.
+void rank_members(const BandChunk& chunk, std::span<Members> all);
 
-// The same from ranks to places.
-void place_members(const BandChunk& chunk, Members& members);
+// The reverse: drops the pending ranks that lie in this chunk, writes their places in ascending
+// order, and returns their number. `places` needs room for kListSlack more.
+size_t place_members(const BandChunk& chunk, std::span<Members> all, uint32_t* places);
 
 namespace scalar {
-void rank_members(const BandChunk& chunk, Members& members);
-void place_members(const BandChunk& chunk, Members& members);
+void rank_members(const BandChunk& chunk, std::span<Members> all);
+size_t place_members(const BandChunk& chunk, std::span<Members> all, uint32_t* places);
 }  // namespace scalar
 
 }  // namespace shoestring

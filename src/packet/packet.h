@@ -31,6 +31,7 @@ struct Header {
   static constexpr uint8_t kHasBase = 1;
   static constexpr uint8_t kIsList = 2;
   static constexpr uint8_t kHasManifest = 4;
+  static constexpr uint8_t kHasResult = 8;
   static constexpr uint8_t kHasTies = 16;
   static constexpr uint8_t kHasFeatures = 32;
   static constexpr uint8_t kHasOutline = 128;
@@ -42,6 +43,7 @@ struct Header {
   std::vector<std::vector<std::string>> ties{};  // groups of names that are one tensor in the base
   std::vector<Outlined> outline{};               // of the whole base, or empty
   bool is_in_checkpoint = false;
+  std::optional<uint64_t> result{};  // the fingerprint of the model that it leads to
 };
 
 // One tensor, but for its coded values.

@@ -34,7 +34,9 @@ void write_header(ByteWriter& out, const Header& header, bool has_features) {
            (header.manifest.empty() ? 0 : Header::kHasManifest) |
            (header.ties.empty() ? 0 : Header::kHasTies) |
            (has_features ? Header::kHasFeatures : 0) |
-           (header.outline.empty() ? 0 : Header::kHasOutline));
+           (header.outline.empty() ? 0 : Header::kHasOutline) |
+           (header.result ? Header::kHasResult : 0));
+  if (header.result) out.fixed(*header.result);
   if (header.base) {
     out.fixed(header.base->fingerprint);
     out.fixed(header.base->layout);
@@ -188,6 +190,12 @@ ByteSpan write_packet(const Header& header, std::span<CodedEntry* const> entries
   fill(rooms);
   seal(packet);
   return packet;
+}
+
+void set_result(std::span<uint8_t> packet, uint64_t fingerprint) {
+  constexpr size_t kPlace = 6;  // after the magic, the version and the flags
+  store(fingerprint, &packet[kPlace]);
+  seal(packet);
 }
 
 void drain_payload(CodedEntry& coded, const std::function<void(ByteSpan)>& emit,

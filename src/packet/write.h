@@ -35,6 +35,9 @@ ByteSpan write_packet(const Header& header, std::span<CodedEntry* const> entries
                       const PacketAllocator& allocate,
                       const std::function<void(std::span<uint8_t* const>)>& fill);
 
+// For a packet that was written with a stand-in for its `result`.
+void set_result(std::span<uint8_t> packet, uint64_t fingerprint);
+
 // For a checkpoint: hands an entry's payload to `emit` piece by piece, and frees it. Its size stays
 // behind in `reserved`. `fill` writes the bytes that were reserved before.
 void drain_payload(CodedEntry& coded, const std::function<void(ByteSpan)>& emit,

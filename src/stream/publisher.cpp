@@ -17,26 +17,31 @@
 #include "policy/roles.h"
 #include "policy/rule.h"
 #include "shoestring/error.h"
+#include "stream/cast.h"
+#include "stream/change_log.h"
 #include "stream/error_meter.h"
 #include "stream/feedback.h"
 #include "stream/feedback_check.h"
+#include "stream/merge.h"
 #include "stream/publisher_state.h"
+#include "stream/replay.h"
 
 namespace shoestring {
 namespace {
 
 PublisherState start(const Tensors& initial, const PublishOptions& options) {
   check_options(options.pack);
-  PublisherState state{{options.pack}, options.error_feedback.value_or(false), options.history};
+  PublisherState state{{options.pack}, options.error_feedback.value_or(false), options.history,
+                       options.dtype.has_value()};
   const Tensors named = checked(initial);
   check_keys(options.pack.policy, [&] { return named.items; });
   assign_roles(options.pack.roles, named, nullptr);  // for its errors
-  for (const Tensor& tensor : named.items) {
-    check_dense(tensor);
+  std::ranges::for_each(named.items, check_dense);
+  const DefaultFloatMode mode;
+  state.replica = cast_copy_of(named, options);
+  for (const Tensor& tensor : checked(state.replica).items)
     state.sender.residuals.emplace_back(tensor);
-  }
-  state.replica = copy_of(named);
-  state.ties = find_first_views(named.items);
+  state.ties = find_first_views(state.replica.items);
   for (size_t i = 0; i < state.ties.size(); ++i) {
     if (is_extra_state(named.items[i].name) || is_extra_state(named.items[state.ties[i]].name))
       state.ties[i] = i;
@@ -89,7 +94,10 @@ struct Publisher::State : PublisherState {
         unknown.push_back(i);
         continue;
       }
-      if (!is_extra_state(tensor.name) && !have_same_layout((*base)[*slot], tensor)) refuse(tensor);
+      const Tensor& held = (*base)[*slot];
+      const bool fits = tensor.shape == held.shape &&
+                        (tensor.dtype == held.dtype || (casts && can_cast(tensor.dtype, held.dtype)));
+      if (!fits && !is_extra_state(tensor.name)) refuse(tensor);
       const size_t place = base->position(*slot);
       sources[place] = &tensor;
       if (!is_extra_state(tensor.name)) sources_by_tie[ties[place]] = &tensor;
@@ -99,6 +107,17 @@ struct Publisher::State : PublisherState {
       if (sources[i] == nullptr) sources[i] = sources_by_tie[ties[i]];
     }
     return sources;
+  }
+
+  // For a cap: each tensor that is cast gives way to its twin in the replica.
+  std::vector<Tensor> as_published(const Tensors& model) const {
+    std::vector<Tensor> tensors;
+    for (const Tensor& tensor : model.items) {
+      const std::optional<size_t> slot = base->find(tensor.name);
+      if (casts && !slot) continue;  // It is a second name.
+      tensors.push_back(casts && !is_extra_state(tensor.name) ? (*base)[*slot] : tensor);
+    }
+    return tensors;
   }
 
   // A name that the replica lacks may only be a second name for a tensor that it has.
@@ -127,21 +146,27 @@ struct Publisher::State : PublisherState {
   }
 
   // Packs the jobs, and has the replica take the patch. If this throws, nothing has changed.
-  void pack_and_take(Packer& packer, Feedback* feedback, const Extras& extras,
+  void pack_and_take(Packer& packer, Feedback* feedback, const ChangeLog& log, const Extras& extras,
                      const PacketAllocator& allocate) {
     FeedbackCheck next_check = check.after(packer.jobs(), setting);
-    take(packer.write(extras, allocate), packer.jobs(), feedback);
+    std::span<uint8_t> bytes;
+    packer.write(extras, [&](size_t nbytes) { return bytes = allocate(nbytes); });
+    take(bytes, packer.jobs(), feedback, log);
     check = std::move(next_check);
   }
 
-  // The replica takes the patch as any receiver does, and so cannot differ from theirs.
-  void take(ByteSpan bytes, std::span<const TensorJob> jobs, Feedback* feedback) {
+  // The replica takes the patch as any receiver does, but for the exact changes in the log. The
+  // patch then gets the fingerprint of its result.
+  void take(std::span<uint8_t> bytes, std::span<const TensorJob> jobs, Feedback* feedback,
+            const ChangeLog& log) {
     Packet packet = read_packet(bytes);
     const std::optional<Tensors> apart = untied(packet);
     const auto own_base = open_base(apart ? &*apart : nullptr, threads());
     const IndexedBase& target = apart ? *own_base : *base;
     const Decoder decoder(std::move(packet), {&target, threads()});
-    const Overwrite overwrite(decoder, target);
+    Overwrite overwrite(decoder, target, [&](const CodedTile& coded) {
+      return log.find(decoder.entries()[coded.entry].source, coded.tile);
+    });
     ErrorMeter meter(jobs, decoder, overwrite.tiles());
     if (feedback != nullptr) feedback->reserve(decoder);
 
@@ -154,7 +179,7 @@ struct Publisher::State : PublisherState {
       emptied.emplace(i, next.items[i]);
     }
     Extras latest_extras = decoder.header().extras;
-    Patch patch{base->id().fingerprint, {bytes.begin(), bytes.end()}};
+    Patch patch{base->id().fingerprint, Bytes(most_patches > 0 ? bytes.size() : 0)};
 
     const std::span<const CodedTile> tiles = overwrite.tiles();
     Commit commit(decoder.working_bytes(tiles));
@@ -169,6 +194,8 @@ struct Publisher::State : PublisherState {
     });
     error = meter.relative_error();
     commit.run([&] { base = open_base(&next, commit.threads(threads())); });
+    set_result(bytes, base->id().fingerprint);
+    std::copy_n(bytes.begin(), patch.packet.size(), patch.packet.begin());
     commit.run([&] { history.push_back(std::move(patch)); });
     replica = std::move(next);
     for (auto& [i, residual] : emptied) sender.residuals[i] = std::move(residual);
@@ -177,10 +204,15 @@ struct Publisher::State : PublisherState {
     forget_old_patches();
   }
 
+  uint64_t nbytes() const {
+    uint64_t sum = 0;
+    for (const Tensor& tensor : replica.items) sum += tensor.nbytes();
+    return sum;
+  }
+
   // Patches that outweigh the model would never be chosen over a full copy.
   void forget_old_patches() {
-    uint64_t room = 64 << 10;  // for a tiny model's headers
-    for (const Tensor& tensor : replica.items) room += tensor.nbytes();
+    const uint64_t room = nbytes() + (64 << 10);  // with a tiny model's headers
     uint64_t held = 0;
     for (const Patch& kept : history) held += kept.packet.size();
     for (; history.size() > most_patches || held > room; history.pop_front()) {
@@ -189,8 +221,16 @@ struct Publisher::State : PublisherState {
   }
 
   const Bytes& full_copy() {
-    if (copy.empty()) copy = pack(replica, nullptr, {.threads = threads()}, extras);
-    return copy;
+    if (!copy.empty()) return copy;
+    const DefaultFloatMode mode;
+    const PackOptions options{.threads = threads()};
+    Header header = header_for(base->tensors(), nullptr);
+    header.result = base->id().fingerprint;
+    Bytes packet;
+    Packer(make_jobs(base->tensors(), nullptr, options.roles, options.policy), std::move(header),
+           std::nullopt, options)
+        .write(extras, resizing(packet));
+    return copy = std::move(packet);
   }
 
   std::shared_ptr<const IndexedBase> base;  // the replica
@@ -227,26 +267,33 @@ void Publisher::publish_into(const PacketAllocator& allocate, const Tensors& mod
   std::vector<Residual*> residuals(sources.size());
   for (size_t i = 0; i < sources.size(); ++i) {
     if (sources[i] == nullptr) continue;
-    all.items[i] = *sources[i];
-    all.items[i].name = state.base->tensors().items[i].name;
+    // A tensor that is cast keeps the replica's place here, and its job gets its values.
+    if (sources[i]->dtype == all.items[i].dtype || is_extra_state(all.items[i].name)) {
+      all.items[i] = *sources[i];
+      all.items[i].name = state.base->tensors().items[i].name;
+    }
     residuals[i] = &state.sender.residuals[i];
   }
   const PackOptions& options = state.sender.options;
   const Budget budget(options);
   std::vector<TensorJob> jobs = make_jobs(all, state.base.get(), options.roles, options.policy);
+  cast_sources(sources, jobs);
+  const std::optional<uint64_t> cap = budget.cap(state.as_published(given));
+  ChangeLog log;
+  if (!budget.is_set()) log.attach(jobs, (state.nbytes() / 12) + (4 << 20));
   // An exact patch has no error, and measuring would slow it down.
   const bool may_be_lossy =
       budget.is_set() || std::ranges::any_of(jobs, &Recipe::is_named, &TensorJob::recipe);
   for (TensorJob& job : jobs) job.reports_error = may_be_lossy;
 
   Header header = header_for(all, state.base.get());
+  header.result = 0;
   if (state.error_feedback) {
-    Feedback feedback(std::move(jobs), std::move(residuals), std::move(header),
-                      budget.cap(given.items), options);
-    state.pack_and_take(feedback.packer(), &feedback, extras, allocate);
+    Feedback feedback(std::move(jobs), std::move(residuals), std::move(header), cap, options);
+    state.pack_and_take(feedback.packer(), &feedback, log, extras, allocate);
   } else {
-    Packer packer(std::move(jobs), std::move(header), budget.cap(given.items), options);
-    state.pack_and_take(packer, nullptr, extras, allocate);
+    Packer packer(std::move(jobs), std::move(header), cap, options);
+    state.pack_and_take(packer, nullptr, log, extras, allocate);
   }
 }
 
@@ -284,6 +331,30 @@ std::vector<Bytes> Publisher::catch_up(std::optional<uint64_t> fingerprint) cons
     return packets;
   }
   return {state.full_copy()};
+}
+
+Bytes Publisher::patch_from(Packets route) const {
+  const std::scoped_lock lock(state_->mutex);
+  return patch_between(route, *state_->base, state_->extras, state_->threads());
+}
+
+void Publisher::resume(Packets route) {
+  State& state = *state_;
+  const std::scoped_lock lock(state.mutex);
+  const UnpackOptions options{UnpackOptions().max_decoded_bytes + state.nbytes(), state.threads()};
+  const Tensors theirs = Replay(route, {}, options).result().layout;
+  state.base->check_form(theirs.is_list);
+  const NameIndex index = index_names(theirs);
+  for (const Tensor& own : layout_of(state.base->tensors()).items) {
+    if (!index.contains(own.name)) throw WrongBase("no tensor " + quote(own.name) + " is published");
+  }
+  InPlaceSubscriber follower(options);
+  follower.prepare(state.replica, route);
+  const Uninterrupted to_the_end;
+  follower.apply(state.replica);
+  state.base = open_base(&state.replica, state.threads());
+  state.history.clear();
+  release(state.copy);
 }
 
 Bytes Publisher::save() const {

@@ -13,7 +13,7 @@ namespace {
 
 constexpr Envelope kEnvelope{"SHOP", 1, "Publisher state"};
 
-enum Flags : uint8_t { kHasFeedback = 1, kIsList = 2, kSharesValues = 8 };
+enum Flags : uint8_t { kHasFeedback = 1, kIsList = 2, kSharesValues = 8, kCasts = 16 };
 
 }  // namespace
 
@@ -25,7 +25,7 @@ Bytes save_state(const PublisherState& state) {
   const std::vector<size_t> firsts = find_first_views(replica);
   const bool shares = !std::ranges::equal(firsts, std::views::iota(size_t{0}, firsts.size()));
   out.byte((state.error_feedback ? kHasFeedback : 0) | (state.replica.is_list ? kIsList : 0) |
-           (shares ? kSharesValues : 0));
+           (shares ? kSharesValues : 0) | (state.casts ? kCasts : 0));
   out.varint(state.most_patches);
   write_extras(out, state.extras);
 
@@ -49,9 +49,9 @@ Bytes save_state(const PublisherState& state) {
 PublisherState load_publisher_state(ByteSpan saved) {
   ByteReader in = kEnvelope.open(saved);
   const uint8_t flags = in.byte();
-  if ((flags & ~(kHasFeedback | kIsList | kSharesValues)) != 0)
+  if ((flags & ~(kHasFeedback | kIsList | kSharesValues | kCasts)) != 0)
     throw_newer("Publisher flags " + std::to_string(flags));
-  PublisherState state{{}, (flags & kHasFeedback) != 0, in.varint()};
+  PublisherState state{{}, (flags & kHasFeedback) != 0, in.varint(), (flags & kCasts) != 0};
   state.extras = read_extras(in);
   state.sender = load_state(in.sized());
 

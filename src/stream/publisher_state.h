@@ -19,6 +19,7 @@ struct PublisherState {
   SenderState sender;
   bool error_feedback = false;
   uint64_t most_patches = 0;
+  bool casts = false;
   Tensors replica{};            // from `allocate_tensors`
   std::vector<size_t> ties{};   // for each tensor, the first that was the same view in `initial`
   Extras extras{};              // of the latest patch

@@ -15,6 +15,9 @@ PACKAGE = Path(__file__).parents[2] / "python" / "shoestring"
 LAYERS = {
     "shoestring": [
         ["*"],
+        ["_store"],
+        ["_publisher", "_update"],
+        ["_subscriber"],
         ["_checkpoint"],
         ["__init__"],
         ["_demo", "fl4health", "placement", "recompute"],
@@ -31,7 +34,15 @@ LAYERS = {
         ["writing"],
         ["packet"],
         ["packing", "unpacking"],
-        ["averaging"],
+        ["averaging", "mirror"],
+        ["__init__"],
+    ],
+    "shoestring._store": [
+        ["files"],
+        ["layout"],
+        ["downloads"],
+        ["replicas", "shelf"],
+        ["follower", "writer"],
         ["__init__"],
     ],
     "shoestring._cli": [["*"], ["compare", "demo", "place", "plan"], ["commands"], ["main"]],
@@ -64,7 +75,7 @@ LAYERS = {
     ],
 }
 FRAMEWORKS = {
-    *("accelerate", "fl4health", "flwr", "hivemind", "jax", "lightning", "matplotlib"),
+    *("accelerate", "fl4health", "flwr", "fsspec", "hivemind", "jax", "lightning", "matplotlib"),
     *("torch", "transformers"),
 }
 TERMINAL_LIBRARIES = {"click", "rich"}

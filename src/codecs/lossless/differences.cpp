@@ -15,38 +15,13 @@ namespace {
 using Distances = std::array<int64_t, kBlock>;
 using NarrowDistances = std::array<int32_t, kBlock>;  // for values of at most four bytes
 
-// What both forms start with: the metric, and each place's band.
-struct Preamble {
-  UlpDistance metric;
-  size_t band_count;
-  Bytes bands;
-};
-
-Preamble write_preamble(RangeEncoder& out, const Reference& reference, const Places& places,
-                        int shift, size_t most_bands) {
-  out.number(static_cast<uint64_t>(shift));
-  Bytes keys = places.exponents(reference);
-  const Bands bands = Bands::fit(keys, most_bands);
-  bands.write(out);
-  bands.classify(keys);
-  return {{reference.dtype, shift}, bands.count, std::move(keys)};
-}
-
-Preamble read_preamble(RangeDecoder& in, const Reference& reference, const Places& places) {
-  const auto shift = static_cast<int>(in.number((8 * size_of(reference.dtype)) - 1));
-  const Bands bands = Bands::read(in);
-  Bytes keys = places.exponents(reference);
-  bands.classify(keys);
-  return {{reference.dtype, shift}, bands.count, std::move(keys)};
-}
-
 template <class Visit>
 void for_each_distance(const Update& update, const Places& places, const UlpDistance& metric,
                        const Visit& visit) {
   UpdateReader reader(update);
   Distances distances;
   places.for_each_batch([&](const Batch& batch) {
-    batch.load(reader);
+    places.load(batch, update.reference.dtype, reader);
     metric.measure(reader.goal, reader.base, batch.count, distances.data());
     for (size_t i = 0; i < batch.count; ++i) visit(batch.first + i, distances[i]);
   });
@@ -78,7 +53,7 @@ void write_narrow_tokens(const Update& update, const Places& places, const UlpDi
   std::array<uint8_t, kBlock> low_bits;
   std::array<uint32_t, kBlock> rests;
   places.for_each_batch([&](const Batch& batch) {
-    batch.load(reader);
+    places.load(batch, update.reference.dtype, reader);
     metric.measure(reader.goal, reader.base, batch.count, distances.data());
     take_tokens(distances.data(), batch.count, symbols + batch.first, low_bits.data(),
                 rests.data());
@@ -134,7 +109,34 @@ NarrowDistances read_narrow_distances(ByteSpan symbols, const Buckets& buckets, 
   return distances;
 }
 
+// A look at the first few values mostly settles it.
+bool is_unchanged(UpdateReader& reader, DType dtype, size_t position, size_t count) {
+  constexpr size_t kFirstLook = 16;
+  return std::ranges::all_of(std::array{std::min(kFirstLook, count), count}, [&](size_t length) {
+    reader.read({0, position, length});
+    return std::memcmp(reader.goal, reader.base, length * size_of(dtype)) == 0;
+  });
+}
+
 }  // namespace
+
+Preamble write_preamble(RangeEncoder& out, const Reference& reference, const Places& places,
+                        int shift, size_t most_bands) {
+  out.number(static_cast<uint64_t>(shift));
+  Bytes keys = places.exponents(reference);
+  const Bands bands = Bands::fit(keys, most_bands);
+  bands.write(out);
+  bands.classify(keys);
+  return {{reference.dtype, shift}, bands.count, std::move(keys)};
+}
+
+Preamble read_preamble(RangeDecoder& in, const Reference& reference, const Places& places) {
+  const auto shift = static_cast<int>(in.number((8 * size_of(reference.dtype)) - 1));
+  const Bands bands = Bands::read(in);
+  Bytes keys = places.exponents(reference);
+  bands.classify(keys);
+  return {{reference.dtype, shift}, bands.count, std::move(keys)};
+}
 
 void write_running(RangeEncoder& out, const Update& update, const Places& places, int shift) {
   const Preamble preamble =
@@ -161,15 +163,16 @@ Producer read_running(RangeDecoder& in, const Reference& reference, const Places
   };
 }
 
-void write_tokens(RangeEncoder& out, const Update& update, const Places& places, int shift,
-                  const uint8_t* changed) {
+void write_tokens(RangeEncoder& out, const Update& update, const Places& places, int shift) {
   constexpr size_t kValuesToATable = 512;
   const size_t count = places.count();
   const size_t size = size_of(update.reference.dtype);
   Preamble preamble = write_preamble(out, update.reference, places, shift, count / kValuesToATable);
+  UpdateReader reader(update);
   const size_t tables =
       mark_idle_rows(places, preamble, [&](BitModel& model, size_t first, size_t length) {
-        const bool idle = std::memchr(changed + first, 1, length) == nullptr;
+        const size_t position = places.tile.position(first / places.tile.width, 0);
+        const bool idle = is_unchanged(reader, update.reference.dtype, position, length);
         out.bit(model, idle);
         return idle;
       });

@@ -9,59 +9,57 @@
 #include "base/hash.h"
 #include "codecs/lossless/distance.h"
 #include "codecs/lossless/planes.h"
-#include "kernels/select.h"
+#include "codecs/lossless/votes.h"
 
 namespace shoestring {
 namespace {
 
-enum class Form : uint8_t { kPlanes = 0, kRunning = 1, kTokens = 2 };
+enum class Form : uint8_t { kPlanes = 0, kRunning = 1, kTokens = 2, kVoted = 3 };
 
-// How a tile differs from its base.
-struct Comparison {
-  Buffer<uint8_t> flags;  // 1 for each value that does
-  size_t changed = 0;
-  uint64_t flipped = 0;  // each bit that differs anywhere
-  std::optional<uint32_t> check{};
-};
-
-template <class Word>
-void compare_run(const void* values, const void* base, size_t count, uint8_t* __restrict flags,
-                 Comparison& found) {
-  Word flipped = 0;
-  uint16_t changed = 0;
-  for (size_t i = 0; i < count; ++i) {
-    const Word bits = load<Word>(values, i) ^ load<Word>(base, i);
-    flipped |= bits;
-    flags[i] = bits != 0 ? 1 : 0;
-    changed = static_cast<uint16_t>(changed + (bits != 0 ? 1 : 0));
-  }
-  found.flipped |= flipped;
-  found.changed += changed;
-}
+// Up to these counts of changes, tables cost more than they are worth.
+constexpr size_t kFew = 2048;
+constexpr size_t kFewAtLeisure = 16384;
 
 // Beyond this many changes, coding every value is smaller and quicker than listing them.
 size_t most_listed(const Tile& tile) { return tile.count / 8; }
 
-// With no base, it stops once there are too many changes to list.
-Comparison compare(const Update& update, const Tile& tile) {
-  const size_t size = size_of(update.reference.dtype);
-  const bool has_base = update.reference.base.present();
-  const bool is_checked = has_base && update.is_checked;
-  Comparison found{allocate<uint8_t>(tile.count)};
+// Each bit that differs anywhere.
+uint64_t find_flipped(const void* values, const void* base, size_t size, size_t count) {
+  return with_word(size, [&]<class Word>(Word) -> uint64_t {
+    Word flipped = 0;
+    for (size_t i = 0; i < count; ++i) flipped |= static_cast<Word>(load<Word>(values, i) ^ load<Word>(base, i));
+    return flipped;
+  });
+}
+
+// The low bits that all values have in common with their base.
+int find_shift(const Update& update, const Places& places) {
+  const DType dtype = update.reference.dtype;
+  UpdateReader reader(update);
+  uint64_t flipped = 0;
+  places.for_each_batch([&](const Batch& batch) {
+    if (flipped % 2 != 0) return;
+    places.load(batch, dtype, reader);
+    flipped |= find_flipped(reader.goal, reader.base, size_of(dtype), batch.count);
+  });
+  return std::countr_zero(flipped);
+}
+
+uint32_t hash_tile(const Update& update, const Tile& tile) {
   Hasher hasher;
   UpdateReader reader(update);
   tile.for_each_run([&](const Run& run) {
-    if (!has_base && found.changed > most_listed(tile)) return;
-    tile.prefetch_after(run, update.values);
-    tile.prefetch_after(run, update.reference.base);
     reader.read(run);
-    with_word(size, [&]<class Word>(Word) {
-      compare_run<Word>(reader.goal, reader.base, run.count, &found.flags[run.offset], found);
-    });
-    if (is_checked) hasher.add(reader.goal, run.count * size);
+    hasher.add(reader.goal, run.count * size_of(update.reference.dtype));
   });
-  if (is_checked) found.check = static_cast<uint32_t>(hasher.digest());
-  return found;
+  return static_cast<uint32_t>(hasher.digest());
+}
+
+uint32_t check_of_list(const Places& places, size_t size) {
+  Hasher hasher;
+  hasher.add(places.offsets.data(), places.count() * sizeof(uint32_t));
+  hasher.add(places.values.get(), places.count() * size);
+  return static_cast<uint32_t>(hasher.digest());
 }
 
 // Whether the values lie so far from the base that it may be of no use.
@@ -92,39 +90,41 @@ bool are_far(const Update& update, const Places& places, const UlpDistance& metr
 }
 
 Bytes encode_tile(const Update& update, const Tile& tile) {
-  const Comparison found = compare(update, tile);
-  if (found.changed == 0) return {};
   const bool has_base = update.reference.base.present();
-  const bool is_sparse = found.changed <= most_listed(tile);
-  // Up to these counts, tables cost more than they are worth.
-  constexpr size_t kFew = 2048;
-  constexpr size_t kFewAtLeisure = 16384;
-  const size_t few = is_sparse && !update.prefers_speed ? kFewAtLeisure : kFew;
-  const bool are_few = has_base && found.changed <= few;
+  const size_t size = size_of(update.reference.dtype);
+  std::optional<Places> listed =
+      list_changes(update, tile, std::max(most_listed(tile), has_base ? kFew : 0));
+  if (listed && !listed->are_listed()) return {};
+  const size_t changed = listed ? listed->count() : SIZE_MAX;
+  const bool is_sparse = changed <= most_listed(tile);
+  const bool are_few =
+      has_base && changed <= (is_sparse && !update.prefers_speed ? kFewAtLeisure : kFew);
+  const Places places = listed && changed < tile.count ? std::move(*listed) : Places{tile};
+  if (places.are_listed() && update.on_list) update.on_list(tile, places.changes());
 
-  Places places{tile};
-  if (is_sparse || (are_few && found.changed < tile.count)) {
-    places.offsets.resize(found.changed);
-    find_above(found.flags.get(), tile.count, 0, places.offsets.data());
-    places.gather_base(update.reference);
-  }
-  RangeEncoder start;
-  start.raw(found.check ? 1 : 0, 1);
-  if (found.check) start.raw(*found.check, 32);
-  start.raw(places.are_listed() ? 1 : 0, 1);
-  if (places.are_listed()) write_list(start, update.reference, places, update.prefers_speed);
-
-  const int shift = std::countr_zero(found.flipped);
+  const bool is_checked = has_base && update.is_checked;
+  const int shift = has_base ? find_shift(update, places) : 0;
   const auto finish_as = [&](Form form) {
-    RangeEncoder out = start;
+    RangeEncoder out;
+    out.raw(is_checked ? 1 : 0, 1);
+    if (is_checked && form == Form::kVoted) {
+      out.raw(check_of_list(places, size), 32);
+    } else if (is_checked) {
+      out.raw(hash_tile(update, tile), 32);
+    }
+    out.raw(places.are_listed() ? 1 : 0, 1);
+    if (places.are_listed()) write_list(out, update.reference, places, update.prefers_speed);
     out.raw(static_cast<uint64_t>(form), 2);
     if (form == Form::kPlanes) write_planes(out, update, places);
     if (form == Form::kRunning) write_running(out, update, places, shift);
-    if (form == Form::kTokens) write_tokens(out, update, places, shift, found.flags.get());
+    if (form == Form::kTokens) write_tokens(out, update, places, shift);
+    if (form == Form::kVoted) write_voted(out, update.reference, places, shift);
     return out.finish();
   };
   if (!has_base) return finish_as(Form::kPlanes);
-  const Form distances = are_few ? Form::kRunning : Form::kTokens;
+  constexpr size_t kLeastVoted = 256;
+  const bool is_voted = size <= 2 && changed >= kLeastVoted && changed <= tile.count / 16;
+  const Form distances = is_voted ? Form::kVoted : are_few ? Form::kRunning : Form::kTokens;
   if (!are_far(update, places, {update.reference.dtype, shift})) return finish_as(distances);
   if (update.prefers_speed && !places.are_listed()) {
     if (const std::optional<bool> alone = are_smaller_alone(update, tile))
@@ -135,24 +135,26 @@ Bytes encode_tile(const Update& update, const Tile& tile) {
   return planes.size() < bytes.size() ? std::move(planes) : std::move(bytes);
 }
 
-Producer read_values(RangeDecoder& in, const Reference& reference, const Places& places) {
-  switch (static_cast<Form>(in.raw(2))) {
+Producer read_values(RangeDecoder& in, Form form, const Reference& reference,
+                     const Places& places) {
+  switch (form) {
     case Form::kPlanes:
       return read_planes(in, reference, places);
     case Form::kRunning:
       return read_running(in, reference, places);
     case Form::kTokens:
       return read_tokens(in, reference, places);
+    case Form::kVoted:
+      break;
   }
-  throw_newer("a form of lossless tile");
+  return read_voted(in, reference, places);
 }
 
 // Takes the tile's values, run by run.
 using RunTaker = std::function<void(const Run&, const void*)>;
 
 // Gives `take` the base with the listed values in their places.
-void spread_out(const Reference& reference, const Places& places, const void* values,
-                const RunTaker& take) {
+void spread_out(const Reference& reference, const Places& places, const RunTaker& take) {
   const size_t size = size_of(reference.dtype);
   Block block;
   size_t next = 0;
@@ -161,7 +163,7 @@ void spread_out(const Reference& reference, const Places& places, const void* va
     if (base != block.data()) std::memcpy(block.data(), base, run.count * size);
     with_word(size, [&]<class Word>(Word) {
       for (; next < places.count() && places.offsets[next] < run.offset + run.count; ++next) {
-        store(load<Word>(values, next), block.data(), places.offsets[next] - run.offset);
+        store(load<Word>(places.values.get(), next), block.data(), places.offsets[next] - run.offset);
       }
     });
     take(run, block.data());
@@ -180,45 +182,49 @@ void deliver_all(const Reference& reference, const Places& places, const Produce
   });
 }
 
-void deliver_listed(const Reference& reference, const Places& places, const Producer& produce,
-                    const RunTaker& check, Sink& sink) {
+void deliver_listed(const Reference& reference, const Places& places, const RunTaker& check,
+                    Sink& sink) {
   const size_t size = size_of(reference.dtype);
-  const auto values = allocate<uint8_t>(places.count() * size);
-  Block scratch;
-  places.for_each_batch([&](const Batch& batch) {
-    produce(batch, places.base_of(reference, batch, scratch), &values[batch.first * size]);
-  });
   if (!is_float(reference.dtype)) {
-    spread_out(reference, places, values.get(), [&](const Run& run, const void* spread) {
+    spread_out(reference, places, [&](const Run& run, const void* spread) {
       if (check) check(run, spread);
       sink.put(run, spread);
     });
     return;
   }
-  if (check) spread_out(reference, places, values.get(), check);
+  if (check) spread_out(reference, places, check);
   sink.keep_base();
   places.for_each_batch([&](const Batch& batch) {
-    sink.change({batch.count, batch.positions, &values[batch.first * size],
-                 places.base_of(reference, batch, scratch)});
+    sink.change({batch.count, batch.positions, &places.values[batch.first * size],
+                 &places.base[batch.first * size]});
   });
 }
 
 void decode_stream(RangeDecoder in, const Reference& reference, const Tile& tile, Sink& sink) {
+  const size_t size = size_of(reference.dtype);
   const bool is_checked = in.raw(1) != 0;
   const uint64_t expected = is_checked ? in.raw(32) : 0;
-  const Places places = in.raw(1) != 0 ? read_list(in, reference, tile) : Places{tile};
-  const Producer produce = read_values(in, reference, places);
+  Places places = in.raw(1) != 0 ? read_list(in, reference, tile) : Places{tile};
+  const auto form = static_cast<Form>(in.raw(2));
+  const Producer produce = read_values(in, form, reference, places);
 
   Hasher hasher;
-  const RunTaker check = [&](const Run& run, const void* values) {
-    hasher.add(values, run.count * size_of(reference.dtype));
-  };
-  (places.are_listed() ? deliver_listed : deliver_all)(reference, places, produce,
-                                                       is_checked ? check : nullptr, sink);
-  in.finish();
-  if (is_checked && static_cast<uint32_t>(hasher.digest()) != expected) {
-    throw_malformed("the patched values are not those that were packed");
+  RunTaker check;
+  if (is_checked && form != Form::kVoted)
+    check = [&](const Run& run, const void* values) { hasher.add(values, run.count * size); };
+  if (places.are_listed()) {
+    places.values = allocate<uint8_t>(places.count() * size);
+    places.for_each_batch([&](const Batch& batch) {
+      produce(batch, &places.base[batch.first * size], &places.values[batch.first * size]);
+    });
+    deliver_listed(reference, places, check, sink);
+  } else {
+    deliver_all(reference, places, produce, check, sink);
   }
+  in.finish();
+  if (!is_checked) return;
+  if (expected != (check ? static_cast<uint32_t>(hasher.digest()) : check_of_list(places, size)))
+    throw_malformed("the patched values are not those that were packed");
 }
 
 class Lossless final : public Codec {

@@ -145,7 +145,7 @@ void write_planes(RangeEncoder& out, const Update& update, const Places& places)
   const auto planes = allocate<uint8_t>(size_of(dtype) * count);
   UpdateReader reader(update);
   places.for_each_batch([&](const Batch& batch) {
-    batch.load(reader);
+    places.load(batch, update.reference.dtype, reader);
     split_into_planes(dtype, reader.goal, batch.count, &planes[batch.first], count);
   });
   for (size_t plane = 0; plane < size_of(dtype); ++plane) {

@@ -16,21 +16,29 @@ from shoestring._checkpoint.packet.packet_file import PacketFile
 from shoestring._cli.display import console, plain_table
 from shoestring._cli.options import PATH, base_option, threads_option
 from shoestring._cli.quantities import format_ratio, format_shape, format_size
+from shoestring._cli.stores import show_store
 from shoestring._cli.terminal import printable, say, say_files
+from shoestring._store.files import is_url
 from shoestring._views import storage_dtype
 
 
 @click.command()
-@click.argument("packet", type=PATH)
+@click.argument("source", metavar="PACKET|STORE")
 @base_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 @threads_option
-def inspect(packet: Path, base: Path | None, as_json: bool, threads: int | None) -> None:
-    """List a packet's files, tensors and extras.
+def inspect(source: str, base: Path | None, as_json: bool, threads: int | None) -> None:
+    """List a packet's files, tensors and extras, or a store's versions.
 
     A packet that has a base leaves the tensors' names, dtypes and shapes to it: give --base to see
     them.
     """
+    packet = Path(source)
+    if is_url(source) or packet.is_dir():
+        if base is not None:
+            raise click.UsageError("a store takes no --base")
+        show_store(source, as_json=as_json)
+        return
     with Inputs() as inputs:
         old = None if base is None else Contents(base, inputs, is_base=True)
         opened = PacketFile(packet, old, inputs, threads=threads)
@@ -59,6 +67,8 @@ def inspect(packet: Path, base: Path | None, as_json: bool, threads: int | None)
     if info.base_fingerprint:
         hint = "" if is_described else " (give --base to see names, dtypes and shapes)"
         say(f"base: {info.base_fingerprint}{hint}")
+    if info.result_fingerprint:
+        say(f"result: {info.result_fingerprint}")
     for name, value in info.extras.items():
         say(f"extra: {name} = {value!r}")
     say_files(files, links)
