@@ -73,6 +73,7 @@ nav:
       - guides/diloco.md
       - hivemind: guides/hivemind.md
       - guides/weight-sync.md
+      - guides/patches.md
       - guides/checkpoints.md
       - guides/activations.md
       - guides/optimizer-state.md
@@ -96,6 +97,7 @@ nav:
       - reference/feedback.md
       - reference/codecs.md
       - reference/checkpoints.md
+      - reference/stores.md
       - reference/flower.md
       - reference/recompute.md
       - reference/shampoo.md

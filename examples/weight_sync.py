@@ -1,91 +1,109 @@
-"""A trainer keeps three worker processes on its latest weights, bit for bit.
+"""Reinforcement learning with two worker processes, which get the weights through a store.
 
-The trainer works in float32 and publishes bfloat16, as in reinforcement learning. Each worker
-patches its own copy in place. The link to one of them loses some patches and repeats another: that
-worker notices, says what it holds, and is sent what it lacks.
+A small policy learns to continue a sequence of digits by counting up. The workers sample from it in
+bfloat16, and the trainer learns from their rewards in float32. One worker patches its model in
+place. The other stands for an inference engine, and has the policy's first two matrices fused.
 
-    .venv/bin/python examples/weight_sync.py
+    .venv/bin/python examples/weight_sync.py [STORE]
 """
 
 import multiprocessing
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 
-import ml_dtypes
-import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import linear, one_hot, silu
 
 import shoestring
-from shoestring._demo import network
 
-WORKERS, STEPS, RATE = 3, 12, 1e-4
-UNLUCKY = 2
-COPIES = {4: 0, 5: 0, 6: 0, 9: 2}  # how many of each step's patch reach the unlucky worker
+DIGITS, WIDTH, BATCH, STEPS = 10, 2048, 256, 40
 
 
-def work(trainer: Connection) -> None:
-    """Takes patches until the trainer sends None, and answers each with a fingerprint."""
-    weights = shoestring.unpack(trainer.recv())
-    while (patch := trainer.recv()) is not None:
-        try:
-            shoestring.apply(patch, weights)
-        except shoestring.WrongBase:  # Nothing has changed, so the weights are stale but whole.
-            trainer.send(("stale", shoestring.fingerprint(weights)))
-            for packet in trainer.recv():
-                shoestring.apply(packet, weights)
-        trainer.send(("done", shoestring.fingerprint(weights)))
+class Policy(nn.Module):  # type: ignore[misc]
+    """Gives the logits of the digit that follows each one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gate, self.up = (nn.Linear(DIGITS, WIDTH, bias=False) for _ in range(2))
+        self.down = nn.Linear(WIDTH, DIGITS, bias=False)
+
+    def forward(self, digits: torch.Tensor) -> torch.Tensor:
+        """Takes a vector of digits."""
+        inputs = one_hot(digits, DIGITS).to(self.down.weight.dtype)
+        return self.down(silu(self.gate(inputs)) * self.up(inputs))
 
 
-def deliver(patch: bytes, worker: Connection, publisher: shoestring.Publisher) -> str:
-    """Sends a patch, and anything else that the worker turns out to need. Says what that was."""
-    worker.send(patch)
-    status, fingerprint = worker.recv()
-    story = ""
-    if status == "stale":
-        packets = publisher.catch_up(fingerprint)
-        story = f"refused it, and was sent {len(packets)} to catch up"
-        worker.send(packets)
-        status, fingerprint = worker.recv()
-    if fingerprint != publisher.fingerprint:
-        raise SystemExit("a worker's weights are not the replica's")
-    return story
+class Engine:
+    """The same policy, in a layout of its own."""
+
+    def __init__(self) -> None:
+        self._gate_up = torch.empty(2 * WIDTH, DIGITS, dtype=torch.bfloat16)
+        self._down = torch.empty(DIGITS, WIDTH, dtype=torch.bfloat16)
+
+    def load_weights(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Takes them under the trainer's names."""
+        gate, up = self._gate_up.chunk(2)
+        for name, tensor in tensors:
+            {"gate.weight": gate, "up.weight": up, "down.weight": self._down}[name].copy_(tensor)
+
+    def __call__(self, digits: torch.Tensor) -> torch.Tensor:
+        """As the policy."""
+        gate, up = linear(one_hot(digits, DIGITS).bfloat16(), self._gate_up).chunk(2, dim=-1)
+        return linear(silu(gate) * up, self._down)
 
 
-def narrowed(weights: network.Weights) -> network.Weights:
-    """Gives the weights as the workers run them."""
-    return {name: array.astype(ml_dtypes.bfloat16) for name, array in weights.items()}
+def work(number: int, store: str, trainer: Connection) -> None:
+    """Sends one batch of rollouts for each step's weights."""
+    torch.manual_seed(number)
+    torch.set_num_threads(1)
+    policy, engine = Policy().bfloat16(), Engine()
+    subscriber = shoestring.Subscriber(store, framework="torch", model=policy if number else None)
+    act: Callable[[torch.Tensor], torch.Tensor] = policy if number else engine
+    for step in range(STEPS):
+        update = subscriber.wait(step, timeout=120)
+        if number:
+            update.apply()
+        else:
+            engine.load_weights(update.tensors())
+        digits = torch.randint(DIGITS, (BATCH,))
+        with torch.no_grad():
+            answers = torch.multinomial(act(digits).float().softmax(-1), 1)[:, 0]
+        rewards = (answers == (digits + 1) % DIGITS).float()
+        trainer.send([x.tolist() for x in (digits, answers, rewards)])
 
 
-def main() -> None:
-    """Trains on a made-up task, and prints what each step's patch took."""
-    random = np.random.default_rng(0)
-    weights = network.initialise([784, 1024, 1024, 10], random)
-    teacher = random.standard_normal((784, 10), np.float32)
-    publisher = shoestring.Publisher(narrowed(weights))
+def train(store: str) -> None:
+    """Runs REINFORCE, with the mean reward as its baseline."""
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    policy = Policy()
+    optimizer = torch.optim.AdamW(policy.parameters(), lr=1e-3)
+    publisher = shoestring.Publisher(policy, store=store, dtype=torch.bfloat16)
+    publisher.publish(policy, step=0)  # The store may hold an earlier run.
 
-    context = multiprocessing.get_context("spawn")
-    links = [context.Pipe() for _ in range(WORKERS)]
-    processes = [context.Process(target=work, args=(end,), daemon=True) for _, end in links]
-    (full_copy,) = publisher.catch_up(None)
-    for process, (worker, _) in zip(processes, links, strict=True):
-        process.start()
-        worker.send(full_copy)
-    print(f"Each worker starts from a full copy of {len(full_copy):,} bytes.")
+    context, links = multiprocessing.get_context("spawn"), []
+    for number in range(2):
+        own_end, workers_end = context.Pipe(duplex=False)
+        context.Process(target=work, args=(number, store, workers_end), daemon=True).start()
+        workers_end.close()  # so that the trainer notices if the worker dies
+        links.append(own_end)
 
     for step in range(1, STEPS + 1):
-        inputs = random.standard_normal((64, 784), np.float32)
-        network.descend(weights, inputs, (inputs @ teacher).argmax(1).astype(np.uint8), RATE)
-        patch = publisher.publish(narrowed(weights), extras={"step": step})
-        print(f"step {step}: a patch of {len(patch):,} bytes")
-        for number, (worker, _) in enumerate(links):
-            copies = COPIES.get(step, 1) if number == UNLUCKY else 1
-            stories = [deliver(patch, worker, publisher) for _ in range(copies)] or ["missed it"]
-            if any(stories):
-                print(f"  worker {number} {'got it twice, ' * (copies > 1)}{stories[-1]}")
-
-    for process, (worker, _) in zip(processes, links, strict=True):
-        worker.send(None)
-        process.join()
-    print(f"All {WORKERS} workers hold the replica, whose fingerprint is {publisher.fingerprint}.")
+        batches = [link.recv() for link in links]
+        digits, answers, rewards = (torch.tensor(x).flatten() for x in zip(*batches, strict=True))
+        chosen = policy(digits).log_softmax(-1).gather(1, answers[:, None])[:, 0]
+        optimizer.zero_grad()
+        (-(rewards - rewards.mean()) * chosen).mean().backward()
+        optimizer.step()
+        patch = publisher.publish(policy, step=step)
+        if step % 10 == 0 or step == 1:
+            each = " and ".join(f"{sum(own) / BATCH:.2f}" for *_, own in batches)
+            print(f"step {step}: rewards of {each}, and a patch of {len(patch):,} bytes")
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        train(sys.argv[1] if len(sys.argv) > 1 else folder)

@@ -6,7 +6,6 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 import zstandard
-from zipnn import ZipNN
 
 from shoestring._demo.network import Floats, Weights
 
@@ -47,6 +46,8 @@ class Zipped:
     """A bfloat16 model through ZipNN, as one buffer."""
 
     def __init__(self, model: Weights) -> None:
+        from zipnn import ZipNN  # The other peers here do without it.
+
         self._codec = ZipNN(input_format="byte", bytearray_dtype="bfloat16", threads=1)
         self._values = b"".join(_bytes(array).data for array in model.values())
         self._buffer = bytearray(self._values)

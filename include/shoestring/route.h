@@ -25,7 +25,8 @@ struct Hop {
 
 // The indices of the hops from `held` to `goal`, or nothing if none lead there. It is the route of
 // the fewest bytes, unless that has several hops and would take 1.5 times as long as a full copy on
-// a link of this speed. Then it is the quickest. A speed of 0 stands for a very slow link.
+// a link of this speed. Then it is the quickest, if that is much quicker. A speed of 0 stands for a
+// very slow link.
 std::optional<std::vector<size_t>> choose_route(std::span<const Hop> hops,
                                                 std::optional<uint64_t> held, uint64_t goal,
                                                 double bytes_per_second = 0);

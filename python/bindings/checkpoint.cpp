@@ -36,7 +36,8 @@ class CheckpointFile {
     const Extras converted = to_extras(extras);
     progress_ = progress;
     return without_gil([&, bytes = view(manifest)] {
-      auto twins = writer_.finish(bytes, {model, base, result_fingerprint}, {companions, companions_base}, converted);
+      auto twins = writer_.finish(bytes, {model, base, result_fingerprint},
+                                  {companions, companions_base}, converted);
       file_.flush();
       return twins;
     });

@@ -21,7 +21,8 @@ Tensors unpack_bytes(const nb::bytes& packet, BaseArgument base, const UnpackOpt
 }
 
 nb::tuple apply_bytes(const nb::bytes& packet, const Tensors& tensors, int threads) {
-  Applied applied = without_gil([&, bytes = view(packet)] { return apply(bytes, tensors, threads); });
+  Applied applied =
+      without_gil([&, bytes = view(packet)] { return apply(bytes, tensors, threads); });
   return nb::make_tuple(applied.changed, std::move(applied.extra_state));
 }
 

@@ -16,7 +16,15 @@ from shoestring._arguments import (
     to_bytes,
     to_extras,
 )
-from shoestring._arrays import Arrays, Destination, Framework, check_framework, named_items, stand_ins, to_core
+from shoestring._arrays import (
+    Arrays,
+    Destination,
+    Framework,
+    check_framework,
+    named_items,
+    stand_ins,
+    to_core,
+)
 from shoestring._errors import Error, Unsupported
 from shoestring._modules import config_of, state_of
 from shoestring._patterns import Patterns, Selection
@@ -43,8 +51,8 @@ class Publisher:
         store: A folder, or a URL that fsspec knows, such as "s3://bucket/run". An empty store gets
             `initial` as step 0. With any other, the replica becomes the store's newest version, and
             the next `publish` goes on from there.
-        dtype: bfloat16, float16 or float32, in which to publish the floating-point tensors. They are
-            cast as they are read. Quantized weights and their scales stay as they are.
+        dtype: bfloat16, float16 or float32, in which to publish the floating-point tensors. They
+            are cast as they are read. Quantized weights and their scales stay as they are.
         uncast: Further tensors that `dtype` leaves alone: names, patterns such as "*.bias", or a
             function that tells of each name.
         max_bytes: A cap on each patch, in bytes or like "50kB".
@@ -76,6 +84,12 @@ class Publisher:
         (True, 0.0)
         >>> shoestring.Publisher.load(publisher.save()).replica
         {'w': array([1., 1., 1.])}
+
+        With a store:
+
+        >>> publisher = shoestring.Publisher({"w": np.zeros(3)}, store="run", dtype="bfloat16")
+        >>> patch = publisher.publish({"w": np.ones(3)}, step=1)
+        >>> publisher.close()
     """
 
     def __init__(
@@ -129,20 +143,28 @@ class Publisher:
         self._writer: Writer | None = None
         if files:
             is_exact = all(x is None for x in (max_bytes, ratio, bits, snr, policy))
-            shelf = Shelf(files, self._publisher, is_exact=is_exact, copy_every=copy_every, threads=threads)
+            shelf = Shelf(
+                files, self._publisher, is_exact=is_exact, copy_every=copy_every, threads=threads
+            )
             self._writer = Writer(files, self._publisher, shelf)
             self._writer.start(_extra_state_of(state), config_of(initial, cast_to))
 
-    def publish(self, model: Arrays | Any, *, step: int | None = None, extras: Mapping[str, Any] | None = None) -> bytes:
+    def publish(
+        self,
+        model: Arrays | Any,
+        *,
+        step: int | None = None,
+        extras: Mapping[str, Any] | None = None,
+    ) -> bytes:
         """Makes the next patch, and applies it to the replica as a receiver would.
 
         With a store, workers can fetch the new version once this returns.
 
         Args:
-            model: The new tensors, or a module. A tensor that is left out stays as it is, or follows one that it
-                was tied to in `initial`. It does not count towards `ratio` or `bits`.
-            step: The trainer's step, which travels as the extra "step". In a store, it is by default
-                one more than the last.
+            model: The new tensors, or a module. A tensor that is left out stays as it is, or
+                follows one that it was tied to in `initial`. It counts towards no ratio.
+            step: The trainer's step, which travels as the extra "step". In a store, it is by
+                default one more than the last.
             extras: As for `pack`.
 
         Returns:
@@ -253,7 +275,9 @@ class Publisher:
 
     def __getstate__(self) -> _State:
         if self._writer:
-            raise Unsupported("a store has one Publisher; to restart, give a new one the same store")
+            raise Unsupported(
+                "a store has one Publisher; to restart, give a new one the same store"
+            )
         return self.save(), self._like, self._framework, self._threads
 
     def __setstate__(self, state: _State) -> None:

@@ -72,6 +72,7 @@ def shards_in(tensors: Mapping[str, Any], full_copy: Data) -> dict[str, Any]:
         >>> whole = {"w": np.zeros(4)}
         >>> full_copy = shoestring.pack({"w[2:4/4]": np.ones(2)})  # as from the second of two ranks
         >>> shoestring.apply(full_copy, shoestring.shards_in(whole, full_copy))
+        ['w[2:4/4]']
         >>> whole
         {'w': array([0., 0., 1., 1.])}
     """

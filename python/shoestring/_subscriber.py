@@ -45,10 +45,17 @@ class Subscriber:
         >>> import numpy as np, shoestring
         >>> publisher = shoestring.Publisher({"w": np.zeros(3)}, store="run")
         >>> patch = publisher.publish({"w": np.ones(3)}, step=1)
-        >>> weights = {"w": np.empty(3)}
+        >>> weights = {"w": np.full(3, 7.0)}
         >>> subscriber = shoestring.Subscriber("run", model=weights)
         >>> subscriber.wait(step=1).apply(), weights, subscriber.fetch()
         (['w'], {'w': array([1., 1., 1.])}, None)
+        >>> subscriber.bytes_fetched < 200
+        True
+        >>> weights["w"][0] = 0
+        >>> subscriber.reset()
+        >>> subscriber.fetch().apply(), weights
+        (['w'], {'w': array([1., 1., 1.])})
+        >>> subscriber.close()
     """
 
     def __init__(
@@ -68,7 +75,9 @@ class Subscriber:
         limit = _DEFAULT_LIMIT if max_decoded_bytes is None else max_decoded_bytes
         options = unpack_options(limit, threads)
         chosen = None if only is None else Selection("only", only)
-        replica = OwnReplica(chosen, options) if model is None else ModelReplica(model, chosen, options)
+        replica = (
+            OwnReplica(chosen, options) if model is None else ModelReplica(model, chosen, options)
+        )
         self._follower = Follower(open_files(store, storage_options), replica)
         self._background = Background(self._follower) if background else None
         if self._background:

@@ -65,6 +65,10 @@ class Update:
         >>> update = subscriber.fetch()
         >>> update.step, dict(update.tensors())
         (10, {'w': array([1., 1., 1.])})
+        >>> [change.name for change in update.changes()]
+        ['w']
+        >>> shoestring.Subscriber("run", model=weights).fetch().apply()
+        ['w']
     """
 
     def __init__(self, follower: Follower, record: Record, framework: Framework | None) -> None:
@@ -91,7 +95,9 @@ class Update:
             views = Destination(None, "numpy")(self._own("tensors").view())
 
         def read(name: str) -> tuple[str, Any]:
-            return name, self._convert(views[name].copy()) if name in views else self._extra_state[name]
+            return name, self._convert(views[name].copy()) if name in views else self._extra_state[
+                name
+            ]
 
         return self._take(self.names, read)
 

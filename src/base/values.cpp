@@ -49,7 +49,8 @@ Values::Values(const Tensor& tensor)
 Values::Values(const void* data, size_t size, size_t first, size_t stride, size_t width)
     : data_(static_cast<const uint8_t*>(data)), size_(size), first_(first) {
   if (stride == width) return;
-  axes_ = {{stride, static_cast<ptrdiff_t>(size)}, {SIZE_MAX, static_cast<ptrdiff_t>(width * size)}};
+  axes_ = {{stride, static_cast<ptrdiff_t>(size)},
+           {SIZE_MAX, static_cast<ptrdiff_t>(width * size)}};
 }
 
 struct Values::Conversion {

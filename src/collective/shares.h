@@ -19,7 +19,7 @@ struct Piece {
 
 struct Share {
   std::vector<Piece> pieces{};
-  uint64_t message_size = 0;  // in bytes
+  uint64_t message_size = 0;   // in bytes
   bool prefers_speed = false;  // as a large packet does, whatever its own size
 
   size_t values() const;

@@ -23,8 +23,8 @@ using KnownChanges = std::function<KeptChanges(const CodedTile&)>;
 
 class Overwrite {
  public:
-  // Opens and checks every tile that is not `known`, and writes nothing. If the packet has a base, it is bound to
-  // `target`. Both must outlive this. Throws as `apply` does.
+  // Opens and checks every tile that is not `known`, and writes nothing. If the packet has a base,
+  // it is bound to `target`. Both must outlive this. Throws as `apply` does.
   Overwrite(const Decoder& decoder, const IndexedBase& target, const KnownChanges& known = {});
 
   // All of the packet's.

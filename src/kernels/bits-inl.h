@@ -31,8 +31,8 @@ HWY_INLINE uint64_t test_bytes(const uint8_t* bytes, const Test& test) {
   return flags;
 }
 
-// Writes `first` plus the place of each set bit, and returns their number. It writes three at a time
-// and so may overshoot by three, as a branch for each bit would be mispredicted.
+// Writes `first` plus the place of each set bit, and returns their number. It writes three at a
+// time and so may overshoot by three, as a branch for each bit would be mispredicted.
 HWY_INLINE size_t list_bits(uint64_t flags, uint32_t first, uint32_t* places) {
   const size_t count = hwy::PopCount(flags);
   do {

@@ -31,10 +31,10 @@ struct Header {
   static constexpr uint8_t kHasBase = 1;
   static constexpr uint8_t kIsList = 2;
   static constexpr uint8_t kHasManifest = 4;
-  static constexpr uint8_t kHasResult = 8;
   static constexpr uint8_t kHasTies = 16;
   static constexpr uint8_t kHasFeatures = 32;
   static constexpr uint8_t kHasOutline = 128;
+  static constexpr uint8_t kHasResult = 8 | 64;  // Each of these alone has another meaning.
 
   bool is_list = false;
   std::optional<BaseId> base{};

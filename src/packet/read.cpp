@@ -129,9 +129,10 @@ uint64_t read_entry(ByteReader& in, bool has_features, Packet& packet, NameCode&
 std::vector<PendingPayload> read_section(ByteReader& in, uint8_t flags, const IndexedBase* base,
                                          Packet& packet) {
   constexpr uint8_t kKnown = Header::kHasBase | Header::kIsList | Header::kHasManifest |
-                             Header::kHasTies | Header::kHasFeatures | Header::kHasOutline |
-                             Header::kHasResult;
-  if ((flags & ~kKnown) != 0) throw_newer("packet flags " + std::to_string(flags));
+                             Header::kHasTies | Header::kHasFeatures | Header::kHasOutline;
+  const int others = flags & ~kKnown;
+  if (others != 0 && others != Header::kHasResult)
+    throw_newer("packet flags " + std::to_string(flags));
   Header& header = packet.header;
   header.is_list = (flags & Header::kIsList) != 0;
   if ((flags & Header::kHasResult) != 0) header.result = in.fixed<uint64_t>();

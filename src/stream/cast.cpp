@@ -32,8 +32,9 @@ std::vector<bool> find_scales(const Tensors& named) {
   }
   std::vector<bool> is_scale;
   for (const Tensor& tensor : named.items) {
-    is_scale.push_back(quantized.contains(parent_of(tensor.name)) &&
-                       mentions(split_name(tensor.name).back(), {"scale", "amax", "absmax", "map"}));
+    is_scale.push_back(
+        quantized.contains(parent_of(tensor.name)) &&
+        mentions(split_name(tensor.name).back(), {"scale", "amax", "absmax", "map"}));
   }
   return is_scale;
 }

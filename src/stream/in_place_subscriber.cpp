@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <map>
 #include <numeric>
@@ -18,7 +19,7 @@ namespace shoestring {
 namespace {
 
 // A tile with a larger share of changes is decoded again when it is written.
-constexpr size_t kMostKeptShare = 8;
+constexpr size_t kMostKeptShare = 12;
 
 // For each tensor, a hash of each of its tiles.
 using Hashes = std::vector<std::vector<uint64_t>>;
@@ -57,8 +58,9 @@ struct Sharing {
   explicit Sharing(std::span<const Tensor> targets)
       : firsts(find_first_views(targets)), overlaps(targets.size()) {
     for (const std::vector<size_t>& group : group_by_memory(targets)) {
-      const bool is_plain = !may_overlap_itself(targets[group[0]]) &&
-                            std::ranges::all_of(group, [&](size_t i) { return firsts[i] == group[0]; });
+      const bool is_plain =
+          !may_overlap_itself(targets[group[0]]) &&
+          std::ranges::all_of(group, [&](size_t i) { return firsts[i] == group[0]; });
       for (const size_t i : group) overlaps[i] = !is_plain;
     }
   }
@@ -69,30 +71,43 @@ struct Sharing {
   std::vector<bool> overlaps;  // another in any other way, or itself
 };
 
+// What is to be written to one tile.
 struct StagedTile {
-  Marks marks;
-  Buffer<uint8_t> values{};  // of the marked places, unless they are too many to keep
-
-  void keep(const Values& result, size_t size, size_t count) {
-    values = allocate<uint8_t>(count * size);
-    uint8_t* next = values.get();
+  void keep(const Marks& marks, const Values& result, size_t size) {
+    offsets = marks.offsets();
+    values = allocate<uint8_t>(offsets.size() * size);
     Block scratch;
-    marks.for_each_batch([&](std::span<const size_t> positions) {
-      std::memcpy(next, result.gather(positions.data(), positions.size(), scratch),
+    for_each_batch([&](size_t first, std::span<const size_t> positions) {
+      std::memcpy(&values[first * size], result.gather(positions.data(), positions.size(), scratch),
                   positions.size() * size);
-      next += positions.size() * size;
     });
   }
 
   void write(const Tensor& target) const {
     const WritableValues memory(target);
     const size_t size = size_of(value_type(target.dtype));
-    const uint8_t* next = values.get();
-    marks.for_each_batch([&](std::span<const size_t> positions) {
-      memory.scatter(positions.data(), positions.size(), next);
-      next += positions.size() * size;
+    for_each_batch([&](size_t first, std::span<const size_t> positions) {
+      memory.scatter(positions.data(), positions.size(), &values[first * size]);
     });
   }
+
+  template <class Visit>
+  void for_each_batch(const Visit& visit) const {
+    const Cells cells(tile);
+    std::array<size_t, kBlock> positions;
+    for (size_t first = 0; first < offsets.size(); first += kBlock) {
+      const size_t count = std::min(kBlock, offsets.size() - first);
+      for (size_t i = 0; i < count; ++i) positions[i] = cells.position(offsets[first + i]);
+      visit(first, {positions.data(), count});
+    }
+  }
+
+  bool changes() const { return is_decoded_again || !offsets.empty(); }
+
+  Tile tile;
+  std::vector<uint32_t> offsets{};
+  Buffer<uint8_t> values{};
+  bool is_decoded_again = false;  // It has too many changes to keep.
 };
 
 struct Drift : WrongBase {
@@ -118,7 +133,7 @@ class Prepared {
       decoded.push_back(i);
       const Tiling tiling(targets[i].dtype, targets[i].shape);
       hashes[i].resize(tiling.size());
-      for (size_t tile = 0; tile < tiling.size(); ++tile) tiles_[i].push_back({Marks(tiling[tile])});
+      for (size_t tile = 0; tile < tiling.size(); ++tile) tiles_[i].push_back({tiling[tile]});
     }
     for_each_tile(decoded, [&](size_t i, const TileSteps& steps) {
       const TileCopy copy(targets[i].dtype, steps.tile, Values(targets[i]));
@@ -126,21 +141,19 @@ class Prepared {
       if (before != nullptr) found = hash(copy.bytes());
       if (before != nullptr && found != (*before)[i][steps.index]) throw Drift(targets[i]);
       StagedTile& staged = tiles_[i][steps.index];
-      steps.advance(copy.values(), staged.marks);
-      if (before == nullptr || staged.marks.any()) found = hash(copy.bytes());
-      const size_t count = staged.marks.count();
-      if (count <= steps.tile.count / kMostKeptShare || sharing.overlaps[i]) {
-        staged.keep(copy.values(), copy.bytes().size() / steps.tile.count, count);
-      } else {
-        staged.marks.mark_all();
-      }
+      Marks marks(steps.tile);
+      steps.advance(copy.values(), marks);
+      if (before == nullptr || marks.any()) found = hash(copy.bytes());
+      staged.is_decoded_again =
+          marks.count() > steps.tile.count / kMostKeptShare && !sharing.overlaps[i];
+      if (!staged.is_decoded_again)
+        staged.keep(marks, copy.values(), copy.bytes().size() / steps.tile.count);
     });
     join_ties(targets);
   }
 
   bool changes(size_t i) const {
-    return std::ranges::any_of(tiles_[sharing.firsts[i]],
-                               [](const StagedTile& staged) { return staged.marks.any(); });
+    return std::ranges::any_of(tiles_[sharing.firsts[i]], &StagedTile::changes);
   }
 
   // It may be called again.
@@ -150,25 +163,25 @@ class Prepared {
     uint64_t values = 0;
     for (size_t i = 0; i < places.size(); ++i) {
       for (const StagedTile& staged : tiles_[i]) {
-        if (staged.values) kept.emplace_back(i, &staged);
-        if (!staged.values && staged.marks.any() && (again.empty() || again.back() != i))
-          again.push_back(i);
+        if (!staged.offsets.empty()) kept.emplace_back(i, &staged);
       }
+      if (std::ranges::any_of(tiles_[i], &StagedTile::is_decoded_again)) again.push_back(i);
       values += targets[i].size();
     }
     parallel_for(kept.size(), threads_for(values / kMostKeptShare, threads),
                  [&](size_t i) { kept[i].second->write(targets[kept[i].first]); });
     for_each_tile(again, [&](size_t i, const TileSteps& steps) {
       StagedTile& staged = tiles_[i][steps.index];
-      if (staged.values || !staged.marks.any()) return;
+      if (!staged.is_decoded_again) return;
       const WritableValues target(targets[i]);
-      const TileCopy copy(targets[i].dtype, steps.tile, replay.has_full_copy() ? Values() : Values(targets[i]));
-      steps.advance(copy.values(), staged.marks);
+      const TileCopy copy(targets[i].dtype, steps.tile,
+                          replay.has_full_copy() ? Values() : Values(targets[i]));
+      steps.advance(copy.values());
       Block scratch;
       steps.tile.for_each_run([&](const Run& run) {
         target.write(run.position, run.count, copy.values().read(run.position, run.count, scratch));
       });
-      staged.marks.clear();
+      staged.is_decoded_again = false;
     });
   }
 
@@ -182,7 +195,8 @@ class Prepared {
                      const std::function<void(size_t, const TileSteps&)>& visit) const {
     std::vector<size_t> tensors;
     for (const size_t i : chosen) tensors.push_back(places[i]);
-    replay.for_each_tile(tensors, [&](size_t i, const TileSteps& steps) { visit(chosen[i], steps); });
+    replay.for_each_tile(tensors,
+                         [&](size_t i, const TileSteps& steps) { visit(chosen[i], steps); });
   }
 
   void join_ties(std::span<const Tensor> targets) {

@@ -1,6 +1,5 @@
 #include "stream/marks.h"
 
-#include <array>
 #include <cstring>
 #include <numeric>
 
@@ -33,21 +32,12 @@ void Marks::mark_changed(const Run& run, const void* values, const void* base, s
   flag_changed(values, base, size, run.count, run.offset, words());
 }
 
-void Marks::for_each_batch(const std::function<void(std::span<const size_t>)>& visit) const {
-  std::array<uint32_t, kBlock + kListSlack> offsets;
-  std::array<size_t, kBlock> positions;
-  const Cells cells(tile_);
-  for (size_t first = 0; any() && first < tile_.count; first += kBlock) {
-    size_t count = std::min(kBlock, tile_.count - first);
-    if (are_all_) {
-      std::iota(offsets.begin(), offsets.end(), static_cast<uint32_t>(first));
-    } else {
-      count = list_flags(&words_[first / 64], divide_up(count, 64), static_cast<uint32_t>(first),
-                         offsets.data());
-    }
-    for (size_t i = 0; i < count; ++i) positions[i] = cells.position(offsets[i]);
-    visit({positions.data(), count});
-  }
+std::vector<uint32_t> Marks::offsets() const {
+  std::vector<uint32_t> found(count() + kListSlack);
+  if (are_all_) std::iota(found.begin(), found.end(), 0);
+  list_flags(words_.data(), words_.size(), 0, found.data());
+  found.resize(found.size() - kListSlack);
+  return found;
 }
 
 uint64_t* Marks::words() {

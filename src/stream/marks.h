@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <span>
 #include <vector>
 
@@ -26,8 +25,7 @@ class Marks {
   // Marks the values of `size` bytes that differ from the base's.
   void mark_changed(const Run& run, const void* values, const void* base, size_t size);
 
-  // Calls `visit` with the marked positions in the tensor, ascending, at most kBlock at a time.
-  void for_each_batch(const std::function<void(std::span<const size_t>)>& visit) const;
+  std::vector<uint32_t> offsets() const;  // in the tile, ascending
 
  private:
   uint64_t* words();

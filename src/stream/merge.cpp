@@ -39,9 +39,7 @@ Bytes patch_between(Packets route, const IndexedBase& goal, const Extras& extras
     CodedEntry& own = entries[coded[i]];
     const Tensor& tensor = own.entry.tensor;
     const TileCopy old(tensor.dtype, steps.tile, {});
-    Marks ignored(steps.tile);
-    ignored.mark_all();
-    steps.advance(old.values(), ignored);
+    steps.advance(old.values());
     const Update update{.reference = {value_type(tensor.dtype), old.values()},
                         .values = Values(tensor),
                         .prefers_speed = true,

@@ -31,7 +31,9 @@ namespace {
 
 PublisherState start(const Tensors& initial, const PublishOptions& options) {
   check_options(options.pack);
-  PublisherState state{{options.pack}, options.error_feedback.value_or(false), options.history,
+  PublisherState state{{options.pack},
+                       options.error_feedback.value_or(false),
+                       options.history,
                        options.dtype.has_value()};
   const Tensors named = checked(initial);
   check_keys(options.pack.policy, [&] { return named.items; });
@@ -95,8 +97,9 @@ struct Publisher::State : PublisherState {
         continue;
       }
       const Tensor& held = (*base)[*slot];
-      const bool fits = tensor.shape == held.shape &&
-                        (tensor.dtype == held.dtype || (casts && can_cast(tensor.dtype, held.dtype)));
+      const bool fits =
+          tensor.shape == held.shape &&
+          (tensor.dtype == held.dtype || (casts && can_cast(tensor.dtype, held.dtype)));
       if (!fits && !is_extra_state(tensor.name)) refuse(tensor);
       const size_t place = base->position(*slot);
       sources[place] = &tensor;
@@ -346,7 +349,8 @@ void Publisher::resume(Packets route) {
   state.base->check_form(theirs.is_list);
   const NameIndex index = index_names(theirs);
   for (const Tensor& own : layout_of(state.base->tensors()).items) {
-    if (!index.contains(own.name)) throw WrongBase("no tensor " + quote(own.name) + " is published");
+    if (!index.contains(own.name))
+      throw WrongBase("no tensor " + quote(own.name) + " is published");
   }
   InPlaceSubscriber follower(options);
   follower.prepare(state.replica, route);

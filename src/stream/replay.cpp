@@ -119,6 +119,12 @@ void TileSteps::advance(const WritableValues& values, Marks& marks) const {
   }
 }
 
+void TileSteps::advance(const WritableValues& values) const {
+  Marks costless(tile);
+  costless.mark_all();
+  advance(values, costless);
+}
+
 Replay::Replay(Packets route, const Version& held, const UnpackOptions& options)
     : threads_(options.threads), result_(held) {
   check_threads(threads_);

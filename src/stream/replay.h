@@ -53,6 +53,7 @@ struct TileSteps {
 
   // Moves the values along the route, and marks those that change. Throws as CodedTile does.
   void advance(const WritableValues& values, Marks& marks) const;
+  void advance(const WritableValues& values) const;
 };
 
 class Replay {

@@ -10,13 +10,14 @@ namespace {
 
 constexpr double kMostOverFullCopy = 1.5;
 constexpr double kUnnoticedSeconds = 0.1;
+constexpr double kLeastGain = 1.3;
 
 // One core's time, as a worker's `fetch` and its taking of the update were measured to need. A
 // patch costs a pass over the model and some work for each change, or at most a dense decoding.
-constexpr double kSecondsForAFullByte = 2.4e-9;
-constexpr double kSecondsForAPass = 0.25e-9;  // for each byte of a full copy, as is the next
+constexpr double kSecondsForAFullByte = 1.5e-9;
+constexpr double kSecondsForAPass = 0.22e-9;  // for each byte of a full copy, as is the next
 constexpr double kSecondsForADensePatch = 2.0e-9;
-constexpr double kSecondsForAPatchByte = 32e-9;
+constexpr double kSecondsForAPatchByte = 40e-9;
 
 struct Clock {
   double seconds(const Hop& hop) const {
@@ -60,7 +61,8 @@ std::optional<std::vector<size_t>> find_cheapest(std::span<const Hop> hops,
     if (place != held && arrivals.emplace(place, hop).second) leave(place, cost);
   }
   std::vector<size_t> route;
-  for (std::optional<uint64_t> place = goal; place && place != held; place = hops[route.back()].base)
+  for (std::optional<uint64_t> place = goal; place && place != held;
+       place = hops[route.back()].base)
     route.push_back(arrivals.at(*place));
   std::ranges::reverse(route);
   return route;
@@ -79,10 +81,16 @@ std::optional<std::vector<size_t>> choose_route(std::span<const Hop> hops,
   for (const Hop& hop : hops) {
     if (!hop.base) clock.full_bytes = std::max(clock.full_bytes, static_cast<double>(hop.nbytes));
   }
-  double seconds = 0;
-  for (const size_t i : *smallest) seconds += clock.seconds(hops[i]);
-  if (!clock.is_too_long(seconds)) return smallest;
-  return find_cheapest(hops, held, goal, [&](const Hop& hop) { return clock.seconds(hop); });
+  const auto seconds_of = [&](const std::vector<size_t>& route) {
+    double seconds = 0;
+    for (const size_t i : route) seconds += clock.seconds(hops[i]);
+    return seconds;
+  };
+  auto quickest =
+      find_cheapest(hops, held, goal, [&](const Hop& hop) { return clock.seconds(hop); });
+  const bool is_worth_its_bytes = quickest && clock.is_too_long(seconds_of(*smallest)) &&
+                                  seconds_of(*smallest) > kLeastGain * seconds_of(*quickest);
+  return is_worth_its_bytes ? quickest : smallest;
 }
 
 bool outweighs_full_copy(std::span<const Hop> route, double bytes_per_second) {

@@ -1,7 +1,6 @@
 #include "shoestring/subscriber.h"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 
 #include "base/dtype.h"
@@ -30,13 +29,16 @@ struct Held {
 std::vector<uint64_t> marked_elements(const Held& held) {
   const int shift = held.tensor.dtype == value_type(held.tensor.dtype) ? 0 : 1;
   std::vector<uint64_t> elements;
-  auto band = elements.size();
+  size_t count = 0;
+  for (const Marks& marks : held.marks) count += marks.count();
+  elements.reserve(count);
+  size_t band = 0;
   for (const Marks& marks : held.marks) {
     if (marks.tile().first_column() == 0) band = elements.size();
     const size_t middle = elements.size();
-    marks.for_each_batch([&](std::span<const size_t> positions) {
-      for (const size_t position : positions) elements.push_back(position >> shift);
-    });
+    const Cells cells(marks.tile());
+    for (const uint32_t offset : marks.offsets())
+      elements.push_back(cells.position(offset) >> shift);
     std::inplace_merge(elements.data() + band, elements.data() + middle,
                        elements.data() + elements.size());
   }
@@ -51,7 +53,8 @@ struct Subscriber::State {
   bool fits(const Tensors& layout, std::span<const size_t> wanted) const {
     return std::ranges::equal(places, wanted, [&](size_t own, size_t other) {
       const Tensor& tensor = version.layout.items[own];
-      return tensor.name == layout.items[other].name && have_same_layout(tensor, layout.items[other]);
+      return tensor.name == layout.items[other].name &&
+             have_same_layout(tensor, layout.items[other]);
     });
   }
 
@@ -141,12 +144,14 @@ Tensor Subscriber::changes(const std::string& name) const {
   const auto elements = std::make_shared<const std::vector<uint64_t>>(marked_elements(held));
   sparse.positions = elements;
   sparse = allocate_tensors({{sparse}}).items[0];
-  const size_t size = size_of(sparse.dtype);
-  const uint8_t* all = writable(held.tensor);
-  for (uint8_t* next = writable(sparse); const uint64_t element : *elements) {
-    std::memcpy(next, all + (element * size), size);
-    next += size;
-  }
+  const size_t parts = count_values(sparse.dtype, {});
+  with_word(size_of(value_type(sparse.dtype)), [&]<class Word>(Word) {
+    uint8_t* values = writable(sparse);
+    for (size_t i = 0; const uint64_t element : *elements) {
+      for (size_t part = 0; part < parts; ++part)
+        store(load<Word>(held.tensor.data, (element * parts) + part), values, i++);
+    }
+  });
   return sparse;
 }
 

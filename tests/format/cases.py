@@ -340,6 +340,26 @@ def _(draw):
     return packed(old | {"w": draw.nudged(old["w"], 0.1)}, old)
 
 
+@case("lossless-voted.shoe")
+def _(draw):
+    masters = {name: draw.normal(300, 70, scale=0.05) for name in ("columns", "noise")}
+    moved = {
+        "columns": masters["columns"] + draw.normal(70, scale=4e-6),
+        "noise": draw.stepped(masters["noise"], 4e-6),
+    }
+    new, old = ({name: x.astype(BF16) for name, x in model.items()} for model in (moved, masters))
+    for dtype in (np.dtype(np.int8), DTYPES[4]):
+        old[dtype.name] = draw.normal(9000, dtype=dtype, scale=9)
+        new[dtype.name] = draw.nudged(old[dtype.name], 0.05)
+    return packed(new, old)
+
+
+@case("lossless-result.shoe")
+def _(draw):
+    old = {"w": draw.normal(20)}
+    return Case(shoestring.Publisher(old).publish({"w": draw.stepped(old["w"], 0.1)}), old)
+
+
 @case("lossless-tokens.shoe")
 def _(draw):
     old = {
@@ -655,6 +675,11 @@ def _(draw):
 @case("feedback.publisher")
 def _(draw):
     return saved_publisher(draw, small_model(draw), 2, bits=4, error_feedback=True)
+
+
+@case("cast.publisher")
+def _(draw):
+    return saved_publisher(draw, small_model(draw), 2, dtype="bfloat16")
 
 
 @case("list.publisher")

@@ -224,6 +224,12 @@ def running(shift=0, k=1, magnitude=1):
     return small(bands(unlisted(1).number(shift), k).number(magnitude - 1).bit(0, "sign"), 1)
 
 
+def voted(far=1, magnitude=1, dtype=np.uint8):
+    stream = bands(Stream().raw(0, 1).raw(1, 1), 1).number(1, "count").raw(1, 1).rice(0)
+    bands(stream.raw(3, 2).number(0), 1).number(far).number(magnitude - 1)
+    return lone("lossless", stream.raw(0, 1).attach(u8(0)), 2, dtype=dtype)
+
+
 def tokens(low_bits):
     """Two distances of 8, with one low bit each."""
     stream = bands(unlisted(2).number(0), 1).bit(0, "idle").table(*[0] * 16, 1)
@@ -244,6 +250,9 @@ corrupt("rice-padding", lambda after: rice_list(0, after=after), "00", "01")
 corrupt("bands", lambda k: running(k=k), 16, 17)
 corrupt("distance-shift", lambda shift: running(shift=shift), 7, 8)
 corrupt("distance", lambda magnitude: running(magnitude=magnitude), 2**63, 2**63 + 1)
+corrupt("voted-far", voted, 1, 2)
+corrupt("voted-magnitude", lambda magnitude: voted(magnitude=magnitude), 2**15, 2**15 + 1)
+unsupported("voted-dtype", lambda dtype: voted(dtype=dtype), np.uint16, np.uint32)
 corrupt("low-bits-missing", tokens, u8(255), b"")
 corrupt("low-bits-left-over", tokens, u8(255), u8(255, 0))
 

@@ -88,12 +88,12 @@ def test_a_live_model_keeps_its_memory_and_its_ties(setting, device):
 def test_ctrl_c_at_the_end_leaves_no_tensor_behind(monkeypatch, device):
     presses, postponed = [KeyboardInterrupt], []
 
-    def announce(*arguments, whole=shoestring._apply._announce):
+    def announce(*arguments, whole=shoestring._apply.announce):
         if presses:
             raise presses.pop()
         whole(*arguments)
 
-    monkeypatch.setattr(shoestring._apply, "_announce", announce)
+    monkeypatch.setattr(shoestring._apply, "announce", announce)
     monkeypatch.setattr(shoestring._core, "postpone_ctrl_c", lambda: postponed.append(True))
     weights = [torch.ones(3, device=device), torch.ones(3, device=device)]
     shoestring.apply(shoestring.pack([torch.zeros(3), torch.zeros(3)]), weights)

@@ -229,7 +229,7 @@ def test_mistaken_arguments_are_named():
 
 
 def test_the_example_recovers_its_unlucky_worker():
-    example = Path(__file__).parents[2] / "examples" / "weight_sync.py"
+    example = Path(__file__).parents[2] / "examples" / "own_transport.py"
     shown = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
     assert "worker 2 refused it, and was sent 4 to catch up" in shown.stdout
     assert "All 3 workers hold the replica" in shown.stdout

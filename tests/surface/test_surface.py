@@ -24,6 +24,7 @@ ONLY_RETURNED = {
     "Placement",
     "Plan",
     "Stats",
+    "Update",
 }
 PROTOCOLS = ("__call__", "__iter__", "__len__", "__str__")
 

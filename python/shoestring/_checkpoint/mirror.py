@@ -86,14 +86,18 @@ class Mirror:
         with Inputs() as inputs:
             if path in others:
                 with errors_naming(path):
-                    self._written_step = safetensors_files.scan(inputs.map(path)).metadata.get(_STEP)
+                    self._written_step = safetensors_files.scan(inputs.map(path)).metadata.get(
+                        _STEP
+                    )
             for other in others:
                 if other != path or self._written_step is None:
                     raise Error(
                         f"{other} has weights that follow did not write; move it away, or name "
                         "another folder"
                     )
-            return {name: x.copy() for name, x in read_model(path, inputs).items()} if others else None
+            return (
+                {name: x.copy() for name, x in read_model(path, inputs).items()} if others else None
+            )
 
     def _write_weights(self, tensors: _core.Tensors, step: int) -> None:
         path, source = self._folder / _WEIGHTS, ArraySource(tensors)
@@ -108,4 +112,8 @@ class Mirror:
                 config = self.store.read(layout.CONFIG)
                 with replacing(path) as file:
                     file.write(config)
-        return [] if path.exists() else [f"the store has no config.json; put the model's in {self._folder}"]
+        return (
+            []
+            if path.exists()
+            else [f"the store has no config.json; put the model's in {self._folder}"]
+        )

@@ -105,7 +105,9 @@ class Downloads:
                 file.write(packet)
                 file.flush()
                 packet = map_file(file)
-        self._packets[hop] = np.frombuffer(packet, np.uint8) if isinstance(packet, bytes) else packet
+        self._packets[hop] = (
+            np.frombuffer(packet, np.uint8) if isinstance(packet, bytes) else packet
+        )
 
     def keep(self, hops: Collection[Hop]) -> None:
         """Drops all other packets. Those in files also leave memory, until they are next read."""

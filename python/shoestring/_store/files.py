@@ -59,7 +59,7 @@ def open_files(location: Location, options: Mapping[str, Any] | None) -> Files:
         raise Error(f"a store is a path or a URL such as s3://bucket/run, not {location!r:.60}")
     if not isinstance(location, str) or not is_url(location):
         return Folder(Path(location).expanduser().absolute())
-    import fsspec
+    import fsspec.implementations.local
 
     try:
         # A shared instance would hand its cached listings to all who poll.
@@ -67,7 +67,8 @@ def open_files(location: Location, options: Mapping[str, Any] | None) -> Files:
         system, root = fsspec.url_to_fs(location, **own)
     except Exception as error:
         raise Error(f"cannot open the store {_without_secrets(location)}: {error}") from error
-    return Folder(Path(root)) if "file" in system.protocol else Bucket(system, root, location)
+    is_local = type(system) is fsspec.implementations.local.LocalFileSystem
+    return Folder(Path(root)) if is_local else Bucket(system, root, location)
 
 
 class Folder:

@@ -71,7 +71,9 @@ def record_name(version: int) -> str:
 
 def list_versions(store: Files) -> list[int]:
     """Gives those that have a record, ascending."""
-    return sorted(int(found[1]) for found in map(_RECORD.fullmatch, store.list("versions")) if found)
+    return sorted(
+        int(found[1]) for found in map(_RECORD.fullmatch, store.list("versions")) if found
+    )
 
 
 def list_hops(store: Files) -> dict[Hop, Stamp]:

@@ -102,7 +102,9 @@ class ModelReplica:
         state = self._state()
         if self._only:
             return _chosen(self._only, published)
-        lacking = [name for name in published if name not in state and whole_name(name) not in state]
+        lacking = [
+            name for name in published if name not in state and whole_name(name) not in state
+        ]
         others = state.keys() - {*published, *map(whole_name, published)}
         if lacking and (others or len(lacking) == len(published)):
             own = f" and has {min(others)!r}, which is not" if others else ""

@@ -1,4 +1,4 @@
-"""The packets that a publisher keeps in its store, so that a new worker always has a short route."""
+"""The packets that a publisher keeps in its store, so that a new worker has a short route."""
 
 import time
 from collections.abc import Iterable
@@ -13,7 +13,9 @@ from shoestring._store.layout import Hop, choose_route, list_hops, outweighs_ful
 
 _SPANS = (4, 16, 64, 256)  # of merged patches, in versions
 _MOST_PATCHES = 256
-_READS_OVER_WRITES = 2  # in speed
+# On a faster link, decoding a few patches takes as long as a full copy, and keeping to the limit on
+# time would take one of those at nearly every step.
+_FASTEST_LINK = 125e6
 
 
 class Shelf:
@@ -61,7 +63,7 @@ class Shelf:
             hop = Hop(version, None, fingerprint, len(packet))
             start = time.perf_counter()
             self._store.write(hop.name, file)
-            self._speed = _READS_OVER_WRITES * hop.nbytes / (time.perf_counter() - start)
+            self._speed = hop.nbytes / (time.perf_counter() - start)
         self._note(hop)
         self.downloads.keep(())
         self.downloads.add(hop, packet)
@@ -78,7 +80,9 @@ class Shelf:
 
     def distrust(self, names: Iterable[str] | None = None) -> None:
         """Gives up on these files, or on all that are there."""
-        self._spoilt.update((hop.name for hop in list_hops(self._store)) if names is None else names)
+        self._spoilt.update(
+            (hop.name for hop in list_hops(self._store)) if names is None else names
+        )
 
     def route_for_a_newcomer(self) -> list[Hop] | None:
         """Gives the route from the newest full copy, if there is one."""
@@ -140,7 +144,7 @@ class Shelf:
         # One who has named a budget would rather wait than pay in bytes.
         if not self._is_exact or version % _SPANS[0]:
             return False
-        speed = self._speed or self.downloads.speed
+        speed = min(self._speed or self.downloads.speed, _FASTEST_LINK)
         return outweighs_full_copy(route + [patch] * (_SPANS[0] - 1), speed)
 
     def _prune(self) -> None:

@@ -73,7 +73,9 @@ class Writer:
         version, hop = self._version + 1, None
         while self._unsent:
             info = inspect(self._unsent[0])
-            base, result = (int(x or "", 16) for x in (info.base_fingerprint, info.result_fingerprint))
+            base, result = (
+                int(x or "", 16) for x in (info.base_fingerprint, info.result_fingerprint)
+            )
             hop = Hop(version, base, result, info.nbytes) if base != result else None
             if hop:
                 self._shelf.add_patch(hop, self._unsent[0])
@@ -126,7 +128,9 @@ class Writer:
             route = self._shelf.downloads.route_to(record, None)
             self._publisher.resume(route.packets)
         except WrongBase as error:
-            raise WrongBase(f"{self._store} holds another model: {error}; use a new store") from None
+            raise WrongBase(
+                f"{self._store} holds another model: {error}; use a new store"
+            ) from None
         except (FileNotFoundError, CorruptPacket, OutOfReach) as error:
             _LOG.warning("the next version in %s will start anew: %s", self._store, error)
             self._shelf.distrust()

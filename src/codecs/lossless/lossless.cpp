@@ -27,7 +27,8 @@ size_t most_listed(const Tile& tile) { return tile.count / 8; }
 uint64_t find_flipped(const void* values, const void* base, size_t size, size_t count) {
   return with_word(size, [&]<class Word>(Word) -> uint64_t {
     Word flipped = 0;
-    for (size_t i = 0; i < count; ++i) flipped |= static_cast<Word>(load<Word>(values, i) ^ load<Word>(base, i));
+    for (size_t i = 0; i < count; ++i)
+      flipped |= static_cast<Word>(load<Word>(values, i) ^ load<Word>(base, i));
     return flipped;
   });
 }
@@ -163,7 +164,8 @@ void spread_out(const Reference& reference, const Places& places, const RunTaker
     if (base != block.data()) std::memcpy(block.data(), base, run.count * size);
     with_word(size, [&]<class Word>(Word) {
       for (; next < places.count() && places.offsets[next] < run.offset + run.count; ++next) {
-        store(load<Word>(places.values.get(), next), block.data(), places.offsets[next] - run.offset);
+        store(load<Word>(places.values.get(), next), block.data(),
+              places.offsets[next] - run.offset);
       }
     });
     take(run, block.data());

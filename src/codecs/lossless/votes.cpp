@@ -126,8 +126,7 @@ void write_voted(RangeEncoder& out, const Reference& reference, const Places& pl
 }
 
 Producer read_voted(RangeDecoder& stream, const Reference& reference, const Places& places) {
-  if (!places.are_listed() || size_of(reference.dtype) > 2)
-    throw_malformed("votes need a list of values of at most two bytes");
+  if (!places.are_listed() || size_of(reference.dtype) > 2) throw_newer("a form of lossless tile");
   const Preamble preamble = read_preamble(stream, reference, places);
   const auto far_bands = static_cast<uint8_t>(stream.number(preamble.band_count));
   std::vector<int32_t> distances(places.count(), 1);

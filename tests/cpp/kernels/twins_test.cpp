@@ -99,29 +99,67 @@ TEST(Twins, TakeBandsOfEveryCode) {
 }
 
 TEST(Twins, RankAndPlaceMembers) {
+  constexpr std::array<uint8_t, 3> kSought = {0, 6, 15};
   Random random(1);
   for (const size_t count : {size_t{1}, size_t{64}, size_t{1000}, BandChunk::kMost}) {
-    Bytes bands(round_up(count, BandChunk::kGroup), UINT8_MAX);
-    std::vector<uint32_t> places;
+    Bytes bands(round_up(count, BandChunk::kGroup));
+    std::array<std::vector<uint32_t>, 16> places;
+    std::vector<uint32_t> all_places;
     for (uint32_t i = 0; i < count; ++i) {
-      bands[i] =
-          i / 200 % 3 == 0 ? 1 : static_cast<uint8_t>(random() % (i / 200 % 3 == 1 ? 4 : 80));
-      if (bands[i] == 1 && random() % 2 == 0) places.push_back(500 + i);
+      bands[i] = i / 200 % 3 == 0 ? 6 : static_cast<uint8_t>(random() % 16);
+      if (std::ranges::count(kSought, bands[i]) == 0 || random() % 2 == 0) continue;
+      places[bands[i]].push_back(all_places.emplace_back(500 + i));
     }
-    places.push_back(UINT32_MAX);  // beyond the chunk, as a place and as a rank
-    const auto converted = [&](auto convert, std::vector<uint32_t> numbers) {
-      Members members{1, numbers, 70};
-      convert({bands, 500, static_cast<uint32_t>(500 + count)}, members);
-      EXPECT_EQ(members.pending.size(), 1);
-      EXPECT_EQ(members.seen, 70 + std::ranges::count(bands, 1));
+    for (auto& own : places) own.push_back(UINT32_MAX);  // beyond the chunk, as a rank too
+    const BandChunk chunk{bands, 500, static_cast<uint32_t>(500 + count)};
+    const auto converted = [&](auto numbers, const auto& convert) {
+      std::vector<Members> all;
+      all.reserve(kSought.size());
+      for (const uint8_t band : kSought) all.push_back({band, numbers[band], 70});
+      convert(all);
+      for (const Members& members : all) {
+        EXPECT_EQ(members.pending.size(), 1);
+        EXPECT_EQ(members.seen, 70 + std::count(&bands[0], &bands[0] + count, members.band));
+      }
       return numbers;
     };
-    const std::vector<uint32_t> ranks = converted(scalar::rank_members, places);
-    EXPECT_EQ(converted(scalar::place_members, ranks), places);
+    const auto ranks = converted(places, [&](auto& all) { scalar::rank_members(chunk, all); });
+    const auto placed = [&](auto place) {
+      std::vector<uint32_t> found(count + kListSlack);
+      converted(ranks, [&](auto& all) { found.resize(place(chunk, all, found.data())); });
+      return found;
+    };
+    EXPECT_EQ(placed(scalar::place_members), all_places);
     on_every_target([&] {
-      EXPECT_EQ(converted(rank_members, places), ranks);
-      EXPECT_EQ(converted(place_members, ranks), places);
+      EXPECT_EQ(converted(places, [&](auto& all) { rank_members(chunk, all); }), ranks);
+      EXPECT_EQ(placed(place_members), all_places);
     });
+  }
+}
+
+TEST(Twins, FindAndFlagChangedWords) {
+  Random random(1);
+  for (const size_t size : {1U, 2U, 4U, 8U}) {
+    for (const size_t count : kCounts) {
+      const Bytes base(count * size, 7);
+      Bytes words = base;
+      for (size_t i = 0; i < count / 3; ++i) ++words[random() % words.size()];
+      const auto found = [&](auto find) {
+        std::vector<uint32_t> places(count + kListSlack);
+        places.resize(find(words.data(), base.data(), size, count, 37, places.data()));
+        return places;
+      };
+      const std::vector<uint32_t> expected = found(scalar::find_changed);
+      on_every_target([&] {
+        EXPECT_EQ(found(find_changed), expected);
+        std::vector<uint64_t> flags((count / 64) + 3);
+        flag_changed(words.data(), base.data(), size, count, 37, flags.data());
+        std::vector<uint32_t> listed(count + kListSlack);
+        listed.resize(list_flags(flags.data(), flags.size(), 0, listed.data()));
+        EXPECT_EQ(listed, expected);
+        EXPECT_EQ(count_flags(flags.data(), flags.size()), expected.size());
+      });
+    }
   }
 }
 

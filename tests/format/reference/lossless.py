@@ -12,7 +12,7 @@ from .streams import BitModel, Bits, NumberModel
 from .tensors import hash64, is_float, words_of
 from .tiles import streams
 
-PLANES, RUNNING, TOKENS = range(3)
+PLANES, RUNNING, TOKENS, VOTED = range(4)
 
 
 def decode(payload, target):
@@ -28,14 +28,20 @@ def decode_tile(stream, tile, base, has_base):
     is_listed = stream.raw(1)
     places = read_list(stream, base, has_base) if is_listed else np.arange(tile.count)
     form = stream.raw(2)
-    require(form <= TOKENS, "the lossless form is known", Unsupported)
+    may_be_voted = is_listed and base.itemsize <= 2
+    require(form != VOTED or may_be_voted, "the lossless form is known", Unsupported)
     values = base.copy()
     whole = None if is_listed else tile
     if form == PLANES:
         words_of(values)[places] = read_planes(stream, len(places), base.dtype, whole)
     else:
-        words_of(values)[places] = read_moves(stream, form, base[places], whole)
-    require(check in (None, hash64(values.tobytes()) % 2**32), "a tile's check holds")
+        words_of(values)[places] = read_moves(
+            stream, form, base[places], whole, places % tile.width
+        )
+    checked = values.tobytes()
+    if form == VOTED:
+        checked = places.astype("<u4").tobytes() + values[places].tobytes()
+    require(check in (None, hash64(checked) % 2**32), "a tile's check holds")
     return values
 
 
@@ -101,14 +107,16 @@ def read_plane(stream, n, whole):
     return most - stream.attached_fields(n, kind)
 
 
-def read_moves(stream, form, base, whole):
-    """The words of the running and token forms. `whole` is the tile, if there is no list."""
+def read_moves(stream, form, base, whole, columns):
+    """The words of the forms of distances. `whole` is the tile, if there is no list."""
     size = 8 * base.itemsize
     shift = stream.number()
     require(shift < size, "a shift is below the size of a word")
     k, bands = read_bands(stream, base)
     if form == RUNNING:
         distances = read_running(stream, bands)
+    elif form == VOTED:
+        distances = read_voted(stream, k, bands, base, columns)
     else:
         if whole and (idle := read_idle(stream, whole)).any():
             k, bands = k + 1, np.where(idle, k, bands)
@@ -125,6 +133,27 @@ def read_running(stream, bands):
         magnitude = distance_code.read(band) + 1
         distances.append(-magnitude if stream.bit(sign_model) else magnitude)
     return distances
+
+
+def read_voted(stream, k, bands, base, columns):
+    far = stream.number()
+    require(far <= k, "only bands that are there are far")
+    models = defaultdict(NumberModel)
+    magnitudes = [stream.number(models[band]) + 1 if band < far else 1 for band in bands.tolist()]
+    require(max(magnitudes) <= 2**15, "a magnitude is at most 2^15")
+    falls = read_votes(stream, columns) if stream.raw(1) else stream.attached_fields(len(bands), 1)
+    signs = (words_of(base) >> 8 * base.itemsize - 1) * is_float(base.dtype)
+    triples = zip(magnitudes, falls, signs.tolist(), strict=True)
+    return [-magnitude if fall != sign else magnitude for magnitude, fall, sign in triples]
+
+
+def read_votes(stream, columns):
+    models, votes, falls = defaultdict(BitModel), defaultdict(int), []
+    for column in columns.tolist():
+        vote = votes[column]
+        falls.append(stream.bit(models[abs(vote)]) != (vote < 0))
+        votes[column] = clamp(vote + (-1 if falls[-1] else 1), -7, 7)
+    return falls
 
 
 def read_idle(stream, tile):

@@ -16,7 +16,7 @@ from .values import Target
 TILED = {"lossless": lossless, "auto": auto, "relative": relative, "lowrank": lowrank}
 CODECS = ["tied", *TILED, *named.NAMED]
 HAS_BASE, IS_LIST, HAS_MANIFEST, HAS_TIES, HAS_FEATURES, HAS_OUTLINE = 1, 2, 4, 16, 32, 128
-CHECKPOINT = 64
+CHECKPOINT, HAS_RESULT = 64, 72
 OWN_NAME, RESIZED, RIM, IGNORES_BASE, LOGARITHMIC = 1, 2, 4, 8, 16
 
 
@@ -99,7 +99,9 @@ def read_parts(data):
 
 
 def read_section(fields, flags, is_in_checkpoint):
-    require(not flags & (8 | CHECKPOINT), "the flags are known", Unsupported)
+    require(flags & HAS_RESULT in (0, HAS_RESULT), "the flags are known", Unsupported)
+    if flags & HAS_RESULT:
+        fields.unsigned(8)
     base_hashes = (fields.unsigned(8), fields.unsigned(2)) if flags & HAS_BASE else None
     require(base_hashes or not flags & (HAS_TIES | HAS_OUTLINE), "only a base is described")
     names = [b"", b""]

@@ -14,7 +14,7 @@ from .tensors import Layout, is_float, values_of
 from .tiles import grid, join
 from .values import Target
 
-ERROR_FEEDBACK, IS_LIST, SHARES_VALUES = 1, 2, 8
+ERROR_FEEDBACK, IS_LIST, SHARES_VALUES, CASTS = 1, 2, 8, 16
 
 
 class Residual(NamedTuple):
@@ -122,9 +122,8 @@ def reclaim(sender, data):
 def load_publisher(data):
     fields = Fields.unsealed(data, b"SHOP")
     flags = fields.u8()
-    require(
-        not flags & ~(ERROR_FEEDBACK | IS_LIST | SHARES_VALUES), "the flags are known", Unsupported
-    )
+    known = ERROR_FEEDBACK | IS_LIST | SHARES_VALUES | CASTS
+    require(not flags & ~known, "the flags are known", Unsupported)
     history, extras, sender = fields.varint(), fields.extras(), load_sender(fields.sized())
     layouts = [residual.layout for residual in sender.residuals.values()]
 

@@ -20,7 +20,7 @@ RUNS = itertools.count()
 
 @pytest.fixture(scope="session")
 def s3():
-    """Starts an S3 server with the bucket "runs", and points this process and its children at it."""
+    """Starts an S3 server with the bucket "runs", for this process and its children."""
     import fsspec
 
     command = [sys.executable, "-c", SERVER]

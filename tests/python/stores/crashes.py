@@ -98,7 +98,9 @@ if __name__ == "__main__":
         print(f"seed {seed}", flush=True)
         store = f"{sys.argv[1]}/{seed}"
         engines = [Engine(store, way) for way in Engine.WAYS]
-        {"kill": kill_both_sides, "disk": fill_the_disk}[sys.argv[2]](store, engines, random.Random(seed))
+        {"kill": kill_both_sides, "disk": fill_the_disk}[sys.argv[2]](
+            store, engines, random.Random(seed)
+        )
         for engine in engines:
             assert engine.fetch().step == 60
             assert engine.is_exact()

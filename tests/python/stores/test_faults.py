@@ -1,4 +1,4 @@
-"""Whatever goes wrong, a worker has a published version or gets an error, and a later fetch heals."""
+"""Whatever goes wrong, a worker is exact or gets an error, and a later fetch heals it."""
 
 import random
 import subprocess

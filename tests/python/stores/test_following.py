@@ -1,8 +1,10 @@
 """A Publisher and its Subscribers, while nothing goes wrong."""
 
 import pickle
+import shutil
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,7 +84,9 @@ def test_copy_every_sets_the_distance_between_full_copies(folder):
 def test_changes_are_just_the_elements_that_differ(folder):
     random = np.random.default_rng(0)
     old = {
-        "wide": random.standard_normal((600, 4500)).astype(np.float16),  # Its tiles lie side by side.
+        "wide": random.standard_normal((600, 4500)).astype(
+            np.float16
+        ),  # Its tiles lie side by side.
         "complex": (random.standard_normal((40, 30)) + 1j).astype(np.complex64),
         "integers": random.integers(100, size=1000),
         "flags": np.zeros((3, 7), bool),
@@ -278,7 +282,10 @@ def test_a_store_of_another_model_is_left_as_it_is(folder):
     ("call", "message"),
     [
         (lambda store: Subscriber(7), "a store is a path or a URL"),
-        (lambda store: Subscriber("nosuch://user:secret@a/b"), "cannot open the store nosuch://a/b"),
+        (
+            lambda store: Subscriber("nosuch://user:secret@a/b"),
+            "cannot open the store nosuch://a/b",
+        ),
         (lambda store: Subscriber(store, only=3), "only must be names"),
         (lambda store: Subscriber(store, max_decoded_bytes=10).fetch(), "over the limit of 10"),
         (lambda store: Subscriber(store).fetch().apply(), "needs Subscriber.store, model="),
@@ -296,3 +303,15 @@ def test_misuse_is_named(folder, call, message):
     with pytest.raises(Error, match=message):
         call(folder)
     assert Subscriber(folder).fetch().step == 0
+
+
+@each_way
+def test_a_store_that_was_once_written_opens_and_goes_on(folder, way):
+    shutil.copytree(Path(__file__).parents[2] / "format" / "store", folder)
+    engine = Engine(folder, way)
+    update = engine.fetch()
+    assert (update.step, update.extras) == (5, {"step": 5})
+    assert engine.is_exact()
+    train(start(folder), 6, 6)
+    assert engine.fetch().step == 6
+    assert engine.is_exact()

@@ -2,6 +2,10 @@
 
 import copy
 import json
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -96,7 +100,12 @@ def test_other_dtypes_are_refused(dtype):
 
 @pytest.mark.parametrize(
     "device",
-    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason=""))],
+    [
+        "cpu",
+        pytest.param(
+            "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+        ),
+    ],
 )
 def test_a_module_is_patched_in_place_whatever_wraps_the_trainers(store, device):
     model, worker = llama(), llama().to(device, torch.bfloat16)
@@ -203,3 +212,11 @@ def test_inspect_shows_a_stores_versions_and_bytes(store, run):
     subscriber.fetch()
     assert shown["bytes_to_join"] == subscriber.bytes_fetched
     assert f"{store}: step 4, as version 4" in run(f"inspect {store}")
+
+
+def test_the_example_learns_through_both_of_its_workers():
+    example = Path(__file__).parents[3] / "examples" / "weight_sync.py"
+    printed = subprocess.check_output([sys.executable, example], text=True)
+    first, *_, last = re.findall(r"rewards of ([\d.]+) and ([\d.]+)", printed)
+    assert max(map(float, first)) < 0.2
+    assert min(map(float, last)) > 0.9

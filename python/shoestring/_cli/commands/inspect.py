@@ -14,7 +14,7 @@ from shoestring._checkpoint.files.inputs import Inputs
 from shoestring._checkpoint.model.contents import Contents
 from shoestring._checkpoint.packet.packet_file import PacketFile
 from shoestring._cli.display import console, plain_table
-from shoestring._cli.options import PATH, base_option, threads_option
+from shoestring._cli.options import base_option, threads_option
 from shoestring._cli.quantities import format_ratio, format_shape, format_size
 from shoestring._cli.stores import show_store
 from shoestring._cli.terminal import printable, say, say_files

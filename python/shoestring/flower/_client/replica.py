@@ -30,7 +30,7 @@ def update_replica(storage: Storage, header: DownlinkHeader, packets: list[bytes
             replica = shoestring.unpack(packet)
         else:
             continue  # If a reply was lost, the server also sends patches that this node has had.
-        fingerprint = shoestring.fingerprint(replica)
+        fingerprint = info.result_fingerprint or shoestring.fingerprint(replica)
     if fingerprint != header.fingerprint:
         raise WrongBase(REPLICA_LOST)
     save_tensors(storage, header.replica_name, header.stream, replica)

@@ -14,8 +14,8 @@ from typing import Any, Protocol
 from flwr.common import ConfigRecord, Context, log
 
 import shoestring
-from shoestring import CorruptPacket, Error
-from shoestring._output import replacing
+from shoestring import CorruptPacket, Error, StoreError
+from shoestring._store.files import Folder
 from shoestring.flower._wire.protocol import KEY, REPLICA_NAMES
 from shoestring.flower._wire.tensors import Tensors
 
@@ -69,7 +69,7 @@ class NodeStorage:
         self._run = str(context.run_id)
         self._root = state_dir or _flower_home() / KEY
         self._folder = self._root / f"{context.run_id}-{context.node_id}"
-        self._locks = ExitStack()
+        self._files, self._locks = Folder(self._folder), ExitStack()
 
     def __enter__(self) -> "NodeStorage":
         self._records.setdefault(_RUN, ConfigRecord({"since": time.time_ns(), "trainings": 0}))
@@ -90,15 +90,15 @@ class NodeStorage:
         if isinstance(data := self._records.get(KEY, {}).get(name), bytes):
             return data
         try:
-            return (self._folder / name).read_bytes()
-        except OSError:
+            return self._files.read(name)
+        except (FileNotFoundError, StoreError):
             return None
 
     def pop(self, name: str, default: None, /) -> None:
         """Removes a blob from the context and the folder."""
         self._records.get(KEY, {}).pop(name, default)
-        with suppress(OSError):
-            (self._folder / name).unlink()
+        with suppress(StoreError):
+            self._files.remove(name)
 
     def __setitem__(self, name: str, data: bytes, /) -> None:
         record = self._records.setdefault(KEY, ConfigRecord())
@@ -111,8 +111,7 @@ class NodeStorage:
             cause = f"cannot keep this node's state in {self._folder}: {error.strerror}"
             raise Error(cause) from None
         self._lock()
-        with replacing(self._folder / name) as file:
-            file.write(data)
+        self._files.write(name, data)
         record.pop(name, None)
 
     def count_training(self) -> None:

@@ -1,7 +1,7 @@
 """The downlink to all nodes that share a model and a budget, and so a replica."""
 
+import re
 import weakref
-from collections import deque
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,6 +10,7 @@ import shoestring
 from shoestring import BudgetTooSmall, Publisher
 from shoestring._arguments import Effort
 from shoestring._core import Budget
+from shoestring._store.layout import Hop, choose_route
 from shoestring.flower._server.buffers import find_statistics, find_variances, is_unset
 from shoestring.flower._server.uplink_base import UplinkBase
 from shoestring.flower._wire.model_arrays import Form
@@ -62,7 +63,7 @@ class DownlinkStream:
         self._start_publisher(first)
         self._published = self.fingerprint
         # The publisher's own history would end whenever a tensor changes its shape or dtype.
-        self._history: deque[tuple[str, bytes]] = deque()  # a fingerprint, and the packet for it
+        self._history: dict[Hop, bytes] = {}  # the oldest first
         self._full_size: int | None = None
         self._uplink_bases: weakref.WeakSet[UplinkBase] = weakref.WeakSet()
 
@@ -95,21 +96,16 @@ class DownlinkStream:
 
         They are those that it has missed, or a full copy if that is smaller.
         """
-        if held == self.fingerprint:
-            return []
-        missed: list[bytes] = []
-        for before, packet in reversed(self._history):
-            missed.insert(0, packet)
-            if before == held:
-                break
-        else:
+        hops = [*self._history]
+        start, goal = None if held is None else _number(held), int(self.fingerprint, 16)
+        route = choose_route(hops, start, goal)
+        if route is not None and len(route) > 1:  # Only now is a full copy's size worth finding.
+            if self._full_size is None:
+                self._full_size = sum(map(len, self._publisher.catch_up(None)))
+            route = route if sum(hop.nbytes for hop in route) <= self._full_size else None
+        if route is None:
             return self._publisher.catch_up(None)
-        if len(missed) == 1:
-            return missed
-        if self._full_size is None:
-            self._full_size = sum(map(len, self._publisher.catch_up(None)))
-        is_smaller = sum(map(len, missed)) <= self._full_size
-        return missed if is_smaller else self._publisher.catch_up(None)
+        return [self._history[hop] for hop in route]
 
     def find_overflowing_fractions(self, model: Tensors) -> set[str]:
         """Gives the tensors that lie from 0 to 1 in the model, and that a patch took past 1."""
@@ -186,10 +182,17 @@ class DownlinkStream:
 
     def _add_to_history(self, before: str, packet: bytes) -> None:
         history = self._history
-        history.append((before, packet))
+        hop = Hop(0, int(before, 16), int(self.fingerprint, 16), len(packet))
+        history.pop(hop, None)
+        history[hop] = packet
         room = sum(values.nbytes for values in self.replica.values())
         # The latest round has a patch, and may have a packet of new tensors.
         while len(history) > _MAX_PATCHES or (
-            len(history) > 2 and sum(len(kept) for _, kept in history) > room
+            len(history) > 2 and sum(hop.nbytes for hop in history) > room
         ):
-            history.popleft()
+            del history[next(iter(history))]
+
+
+def _number(fingerprint: str) -> int | None:
+    """A node may send any text."""
+    return int(fingerprint, 16) if re.fullmatch("[0-9a-f]{16}", fingerprint) else None
