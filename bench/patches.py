@@ -1,6 +1,6 @@
 """Bit-exact patches beside XOR with zstd, and whole models beside ZipNN."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import ml_dtypes
@@ -52,7 +52,7 @@ def report(steps: Sequence[Update], repeats: int) -> None:
             for name, array in old.items():
                 live[name][...] = array
 
-        appliers = [
+        appliers: list[Callable[[], object]] = [
             partial(shoestring.apply, our(), live, threads=1),
             partial(lossless.apply_patch, their(), live),
         ]

@@ -106,7 +106,7 @@ def _gaps(scheme: str) -> Iterator[list[str]]:
         publisher = shoestring.Publisher(next(run), store=f"{scheme}://{folder}", threads=1)
         workers = {gap: join() for gap in _GAPS}
         full = [*map(statistics.median, zip(*map(_catch_up, workers.values()), strict=True))]
-        first, written = {*Path(folder).glob("*/*")}, {}
+        first, written = {*Path(folder).glob("*/*")}, dict[Path, int]()
         costs = defaultdict(list)
         for step, weights in enumerate(run, 1):
             publisher.publish(weights)

@@ -26,7 +26,7 @@ class Patch(NamedTuple):
 def make_patch(new: Weights, old: Weights, level: int) -> Patch:
     """Works on one thread."""
     compress = zstandard.ZstdCompressor(level).compress
-    frames = {name: compress(_bytes(new[name]) ^ _bytes(old[name])) for name in new}
+    frames = {name: compress((_bytes(new[name]) ^ _bytes(old[name])).data) for name in new}
     return Patch(frames, _hash(old), _hash(new))
 
 

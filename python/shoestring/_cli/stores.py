@@ -47,8 +47,8 @@ def _versions(hops: list[Hop]) -> list[dict[str, Any]]:
     """Gives the sizes of the packets that lead to each, with the smallest patch first."""
     rows: dict[tuple[int, int], dict[str, Any]] = {}
     for hop in sorted(hops, key=lambda hop: (hop.version, hop.nbytes)):
-        row = {"version": hop.version, "fingerprint": f"{hop.result:016x}"}
-        row = rows.setdefault((hop.version, hop.result), row | {"patches": [], "full_copy": None})
+        start: dict[str, Any] = {"version": hop.version, "fingerprint": f"{hop.result:016x}"}
+        row = rows.setdefault((hop.version, hop.result), start | {"patches": [], "full_copy": None})
         if hop.base is None:
             row["full_copy"] = hop.nbytes
         else:

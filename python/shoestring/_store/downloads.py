@@ -70,7 +70,8 @@ class Downloads:
 
     def route_to(self, record: Record, held: int | None) -> Route:
         """Gets the packets to this version, or to a newer one if that has been pruned meanwhile."""
-        self.faults = faults = {}
+        faults = self.faults
+        faults.clear()
         restarts = 0
         route = [record.patch] if record.patch and record.patch.base == held else None
         route = [] if held == record.fingerprint else route

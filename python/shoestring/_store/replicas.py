@@ -55,7 +55,7 @@ class ModelReplica:
         self._names, self.extra_state = _split([*self._state()])  # as of the last `apply`
         self._prepared_names = self._names
         self._packets: list[Any] = []
-        self._copies: dict[object, Any] = {}
+        self._copies: dict[tuple[object, ...], tuple[Any, Any]] = {}
         self._may_adopt = only is None
 
     def fingerprint(self) -> int | None:
