@@ -19,7 +19,7 @@ from torch.nn.functional import linear, one_hot, silu
 
 import shoestring
 
-DIGITS, WIDTH, BATCH, STEPS = 10, 2048, 256, 40
+DIGITS, WIDTH, BATCH, STEPS = 10, 512, 512, 60
 
 
 class Policy(nn.Module):  # type: ignore[misc]

@@ -79,9 +79,9 @@ class InPlaceSubscriber {
   // The tensors that `apply` will change, in the Publisher's order.
   std::vector<std::string> changed() const;
 
-  // Writes what has been prepared, if anything. Throws WrongBase and Unsupported before it writes.
-  // Throws Error afterwards if tensors overlap and were to get different values, and then has no
-  // fingerprint.
+  // Writes what has been prepared, if anything. Throws WrongBase and Unsupported before it writes,
+  // as when the model has changed since. Throws Error afterwards if tensors overlap and were to get
+  // different values, and then has no fingerprint.
   void apply(const Tensors& model);
 
  private:

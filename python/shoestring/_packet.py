@@ -17,6 +17,7 @@ from shoestring._arguments import (
 )
 from shoestring._arrays import Arrays, Framework, to_core
 from shoestring._base import AnyBase, Base, check_is_a_copy, destination_for, open_base
+from shoestring._modules import state_of
 from shoestring._policy import Policy, policy_to_core
 
 
@@ -232,14 +233,14 @@ def to_info(fields: "_core.Info") -> PacketInfo:
     )
 
 
-def fingerprint(tensors: Arrays | Base, *, threads: int | None = None) -> str:
+def fingerprint(tensors: Arrays | Base | Any, *, threads: int | None = None) -> str:
     """Hashes a model's names, dtypes, shapes and values.
 
     The framework, the device, the memory layout, the order of the names and a layer's extra state
     make no difference. It catches accidents, and not forgery.
 
     Args:
-        tensors: A mapping from names to arrays, a list of arrays, or a `Base`.
+        tensors: A mapping from names to arrays, a list of arrays, a torch module or a `Base`.
         threads: As for `pack`.
 
     Returns:
@@ -253,4 +254,6 @@ def fingerprint(tensors: Arrays | Base, *, threads: int | None = None) -> str:
     """
     if isinstance(tensors, Base):
         return tensors.fingerprint
-    return f"{_core.fingerprint(to_core(tensors, dense=True), thread_count(threads)):016x}"
+    return (
+        f"{_core.fingerprint(to_core(state_of(tensors), dense=True), thread_count(threads)):016x}"
+    )

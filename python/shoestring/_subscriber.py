@@ -5,6 +5,7 @@ import math
 import time
 import weakref
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from shoestring._arguments import count, real, unpack_options
@@ -75,10 +76,9 @@ class Subscriber:
         limit = _DEFAULT_LIMIT if max_decoded_bytes is None else max_decoded_bytes
         options = unpack_options(limit, threads)
         chosen = None if only is None else Selection("only", only)
-        replica = (
-            OwnReplica(chosen, options) if model is None else ModelReplica(model, chosen, options)
-        )
-        self._follower = Follower(open_files(store, storage_options), replica)
+        own = partial(OwnReplica, chosen, options)
+        make_replica = own if model is None else partial(ModelReplica, model, chosen, options)
+        self._follower = Follower(open_files(store, storage_options), make_replica)
         self._background = Background(self._follower) if background else None
         if self._background:
             weakref.finalize(self, self._background.stop)
@@ -96,7 +96,8 @@ class Subscriber:
             WrongBase: `model` does not fit the published tensors.
         """
         follower, background = self._follower, self._background
-        if background is None or not background.is_alive() or follower.stage is Stage.OFFERED:
+        is_in_hand = follower.stage in (Stage.OFFERED, Stage.BEGUN)
+        if background is None or not background.is_alive() or is_in_hand:
             return self._fetch(-math.inf)
         background.is_wanted = True
         if not follower.lock.acquire(blocking=False):
@@ -148,10 +149,13 @@ class Subscriber:
         They come from the subscriber's copy. With `model`, the next update instead checks the
         model, and mends it from a full copy if it has changed.
         """
-        with self._follower.lock:
-            if isinstance(replica := self._follower.replica, OwnReplica):
-                replica.core.mark_all_changed()
-            self._follower.start_over()
+        follower = self._follower
+        with follower.lock:
+            record = follower.record
+            follower.start_over()
+            if isinstance(follower.replica, OwnReplica):
+                follower.replica.core.mark_all_changed()
+                follower.record = record
 
     @property
     def bytes_fetched(self) -> int:

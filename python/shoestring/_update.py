@@ -91,8 +91,9 @@ class Update:
             Pairs of a name and a tensor on the CPU. Each is a copy that is made when you come to
             it. Tied tensors come under each of their names, and any extra state comes last.
         """
-        with self._follower.reading(self._offer):
-            views = Destination(None, "numpy")(self._own("tensors").view())
+        core = self._own("tensors")
+        with self._follower.reading(self._offer, Stage.BEGUN):
+            views = Destination(None, "numpy")(core.view())
 
         def read(name: str) -> tuple[str, Any]:
             return name, self._convert(views[name].copy()) if name in views else self._extra_state[
@@ -110,6 +111,8 @@ class Update:
             left out.
         """
         core = self._own("changes")
+        with self._follower.reading(self._offer, Stage.BEGUN):
+            names = self._changed
 
         def read(name: str) -> TensorChanges:
             ((_, dtype, shape, data, positions),) = core.changes(name).export()
@@ -117,18 +120,20 @@ class Update:
             values = data.view(numpy_dtype(dtype))
             return TensorChanges(name, self._convert(indices), self._convert(values), tuple(shape))
 
-        return self._take(self._changed, read)
+        return self._take(names, read)
 
     def apply(self) -> list[str]:
         """Writes the update into the subscriber's `model`. Nothing else may use that meanwhile.
 
-        The update has been decoded and checked already, so this only writes the changed values.
+        The update has been decoded and checked already, so this only makes sure that the model is
+        as it was, and writes the changed values.
 
         Returns:
             `names`.
 
         Raises:
-            WrongBase: The model no longer has those tensors. Nothing has been written.
+            WrongBase: The model has been changed since the update was decoded. Nothing has been
+                written, and the next `fetch` mends the model.
         """
         follower, replica = self._follower, self._follower.replica
         if not isinstance(replica, ModelReplica):

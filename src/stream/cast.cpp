@@ -53,9 +53,11 @@ Tensors choose_dtypes(Tensors named, const PublishOptions& options) {
     if (found == index.end()) throw Error("uncast names " + quote(name) + ", which is no tensor");
     stays[found->second] = true;
   }
+  const std::vector<size_t> firsts = find_first_views(named.items);
+  for (size_t i = 0; i < stays.size(); ++i) stays[firsts[i]] = stays[firsts[i]] || stays[i];
   for (size_t i = 0; i < stays.size(); ++i) {
     Tensor& tensor = named.items[i];
-    if (!stays[i] && is_wide_float(tensor.dtype) && !is_extra_state(tensor.name))
+    if (!stays[firsts[i]] && is_wide_float(tensor.dtype) && !is_extra_state(tensor.name))
       tensor.dtype = *options.dtype;
   }
   return named;

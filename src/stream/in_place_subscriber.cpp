@@ -26,9 +26,16 @@ using Hashes = std::vector<std::vector<uint64_t>>;
 
 std::vector<uint64_t> hash_tiles(const Tensor& tensor, int threads) {
   const Tiling tiling(tensor.dtype, tensor.shape);
+  const Values values(tensor);
+  const size_t size = size_of(value_type(tensor.dtype));
   std::vector<uint64_t> hashes(tiling.size());
   parallel_for(hashes.size(), threads_for(tiling.values(), threads), [&](size_t i) {
-    hashes[i] = hash(TileCopy(tensor.dtype, tiling[i], Values(tensor)).bytes());
+    Hasher hasher;
+    Block scratch;
+    tiling[i].for_each_run([&](const Run& run) {
+      hasher.add(values.read(run.position, run.count, scratch), run.count * size);
+    });
+    hashes[i] = hasher.digest();
   });
   return hashes;
 }
@@ -105,6 +112,7 @@ struct StagedTile {
   bool changes() const { return is_decoded_again || !offsets.empty(); }
 
   Tile tile;
+  uint64_t seen = 0;  // the hash of the values that it was decoded against
   std::vector<uint32_t> offsets{};
   Buffer<uint8_t> values{};
   bool is_decoded_again = false;  // It has too many changes to keep.
@@ -137,13 +145,12 @@ class Prepared {
     }
     for_each_tile(decoded, [&](size_t i, const TileSteps& steps) {
       const TileCopy copy(targets[i].dtype, steps.tile, Values(targets[i]));
-      uint64_t& found = hashes[i][steps.index];
-      if (before != nullptr) found = hash(copy.bytes());
-      if (before != nullptr && found != (*before)[i][steps.index]) throw Drift(targets[i]);
       StagedTile& staged = tiles_[i][steps.index];
+      staged.seen = hash(copy.bytes());
+      if (before != nullptr && staged.seen != (*before)[i][steps.index]) throw Drift(targets[i]);
       Marks marks(steps.tile);
       steps.advance(copy.values(), marks);
-      if (before == nullptr || marks.any()) found = hash(copy.bytes());
+      hashes[i][steps.index] = marks.any() ? hash(copy.bytes()) : staged.seen;
       staged.is_decoded_again =
           marks.count() > steps.tile.count / kMostKeptShare && !sharing.overlaps[i];
       if (!staged.is_decoded_again)
@@ -154,6 +161,18 @@ class Prepared {
 
   bool changes(size_t i) const {
     return std::ranges::any_of(tiles_[sharing.firsts[i]], &StagedTile::changes);
+  }
+
+  // Throws unless the model is still as `decode` saw it.
+  void check(std::span<const Tensor> targets, int threads) const {
+    if (Sharing(targets) != sharing)
+      throw WrongBase("the model's tensors have been tied or untied since the update was fetched");
+    for (size_t i = 0; i < targets.size(); ++i) {
+      if (tiles_[i].empty()) continue;
+      if (!std::ranges::equal(hash_tiles(targets[i], threads), tiles_[i], {}, {},
+                              &StagedTile::seen))
+        throw Drift(targets[i]);
+    }
   }
 
   // It may be called again.
@@ -241,7 +260,6 @@ void InPlaceSubscriber::adopt(const Tensors& model) {
   State next{state_->options, {layout_of(checked(model)), shoestring::fingerprint(model, threads)}};
   next.places.resize(next.version.layout.items.size());
   std::iota(next.places.begin(), next.places.end(), 0);
-  keep_working_space();
   for (const Tensor& target : find_targets(model, next.version.layout, next.places))
     next.hashes.push_back(hash_tiles(target, threads));
   *state_ = std::move(next);
@@ -281,8 +299,7 @@ void InPlaceSubscriber::apply(const Tensors& model) {
   const int threads = state.options.threads;
   Version result = state.prepared->replay.result();
   const std::vector<Tensor> targets = find_targets(model, result.layout, state.prepared->places);
-  if (Sharing(targets) != state.prepared->sharing)
-    throw WrongBase("the model's tensors have been tied or untied since the update was prepared");
+  state.prepared->check(targets, threads);
 
   Commit commit(kWorkingBytes);
   const std::unique_ptr<Prepared> prepared = std::move(state.prepared);

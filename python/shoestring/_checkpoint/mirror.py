@@ -1,5 +1,6 @@
 """A folder for `from_pretrained` that follows a store."""
 
+import hashlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from shoestring._update import Update
 
 _WEIGHTS = "model.safetensors"
 _STEP = "shoestring.step"  # In the metadata, it also shows that the file is ours to replace.
+_CONFIG = "shoestring.config"
 
 
 class Mirror:
@@ -34,7 +36,7 @@ class Mirror:
     def __init__(self, location: str, folder: Path, threads: int | None) -> None:
         self.store = open_files(location, None)
         self._location, self._folder, self._threads = location, folder, threads
-        self._written_step: str | None = None
+        self._metadata: dict[str, str] = {}  # of the weights in the folder
         self._weights = self._read_own_weights()
         self._subscriber = Subscriber(location, model=self._weights, threads=threads)
         self._notes: set[str] = set()
@@ -58,9 +60,10 @@ class Mirror:
         if update is None or tensors is None:
             raise Error(f"{self.store} holds no version")
         self._folder.mkdir(parents=True, exist_ok=True)
-        notes = self._write_config()
-        if update.names or self._written_step != str(update.step):
-            self._write_weights(tensors, update.step)
+        config, notes = self._write_config()
+        metadata = {"format": "pt", _STEP: str(update.step), _CONFIG: config}
+        if update.names or metadata != self._metadata:
+            self._write_weights(tensors, metadata)
         notes += [f"{name} is left out" for name in update.names if _core.is_extra_state(name)]
         notes = [note for note in notes if note not in self._notes]
         self._notes.update(notes)
@@ -86,11 +89,9 @@ class Mirror:
         with Inputs() as inputs:
             if path in others:
                 with errors_naming(path):
-                    self._written_step = safetensors_files.scan(inputs.map(path)).metadata.get(
-                        _STEP
-                    )
+                    self._metadata = dict(safetensors_files.scan(inputs.map(path)).metadata)
             for other in others:
-                if other != path or self._written_step is None:
+                if other != path or _STEP not in self._metadata:
                     raise Error(
                         f"{other} has weights that follow did not write; move it away, or name "
                         "another folder"
@@ -99,21 +100,32 @@ class Mirror:
                 {name: x.copy() for name, x in read_model(path, inputs).items()} if others else None
             )
 
-    def _write_weights(self, tensors: _core.Tensors, step: int) -> None:
+    def _write_weights(self, tensors: _core.Tensors, metadata: dict[str, str]) -> None:
         path, source = self._folder / _WEIGHTS, ArraySource(tensors)
         with replacing(path) as file:
-            write_tensors(file, path, source, [*source.layouts], {"format": "pt", _STEP: str(step)})
-        self._written_step = str(step)
+            write_tensors(file, path, source, [*source.layouts], metadata)
+        self._metadata = metadata
 
-    def _write_config(self) -> list[str]:
-        path = self._folder / "config.json"
-        if not path.exists():
-            with suppress(FileNotFoundError):
-                config = self.store.read(layout.CONFIG)
-                with replacing(path) as file:
-                    file.write(config)
-        return (
-            []
-            if path.exists()
-            else [f"the store has no config.json; put the model's in {self._folder}"]
-        )
+    def _write_config(self) -> tuple[str, list[str]]:
+        """Gives the digest of the file if that is ours to replace later, and any note."""
+        path, wanted = self._folder / "config.json", None
+        with suppress(FileNotFoundError):
+            wanted = self.store.read(layout.CONFIG)
+        found = path.read_bytes() if path.exists() else None
+        is_ours = found is None or _digest(found) == self._metadata.get(_CONFIG)
+        if wanted is None:
+            if is_ours:
+                path.unlink(missing_ok=True)  # It would be of an earlier model.
+            return "", [
+                f"the store has no config.json; put the model's in {self._folder}"
+            ] * is_ours
+        if found != wanted and not is_ours:
+            return "", [f"{path} is not the store's; remove it to get that"]
+        if found != wanted:
+            with replacing(path) as file:
+                file.write(wanted)
+        return _digest(wanted), []
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

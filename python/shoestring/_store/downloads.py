@@ -13,13 +13,14 @@ import numpy.typing as npt
 
 from shoestring import _core
 from shoestring._errors import CorruptPacket, StoreError
-from shoestring._store.files import Files
+from shoestring._store.files import Files, Stamp
 from shoestring._store.layout import Hop, Record, choose_route, list_hops, read_newest
 
 Packet = npt.NDArray[np.uint8]
 
 LARGE = 4 << 20  # Packets of this size wait in a temporary file.
 _MOST_RESTARTS = 8
+_SECONDS_DISTRUSTED = 30  # for which a damaged file is not fetched again, unless it changes
 
 
 class OutOfReach(StoreError):
@@ -62,6 +63,8 @@ class Downloads:
         self._names: dict[Hop, list[str]] = {}
         self._seconds, self.nbytes = 0.0, 0
         self.faults: dict[str, str] = {}
+        self._stamps: dict[Hop, Stamp] = {}
+        self._damaged: dict[tuple[Hop, Stamp | None], tuple[float, str]] = {}
 
     @property
     def speed(self) -> float:
@@ -72,25 +75,28 @@ class Downloads:
         """Gets the packets to this version, or to a newer one if that has been pruned meanwhile."""
         faults = self.faults
         faults.clear()
+        self._stamps = {}
         restarts = 0
         route = [record.patch] if record.patch and record.patch.base == held else None
         route = [] if held == record.fingerprint else route
-        while route is None or not all(self._get(hop, faults) for hop in route):
-            listed = [hop for hop in list_hops(self._store) if hop.name not in faults]
+        while route is None or not all(self.get(hop) is not None for hop in route):
+            self._stamps = list_hops(self._store)
+            listed = [hop for hop in self._stamps if hop.name not in faults]
             hops = [*dict.fromkeys([*self._packets, *listed])]
             route = choose_route(hops, held, record.fingerprint, self._packets, self.speed)
             if route is not None:
                 continue
             newest = read_newest(self._store)
             restarts += 1
-            if newest is None or newest == record or restarts > _MOST_RESTARTS:
+            if newest is None or newest.packet == record.packet or restarts > _MOST_RESTARTS:
                 cause = "; ".join(faults.values()) or "a file is missing"
                 raise OutOfReach(
-                    f"step {record.step} of {self._store} is out of reach until its files are "
-                    f"whole or the next is published: {cause}"
+                    f"step {record.step} of {self._store} is out of reach for now: {cause}; if "
+                    "the next version does not mend that, restart the publisher"
                 )
             record = newest
         self.keep(route)
+        self._damaged.clear()
         names = self._names.get(route[0]) if route else None
         return Route(record, [self._packets[hop] for hop in route], names)
 
@@ -118,23 +124,30 @@ class Downloads:
             if isinstance(data := getattr(packet.base, "obj", None), mmap.mmap):
                 data.madvise(mmap.MADV_DONTNEED)
 
-    def _get(self, hop: Hop, faults: dict[str, str]) -> bool:
-        if hop in self._packets:
-            return True
-        try:
-            packet = self._fetch(hop)
-            _, base, _, entries, result = _core.Checkpoint(packet).inspect(False, None, 1)
-            if (base, result) != (hop.base, hop.result):
-                raise CorruptPacket("it is another packet than its name says")
-        except FileNotFoundError:
-            faults[hop.name] = f"{hop.name} is missing"
-        except CorruptPacket as error:
-            faults[hop.name] = f"{hop.name} is damaged ({error})"
-        else:
-            self._packets[hop] = packet
-            if base is None:
-                self._names[hop] = [name or "" for name, *_ in entries]
-        return hop in self._packets
+    def get(self, hop: Hop) -> Packet | None:
+        """Gives a packet, or else adds to `faults`."""
+        key = hop, self._stamps.get(hop)
+        until, fault = self._damaged.get(key, (0.0, ""))
+        if hop not in self._packets and time.monotonic() > until:
+            try:
+                self._check_and_keep(hop, self._fetch(hop))
+            except FileNotFoundError:
+                fault = f"{hop.name} is missing"
+            except CorruptPacket as error:
+                fault = f"{hop.name} is damaged ({error})"
+                if hop in self._stamps:
+                    self._damaged[key] = time.monotonic() + _SECONDS_DISTRUSTED, fault
+        if hop not in self._packets:
+            self.faults[hop.name] = fault
+        return self._packets.get(hop)
+
+    def _check_and_keep(self, hop: Hop, packet: Packet) -> None:
+        _, base, _, entries, result = _core.Checkpoint(packet).inspect(False, None, 1)
+        if (base, result) != (hop.base, hop.result):
+            raise CorruptPacket("it is another packet than its name says")
+        self._packets[hop] = packet
+        if base is None:
+            self._names[hop] = [name or "" for name, *_ in entries]
 
     def _fetch(self, hop: Hop) -> Packet:
         start = time.perf_counter()

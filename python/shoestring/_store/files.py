@@ -5,8 +5,10 @@ import fcntl
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol, TypeAlias
 
@@ -44,8 +46,8 @@ class Files(Protocol):
     def remove(self, name: str) -> None:
         """Removes a file, if it is there."""
 
-    def lock(self) -> BinaryIO | None:
-        """Keeps other processes' publishers out until the result is closed, where that can be."""
+    def lock(self) -> object:
+        """Keeps other processes' publishers out while the result lives, where that can be."""
 
 
 def is_url(location: str) -> bool:
@@ -57,18 +59,22 @@ def open_files(location: Location, options: Mapping[str, Any] | None) -> Files:
     """Takes a path, or a URL with fsspec's options for it. It touches no file yet."""
     if not isinstance(location, str | os.PathLike) or location == "":
         raise Error(f"a store is a path or a URL such as s3://bucket/run, not {location!r:.60}")
+    if not isinstance(options, Mapping | None):
+        raise Error(f"storage_options must be a mapping, not {type(options).__name__}")
     if not isinstance(location, str) or not is_url(location):
         return Folder(Path(location).expanduser().absolute())
     import fsspec.implementations.local
 
+    # A shared instance would hand its cached listings to all who poll.
+    connect = partial(
+        fsspec.url_to_fs, location, **{"skip_instance_cache": True, **(options or {})}
+    )
     try:
-        # A shared instance would hand its cached listings to all who poll.
-        own = {"skip_instance_cache": True, **(options or {})}
-        system, root = fsspec.url_to_fs(location, **own)
+        system, root = connect()
     except Exception as error:
         raise Error(f"cannot open the store {_without_secrets(location)}: {error}") from error
     is_local = type(system) is fsspec.implementations.local.LocalFileSystem
-    return Folder(Path(root)) if is_local else Bucket(system, root, location)
+    return Folder(Path(root)) if is_local else Bucket(lambda: connect()[0], root, location)
 
 
 class Folder:
@@ -132,29 +138,49 @@ class Folder:
         with _failing_as("remove", self, name):
             (self._path / name).unlink(missing_ok=True)
 
-    def lock(self) -> BinaryIO | None:
-        """Also removes what a killed publisher had begun. A forked child does not hold the lock."""
-        with _failing_as("write", self, "lock", may_be_missing=False):
+    def lock(self) -> object:
+        """Also removes what a killed publisher had begun."""
+        with _failing_as("write", self, ".lock", may_be_missing=False):
             self._path.mkdir(parents=True, exist_ok=True)
-            file = (self._path / ".lock").open("ab")
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # Any other error says that the file system has no locks.
-            file.close()
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise second_publisher_error(self) from None
-            return None
+            lock = _ProcessLock.of(self._path / ".lock")
+        if lock is None:
+            raise second_publisher_error(self)
         for path in (*self._path.glob("versions/.*"), *self._path.glob("packets/.*")):
             if is_temporary(path.name):
                 path.unlink(missing_ok=True)
-        return file
+        return lock
+
+
+class _ProcessLock:
+    """A process has one for a file, as any closing would end it. A forked child has none."""
+
+    @classmethod
+    def of(cls, path: Path) -> "_ProcessLock | None":
+        def key() -> tuple[int, ...]:
+            return os.getpid(), path.stat().st_dev, path.stat().st_ino
+
+        if path.exists() and (held := _LOCKS.get(key())):
+            return held
+        lock, descriptor = cls(), os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        weakref.finalize(lock, os.close, descriptor)
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # Any other error says that the file system has no locks.
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                return None
+        _LOCKS[key()] = lock
+        return lock
+
+
+_LOCKS: "weakref.WeakValueDictionary[tuple[int, ...], _ProcessLock]" = weakref.WeakValueDictionary()
 
 
 class Bucket:
     """Any other file system of fsspec's."""
 
-    def __init__(self, system: Any, root: str, url: str) -> None:
-        self._system, self._root, self._url = system, root.rstrip("/"), _without_secrets(url)
+    def __init__(self, connect: Callable[[], Any], root: str, url: str) -> None:
+        self._connect, self._root, self._url = connect, root.rstrip("/"), _without_secrets(url)
+        self._systems: dict[int, Any] = {}
 
     def __str__(self) -> str:
         return self._url.rstrip("/")
@@ -207,6 +233,13 @@ class Bucket:
 
     def lock(self) -> None:
         """A bucket has no locks."""
+
+    @property
+    def _system(self) -> Any:
+        """A forked child cannot use its parent's."""
+        if os.getpid() not in self._systems:
+            self._systems[os.getpid()] = self._connect()
+        return self._systems[os.getpid()]
 
     def _fresh(self, name: str) -> str:
         self._system.invalidate_cache()

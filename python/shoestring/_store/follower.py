@@ -1,9 +1,12 @@
 """Moving a replica to a store's newest version, and keeping track of what its user has taken."""
 
 import enum
+import logging
+import os
 import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from shoestring._errors import Error, WrongBase
@@ -11,6 +14,9 @@ from shoestring._store.downloads import Downloads
 from shoestring._store.files import Files
 from shoestring._store.layout import Record, read_newest
 from shoestring._store.replicas import ModelReplica, OwnReplica
+
+_LOG = logging.getLogger("shoestring")
+_SECONDS_BEFORE_DOUBT = 30
 
 
 class Stage(enum.Enum):
@@ -27,7 +33,7 @@ class Follower:
 
     Attributes:
         store: As given.
-        replica: As given.
+        replica: From `make_replica`.
         downloads: Fetches the packets.
         lock: Guards all of it. `newer` alone needs none.
         record: The version that has been decoded, or None if the next fetch must start over.
@@ -35,18 +41,35 @@ class Follower:
         offer: Tells the update that is valid from all earlier ones.
     """
 
-    def __init__(self, store: Files, replica: OwnReplica | ModelReplica) -> None:
-        self.store, self.replica, self.downloads = store, replica, Downloads(store)
+    def __init__(self, store: Files, make_replica: Callable[[], OwnReplica | ModelReplica]) -> None:
+        self.store, self._make_replica = store, make_replica
+        self.replica, self.downloads = make_replica(), Downloads(store)
         self.lock = threading.RLock()
         self.record: Record | None = None
         self.stage, self.offer = Stage.READY, 0
+        self._doubt_at = time.monotonic() + _SECONDS_BEFORE_DOUBT
+        _FOLLOWERS.add(self)
 
     def newer(self) -> Record | None:
-        """Gives the store's newest version, unless that has been decoded or is older."""
+        """Gives the store's newest version, unless that has been decoded or was before it."""
         held, newest = self.record, read_newest(self.store)
-        if held is None or newest is None or newest.store_id != held.store_id:
+        if newest or time.monotonic() > self._doubt_at:
+            if not newest:
+                _LOG.warning("%s holds no version yet; is that the publisher's store?", self.store)
+            self._doubt_at = float("inf")
+        if held is None or newest is None or newest.publisher_id != held.publisher_id:
             return newest
-        return newest if newest.version >= held.version and newest != held else None
+        return newest if newest.version >= held.version and newest.packet != held.packet else None
+
+    def after_fork(self) -> None:
+        """Starts anew if another thread was at work, which the child does not have."""
+        if self.lock.acquire(blocking=False):
+            self.lock.release()
+            return
+        self.lock, self.downloads = threading.RLock(), Downloads(self.store)
+        _ABANDONED.append(self.replica)
+        self.replica = self._make_replica()
+        self.start_over()
 
     def advance(self, record: Record) -> None:
         """Fetches and decodes that version, or a later one."""
@@ -83,13 +106,18 @@ class Follower:
         self.offer += 1
 
     @contextmanager
-    def reading(self, offer: int, stage: Stage | None = None) -> Iterator[None]:
+    def reading(self, offer: int, stage: Stage) -> Iterator[None]:
         """Holds the replica still for one who has this offer, and moves on to `stage`."""
         with self.lock:
             if offer != self.offer:
                 raise Error("a newer update has taken the place of this one; use that")
-            self.stage = stage or self.stage
+            self.stage = stage
             yield
+
+
+_FOLLOWERS: "weakref.WeakSet[Follower]" = weakref.WeakSet()
+_ABANDONED: list[object] = []  # in the middle of a change, and so not safe even to free
+os.register_at_fork(after_in_child=lambda: [follower.after_fork() for follower in _FOLLOWERS])
 
 
 def pause_after(start: float) -> float:

@@ -38,7 +38,6 @@ class Record(NamedTuple):
     version: int
     fingerprint: int
     extras: dict[str, Any]  # the user's, with "step"
-    store_id: str  # tells the store from an earlier one at its place
     publisher_id: str
     patch: Hop | None  # from the version before
     packet: bytes = b""  # that it was read from, which holds any extra state
@@ -51,7 +50,7 @@ class Record(NamedTuple):
 
     def to_packet(self, extra_state: Mapping[str, Any]) -> bytes:
         """Gives the file."""
-        own = {"format": _FORMAT, "store": self.store_id, "publisher": self.publisher_id}
+        own = {"format": _FORMAT, "publisher": self.publisher_id}
         own["fingerprint"] = f"{self.fingerprint:016x}"
         if self.patch:
             own |= {"base": f"{self.patch.base:016x}", "patch_bytes": self.patch.nbytes}
@@ -98,7 +97,7 @@ def read_record(store: Files, version: int) -> Record:
         base = _fingerprint(own["base"]) if "base" in own else None
         patch = None if base is None else Hop(version, base, result, abs(int(own["patch_bytes"])))
         extras["step"] = int(extras["step"])
-        return Record(version, result, extras, own["store"], own["publisher"], patch, packet)
+        return Record(version, result, extras, own["publisher"], patch, packet)
     except (KeyError, TypeError, ValueError, OverflowError):
         raise CorruptPacket("it is a packet, but no record of a version") from None
 

@@ -54,7 +54,7 @@ class ModelReplica:
         self.core = _core.InPlaceSubscriber(options)
         self._names, self.extra_state = _split([*self._state()])  # as of the last `apply`
         self._prepared_names = self._names
-        self._packets: list[Any] = []
+        self._packets: list[Any] = []  # which the core views until `apply`
         self._copies: dict[tuple[object, ...], tuple[Any, Any]] = {}
         self._may_adopt = only is None
 
@@ -71,8 +71,6 @@ class ModelReplica:
         names = self._names
         if route.names is not None:
             names, self.extra_state = _split(self._followed(route.names))
-        # The core views the packets, so the old ones must last until it has let go of them.
-        self._packets += route.packets
         self.core.prepare(self._to_core(self._targets(names)), route.packets, names)
         self._packets, self._prepared_names = route.packets, names
 

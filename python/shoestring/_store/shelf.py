@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from shoestring import _core
@@ -13,6 +14,7 @@ from shoestring._store.layout import Hop, choose_route, list_hops, outweighs_ful
 
 _SPANS = (4, 16, 64, 256)  # of merged patches, in versions
 _MOST_PATCHES = 256
+_OLDEST_COPY = 256  # in versions, so that one that has rotted unseen does not last
 # On a faster link, decoding a few patches takes as long as a full copy, and keeping to the limit on
 # time would take one of those at nearly every step.
 _FASTEST_LINK = 125e6
@@ -38,18 +40,32 @@ class Shelf:
         self._is_exact, self._copy_every = is_exact, copy_every
         self._hops: dict[Hop, Stamp | None] = {}  # A file has no stamp until it has been listed.
         self._speed = 0.0
+        self._latest: Hop | None = None  # the last patch of one step
         self._spoilt: set[str] = set()
         self.downloads = Downloads(store)
 
     def add_patch(self, hop: Hop, patch: bytes) -> None:
-        """Writes it."""
-        self._store.write(hop.name, patch)
-        self._note(hop)
-        if self._is_exact:
-            self.downloads.add(hop, patch)
+        """Writes the patch of one step."""
+        self._write_patch(hop, patch)
+        self._latest = hop
+
+    def is_too_much(self, patches: list[bytes]) -> bool:
+        """Says whether a full copy had better take their place."""
+        nbytes = sum(hop.nbytes for hop in self._full_copies()[-1:])
+        return len(patches) > 1 and (
+            2 * sum(map(len, patches)) > nbytes or len(patches) > _MOST_PATCHES
+        )
+
+    def make_room(self, published: int) -> None:
+        """After a failed write, removes all that a new worker does not need to reach this."""
+        with suppress(StoreError):
+            self.take_stock()
+            if route := choose_route([*self._hops], None, published):
+                self._keep({*route})
 
     def add_full_copy(self, version: int, extras: dict[str, Any]) -> None:
-        """Writes it, by way of a temporary file."""
+        """Writes it, by way of a temporary file, in the room of all but the newest other."""
+        self._keep(self._hops.keys() - self._full_copies()[:-1])
         replica = self._publisher.view()
         with spool_file(sum(len(data) for *_, data, _ in replica.export())) as file:
             try:
@@ -90,9 +106,11 @@ class Shelf:
         hops = [hop for hop in self._hops if hop.base is not None or hop in copies]
         return choose_route(hops, None, self._publisher.fingerprint())
 
-    def tend(self, version: int, patch: Hop | None, extras: dict[str, Any]) -> None:
+    def tend(self, version: int, extras: dict[str, Any]) -> None:
         """Writes the merged patches and the full copy that pay, and prunes."""
+        patch = self._latest
         try:
+            self._prune()
             if patch and self._merges(patch):
                 for span in (span for span in _SPANS if version % span == 0):
                     self._merge(version, span)
@@ -101,6 +119,12 @@ class Shelf:
         finally:
             self._prune()
             self.downloads.keep(self._for_merging(patch))
+
+    def _write_patch(self, hop: Hop, patch: bytes) -> None:
+        self._store.write(hop.name, patch)
+        self._note(hop)
+        if self._is_exact:
+            self.downloads.add(hop, patch)
 
     def _note(self, hop: Hop) -> None:
         self._spoilt.discard(hop.name)
@@ -130,7 +154,7 @@ class Shelf:
             return
         patch = self._publisher.patch_from(route)
         if len(patch) < sum(hop.nbytes for hop in replaced):
-            self.add_patch(Hop(version, start, goal, len(patch)), patch)
+            self._write_patch(Hop(version, start, goal, len(patch)), patch)
 
     def _is_copy_due(self, version: int, patch: Hop) -> bool:
         """Looks ahead, as far as the next time that it is asked."""
@@ -139,7 +163,7 @@ class Shelf:
             return not route
         if self._copy_every:
             return version - route[0].version >= self._copy_every
-        if len(route) >= _MOST_PATCHES or outweighs_full_copy([*route, patch]):
+        if version - route[0].version >= _OLDEST_COPY or outweighs_full_copy([*route, patch]):
             return True
         # One who has named a budget would rather wait than pay in bytes.
         if not self._is_exact or version % _SPANS[0]:
@@ -157,6 +181,9 @@ class Shelf:
             room -= hop.nbytes
             if room >= 0 or index == 0:
                 kept.add(hop)
+        self._keep(kept)
+
+    def _keep(self, kept: set[Hop]) -> None:
         for name in sorted(self._spoilt | {hop.name for hop in self._hops if hop not in kept}):
             self._store.remove(name)
         self._spoilt.clear()

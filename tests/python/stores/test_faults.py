@@ -1,8 +1,11 @@
 """Whatever goes wrong, a worker is exact or gets an error, and a later fetch heals it."""
 
+import itertools
+import os
 import random
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -10,18 +13,30 @@ import pytest
 
 from shoestring import Error, Publisher, StoreError, Subscriber, WrongBase
 from shoestring._store.downloads import Downloads
-from training import Engine, blank, files_in, is_at, masters, start, system_of, train
+from shoestring._store.files import Folder
+from training import (
+    Engine,
+    blank,
+    files_in,
+    full_copies_in,
+    is_at,
+    masters,
+    start,
+    system_of,
+    train,
+)
 
 each_way = pytest.mark.parametrize("way", Engine.WAYS)
 
 
 @pytest.mark.parametrize("way", ["tensors", "changes"])
-def test_an_update_that_was_not_taken_to_its_end_comes_again(folder, way):
+@pytest.mark.parametrize("items_read", [0, 1])
+def test_an_update_that_was_not_taken_to_its_end_comes_again(folder, way, items_read):
     publisher, engine = start(folder), Engine(folder, way)
     engine.fetch()
     publisher.publish(masters(1) | {"frozen": masters(1)["frozen"] * 2}, step=1)
     broken = engine.subscriber.fetch()
-    next(getattr(broken, way)())
+    list(itertools.islice(getattr(broken, way)(), items_read))
     assert "frozen" in engine.subscriber.fetch().names
     with pytest.raises(Error, match="a newer update has taken the place"):
         list(getattr(broken, way)())
@@ -51,8 +66,9 @@ def test_a_model_that_someone_else_has_changed_is_mended(folder, name, is_after_
     train(publisher, 1, 1)
     update = engine.subscriber.fetch() if is_after_the_fetch else None
     engine.model[name].view(np.uint16).reshape(-1)[5] ^= 1
-    engine.take(update)
-    train(publisher, 2, 2)
+    if update:
+        with pytest.raises(WrongBase, match=f"'{name}' has been changed by someone else"):
+            update.apply()
     assert name in engine.fetch().names
     assert engine.is_exact()
 
@@ -104,7 +120,9 @@ def test_of_two_publishers_that_race_for_a_version_one_gets_an_error(store, monk
 
 
 def test_a_folder_refuses_a_second_process_at_once(folder):
+    start(folder)
     publisher = start(folder)
+    publisher = start(folder)  # while the one before still lives
     code = f"import training; training.start({folder!r})"
     options = {"cwd": Path(__file__).parent, "capture_output": True, "text": True}
     assert "another publisher" in subprocess.run([sys.executable, "-c", code], **options).stderr
@@ -226,3 +244,101 @@ def test_killed_processes_and_full_disks(tmp_path, kind, first):
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-20:] + result.stderr[-3000:]
     assert result.stdout.count("seed") == 50
+
+
+def test_a_loader_that_never_reads_past_the_end_still_gets_new_versions(folder):
+    publisher, subscriber = start(folder), Subscriber(folder, background=True)
+    update = subscriber.wait(timeout=60)
+    for step in (1, 2):
+        list(itertools.islice(update.tensors(), len(update.names)))
+        train(publisher, step, step)
+        update = subscriber.fetch()
+        assert update.step == step
+    subscriber.close()
+
+
+def test_a_nan_among_the_extras_does_not_make_a_version_new(folder):
+    start(folder).publish({}, extras={"loss": float("nan")})
+    subscriber = Subscriber(folder)
+    assert subscriber.fetch().step == 1
+    assert subscriber.fetch() is None
+
+
+@pytest.mark.parametrize("quota", [2.7, 3.7])
+def test_a_publisher_recovers_from_outages_within_a_quota(folder, monkeypatch, quota):
+    publisher, write = start(folder), Folder.write
+    (copy,), failures = full_copies_in(folder).values(), []
+
+    def write_within_quota(store, name, data):
+        nbytes = len(data) if isinstance(data, bytes) else os.fstat(data.fileno()).st_size
+        if 30 <= step < 45 or sum(files_in(folder).values()) + nbytes > quota * copy:
+            failures.append(step)
+            raise StoreError("full")
+        write(store, name, data)
+
+    monkeypatch.setattr(Folder, "write", write_within_quota)
+    published = []
+    for step in range(1, 90):
+        try:
+            publisher.publish(masters(20 * step), step=20 * step)
+        except StoreError:
+            continue
+        published.append(step)
+        engine = Engine(folder, "tensors")
+        assert engine.fetch().step == 20 * step
+        assert engine.is_exact()
+        assert engine.subscriber.bytes_fetched <= 1.7 * copy
+    assert len(published) > 60
+    assert published[-1] >= 88
+    assert quota < 3.5 or failures == [*range(30, 45)]
+
+
+def test_rot_is_fetched_once_and_mended_by_a_restart(folder):
+    start(folder, 2).close()
+    (path,) = map(Path, full_copies_in(folder))
+    damage(system_of(folder), str(path), "flipped", random.Random(0))
+    engine = Engine(folder, "tensors")
+    for _ in range(3):
+        with pytest.raises(StoreError, match=r"is damaged .* restart the publisher"):
+            engine.fetch()
+    assert engine.subscriber.bytes_fetched == path.stat().st_size
+    train(start(folder), 3, 3)
+    assert engine.fetch().step == 3
+    assert engine.is_exact()
+
+
+def test_a_damaged_record_does_not_let_another_model_in(folder):
+    start(folder, 2).close()
+    Path([*files_in(folder, "versions")][-1]).write_bytes(b"")
+    with pytest.raises(WrongBase, match="holds another model"):
+        Publisher({"other": np.ones(3)}, store=folder)
+
+
+def test_a_store_may_be_put_back_from_a_backup(folder):
+    start(folder, 2).close()
+    system_of(folder).copy(folder, f"{folder}-backup", recursive=True)
+    train(start(folder), 3, 9)
+    engine = Engine(folder, "apply")
+    engine.fetch()
+    system_of(folder).rm(folder, recursive=True)
+    Path(f"{folder}-backup").rename(folder)
+    train(start(folder), 50, 50)
+    assert engine.fetch().step == 50
+    assert engine.is_exact()
+
+
+def test_a_child_can_fetch_though_a_thread_was_at_work_when_it_was_forked(store):
+    start(store, 1)
+    code = f"""
+        import os, threading, training
+        engine = training.Engine({store!r}, "tensors")
+        engine.fetch()
+        holder = threading.Thread(target=engine.subscriber._follower.lock.acquire)
+        holder.start(), holder.join()
+        if os.fork() == 0:
+            print(engine.fetch().step, engine.is_exact(), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    assert subprocess.check_output(command, cwd=Path(__file__).parent, timeout=100) == b"1 True\n"

@@ -220,3 +220,23 @@ def test_the_example_learns_through_both_of_its_workers():
     first, *_, last = re.findall(r"rewards of ([\d.]+) and ([\d.]+)", printed)
     assert max(map(float, first)) < 0.2
     assert min(map(float, last)) > 0.9
+
+
+def test_a_tensor_that_is_tied_to_an_uncast_one_is_not_cast():
+    weight = torch.ones(3)
+    publisher = Publisher({"embedding": weight, "head": weight}, dtype="bfloat16", uncast="head")
+    publisher.publish({"embedding": 2 * weight})
+    assert publisher.fingerprint == fingerprint({"embedding": 2 * weight, "head": 2 * weight})
+
+
+def test_follow_replaces_its_own_config_and_keeps_the_users(folder, run, tmp_path):
+    model, path = llama(), tmp_path / "served/config.json"
+    for number, activation in enumerate(("silu", "relu")):
+        model.config.hidden_act = activation
+        Publisher(model, store=f"{folder}{number}")
+        run(f"follow {folder}{number} -o served --once")
+        assert json.loads(path.read_text())["hidden_act"] == activation
+    path.write_text("{}")
+    run(f"follow {folder}0 -o served --once")
+    assert path.read_text() == "{}"
+    assert "is not the store's" in run.notes

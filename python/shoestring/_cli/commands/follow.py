@@ -23,7 +23,7 @@ def follow(store: str, output: Path, once: bool, until: int | None, threads: int
 
     STORE is a folder or a URL such as s3://bucket/run. Each version replaces FOLDER's
     model.safetensors in one step, and is then announced by a line of output. The model's
-    config.json is written unless FOLDER has one. Other files, such as a tokenizer's, stay.
+    config.json is written unless FOLDER has one of yours. Other files, such as a tokenizer's, stay.
     """
     if once and until is not None:
         raise click.UsageError("give at most one of --once and --until")
