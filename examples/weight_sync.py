@@ -19,7 +19,12 @@ from torch.nn.functional import linear, one_hot, silu
 
 import shoestring
 
-DIGITS, WIDTH, BATCH, STEPS = 10, 512, 512, 60
+DIGITS, WIDTH, BATCH, STEPS = 10, 4096, 128, 40
+
+
+def encode(digits: torch.Tensor) -> torch.Tensor:
+    """Gives the policy's inputs."""
+    return 8 * one_hot(digits, DIGITS)
 
 
 class Policy(nn.Module):  # type: ignore[misc]
@@ -32,7 +37,7 @@ class Policy(nn.Module):  # type: ignore[misc]
 
     def forward(self, digits: torch.Tensor) -> torch.Tensor:
         """Takes a vector of digits."""
-        inputs = one_hot(digits, DIGITS).to(self.down.weight.dtype)
+        inputs = encode(digits).to(self.down.weight.dtype)
         return self.down(silu(self.gate(inputs)) * self.up(inputs))
 
 
@@ -51,7 +56,7 @@ class Engine:
 
     def __call__(self, digits: torch.Tensor) -> torch.Tensor:
         """As the policy."""
-        gate, up = linear(one_hot(digits, DIGITS).bfloat16(), self._gate_up).chunk(2, dim=-1)
+        gate, up = linear(encode(digits).bfloat16(), self._gate_up).chunk(2, dim=-1)
         return linear(silu(gate) * up, self._down)
 
 
@@ -80,7 +85,7 @@ def train(store: str) -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     policy = Policy()
-    optimizer = torch.optim.AdamW(policy.parameters(), lr=1e-3)
+    optimizer = torch.optim.AdamW(policy.parameters(), lr=1e-4)
     publisher = shoestring.Publisher(policy, store=store, dtype=torch.bfloat16)
     publisher.publish(policy, step=0)  # The store may hold an earlier run.
 
