@@ -102,10 +102,12 @@ void write_values(CheckedSync& sync, size_t tensor, const Memory& weights, const
 // Gives each rank's share of the mean.
 std::vector<float> shares_for(const std::vector<std::tuple<float, float, bool>>& given) {
   std::vector<Report> reports;
+  reports.reserve(given.size());
   for (const auto& [weight, size, is_sudden] : given) reports.push_back({weight, size, is_sudden});
   const std::vector<Voice> voices = voices_for(reports);
   const float total = total_weight(voices);
   std::vector<float> shares;
+  shares.reserve(voices.size());
   for (const Voice& voice : voices) shares.push_back(voice.is_heard ? voice.weight / total : 0);
   return shares;
 }

@@ -33,7 +33,7 @@ class WrongBase(Error):
     """The base is missing, is not the one that the packet was made against, or lacks a tensor.
 
     The message names a tensor that differs, if the packet allows that. A checkpoint's packet does,
-    and an exact packet does for the tensors that it changes.
+    and an exact packet mostly does for the tensors that it changes.
 
     Examples:
         >>> import numpy as np, shoestring

@@ -169,7 +169,7 @@ SyncPlan plan_sync(std::span<const Tensor> layout, std::span<const size_t> cohor
   const double per_step = budget / messages_sent(ranks);  // in a message, if there is one part
   double period = std::max(
       {rule.period, std::min(kGoodMessage / per_step, 3 * rule.period), kLeastMessage / per_step});
-  for (; period <= kLongestPeriod; period *= 1.125) {
+  while (period <= kLongestPeriod) {
     const double fitting =
         std::min(period * per_step / kGoodMessage, static_cast<double>(most_parts));
     SyncPlan plan{
@@ -180,6 +180,7 @@ SyncPlan plan_sync(std::span<const Tensor> layout, std::span<const size_t> cohor
       return size_messages(part, layout, ranks, plan.rule, budget / values);
     };
     if (std::ranges::all_of(plan.parts, fits)) return plan;
+    period *= 1.125;
   }
   throw Error(
       "the budget is too small for this model: the ranks would not meet in a million steps");

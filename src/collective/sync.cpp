@@ -180,7 +180,7 @@ Sync& Sync::operator=(Sync&& other) noexcept = default;
 Sync::~Sync() = default;
 
 void Sync::set_budget(double bytes_per_step) {
-  if (!(bytes_per_step > 0 && bytes_per_step < 0x1p62))
+  if (std::isnan(bytes_per_step) || bytes_per_step <= 0 || bytes_per_step >= 0x1p62)
     throw Error("the budget must be above 0, and finite");
   if (!state_->meetings.empty()) throw Error("land all meetings before the budget changes");
   state_->follow(state_->plan_for(state_->options.ranks, bytes_per_step));
@@ -192,8 +192,8 @@ void Sync::set_budget(double bytes_per_step) {
 }
 
 void Sync::set_pace(double pace, double samples) {
-  if (!(pace >= 1e-3 && pace <= 1)) throw Error("pace must be from 0.001 to 1");
-  if (!(samples >= 1 && is_weight(samples))) throw Error("samples must be from 1 to 1e12");
+  if (std::isnan(pace) || pace < 1e-3 || pace > 1) throw Error("pace must be from 0.001 to 1");
+  if (!is_weight(samples) || samples < 1) throw Error("samples must be from 1 to 1e12");
   state_->pace = pace;
   state_->samples = samples;
 }

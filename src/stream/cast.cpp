@@ -31,6 +31,7 @@ std::vector<bool> find_scales(const Tensors& named) {
     quantized.insert(tensor.name + ".");
   }
   std::vector<bool> is_scale;
+  is_scale.reserve(named.items.size());
   for (const Tensor& tensor : named.items) {
     is_scale.push_back(
         quantized.contains(parent_of(tensor.name)) &&

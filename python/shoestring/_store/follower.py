@@ -117,7 +117,14 @@ class Follower:
 
 _FOLLOWERS: "weakref.WeakSet[Follower]" = weakref.WeakSet()
 _ABANDONED: list[object] = []  # in the middle of a change, and so not safe even to free
-os.register_at_fork(after_in_child=lambda: [follower.after_fork() for follower in _FOLLOWERS])
+
+
+def _after_fork() -> None:
+    for follower in _FOLLOWERS:
+        follower.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def pause_after(start: float) -> float:

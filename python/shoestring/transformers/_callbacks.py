@@ -99,7 +99,10 @@ class ShoestringCallback(TrainerCallback):
         saved, self._saved = self._saved, None
         self._undo.close()  # `auto_find_batch_size` may begin again.
         if self._activation_budget is not None:
-            if getattr(trainer.model, "is_gradient_checkpointing", False):
+            is_on = any(
+                getattr(m, "gradient_checkpointing", False) for m in trainer.model.modules()
+            )
+            if is_on and hasattr(trainer.model, "gradient_checkpointing_disable"):
                 trainer.model.gradient_checkpointing_disable()
             self._undo.enter_context(fitted(trainer.model, self._activation_budget))
         if run:

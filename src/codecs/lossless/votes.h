@@ -8,6 +8,6 @@ namespace shoestring {
 
 // The places are listed, and their values have at most two bytes.
 void write_voted(RangeEncoder& out, const Reference& reference, const Places& places, int shift);
-Producer read_voted(RangeDecoder& in, const Reference& reference, const Places& places);
+Producer read_voted(RangeDecoder& stream, const Reference& reference, const Places& places);
 
 }  // namespace shoestring

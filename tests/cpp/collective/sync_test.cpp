@@ -106,6 +106,7 @@ TEST_P(SyncThreads, RanksLearnWithinTheBudgetAndEndAlike) {
   std::vector<float> goal = noise(kValues, 1);
   for (float& value : goal) value = value * value * value;
   std::vector<Rank> ranks;
+  ranks.reserve(GetParam());
   for (size_t rank = 0; rank < GetParam(); ++rank) ranks.emplace_back(rank, GetParam(), kBudget);
   Network network(ranks.size());
   {

@@ -24,6 +24,7 @@ class RollCall:
     def __init__(self) -> None:
         self._store, self._key = store_of(dist.group.WORLD), f"shoestring/roll/{next(_NUMBERS)}"
         self._rank, self._place, self._calls = dist.get_rank(), 0.0, 0
+        self._called_at = 0.0  # the place of the last call
         self._post()
         atexit.register(self.close)
 
@@ -35,8 +36,10 @@ class RollCall:
     def call(self, what: str) -> None:
         """Raises on the first rank if the second has gone on without this call."""
         while self._rank == 0:
-            place, calls = map(float, self._store.get(self._key).split())
-            if calls > self._calls:
+            place, calls, called_at = map(float, self._store.get(self._key).split())
+            # Under Sync, it may be so far ahead that its next call is a later one.
+            is_later = calls == self._calls + 1 and called_at > self._place
+            if calls > self._calls and not is_later:
                 break
             if place > self._place:
                 raise Error(
@@ -44,7 +47,7 @@ class RollCall:
                     "a state of its own"
                 )
             time.sleep(_POLL_SECONDS)
-        self._calls += 1
+        self._calls, self._called_at = self._calls + 1, self._place
         self._post()
 
     def close(self) -> None:
@@ -56,4 +59,4 @@ class RollCall:
 
     def _post(self) -> None:
         if self._rank == 1:
-            self._store.set(self._key, f"{self._place} {self._calls}")
+            self._store.set(self._key, f"{self._place} {self._calls} {self._called_at}")
