@@ -25,6 +25,7 @@ class Shelf:
 
     Attributes:
         downloads: A local copy of what merging needs: the newest full copy, and patches since.
+        model_bytes: The size of the replica.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Shelf:
         self._latest: Hop | None = None  # the last patch of one step
         self._spoilt: set[str] = set()
         self.downloads = Downloads(store)
+        self.model_bytes = sum(len(data) for *_, data, _ in publisher.view().export())
 
     def add_patch(self, hop: Hop, patch: bytes) -> None:
         """Writes the patch of one step."""
@@ -67,7 +69,7 @@ class Shelf:
         """Writes it, by way of a temporary file, in the room of all but the newest other."""
         self._keep(self._hops.keys() - self._full_copies()[:-1])
         replica = self._publisher.view()
-        with spool_file(sum(len(data) for *_, data, _ in replica.export())) as file:
+        with spool_file(self.model_bytes) as file:
             try:
                 writer = _core.CheckpointWriter(file.fileno(), pack_options(threads=self._threads))
                 fingerprint = self._publisher.fingerprint()

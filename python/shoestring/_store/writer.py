@@ -36,7 +36,7 @@ class Writer:
         self._extra_state: dict[str, Any] = {}  # A patch may leave some out.
         self._turn = threading.Lock()
         self._tending: threading.Thread | None = None
-        self._is_large = sum(len(data) for *_, data, _ in publisher.view().export()) >= 4 * LARGE
+        self._is_large = shelf.model_bytes >= 4 * LARGE
         self._lock, self._is_closed = store.lock(), False
 
     def start(self, extra_state: Mapping[str, Any], config: str | None) -> None:

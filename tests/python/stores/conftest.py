@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from training import Engine
+
 # moto's server, on a port that the system picks. It ends when its standard input is closed.
 SERVER = """
 import logging, sys
@@ -40,6 +42,11 @@ def s3():
             patch.setenv(name, value)
         fsspec.filesystem("s3", skip_instance_cache=True).mkdir("runs")
         yield "s3://runs"
+
+
+@pytest.fixture(params=Engine.WAYS)
+def way(request):
+    return request.param
 
 
 @pytest.fixture

@@ -26,8 +26,6 @@ from training import (
     train,
 )
 
-each_way = pytest.mark.parametrize("way", Engine.WAYS)
-
 
 @pytest.mark.parametrize("way", ["tensors", "changes"])
 @pytest.mark.parametrize("items_read", [0, 1])
@@ -47,7 +45,6 @@ def test_an_update_that_was_not_taken_to_its_end_comes_again(folder, way, items_
     assert is_at(engine.model | {"frozen": engine.model["frozen"] / 2, "count": np.array(1)}, 1)
 
 
-@each_way
 def test_reset_restores_an_engine_that_has_lost_its_weights(folder, way):
     start(folder, 2)
     engine = Engine(folder, way)
@@ -132,7 +129,6 @@ def test_a_folder_refuses_a_second_process_at_once(folder):
         train(publisher, 1, 1)
 
 
-@each_way
 def test_files_may_be_pruned_under_a_worker(store, way, monkeypatch):
     publisher, engine = start(store, 3, copy_every=2), Engine(store, way)
     fetch = Downloads._fetch
@@ -147,7 +143,6 @@ def test_files_may_be_pruned_under_a_worker(store, way, monkeypatch):
     assert engine.is_exact()
 
 
-@each_way
 def test_a_store_may_be_emptied_and_used_again(folder, way):
     engine = Engine(folder, way)
     start(folder, 9).close()

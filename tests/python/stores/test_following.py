@@ -23,10 +23,7 @@ from training import (
     weights,
 )
 
-each_way = pytest.mark.parametrize("way", Engine.WAYS)
 
-
-@each_way
 def test_a_worker_that_keeps_up_fetches_one_patch_a_step(store, way):
     engine = Engine(store, way)
     assert engine.fetch() is None
@@ -46,7 +43,6 @@ def test_a_worker_that_keeps_up_fetches_one_patch_a_step(store, way):
         assert engine.fetch() is None
 
 
-@each_way
 def test_no_gap_costs_much_more_than_a_full_copy(folder, way):
     publisher = start(folder)
     engines = {gap: Engine(folder, way) for gap in (2, 3, 7, 11, 40, 97, 290)}
@@ -214,7 +210,6 @@ def test_a_shard_is_found_in_a_whole_model(folder):
     np.testing.assert_array_equal(whole["w"], [[1, 1, 1, 2, 2, 2]] * 4)
 
 
-@each_way
 @pytest.mark.parametrize("background", [False, True])
 def test_waiting_for_a_step(store, way, background):
     engine = Engine(store, way, background=background)
@@ -231,7 +226,6 @@ def test_waiting_for_a_step(store, way, background):
     engine.subscriber.close()
 
 
-@each_way
 def test_a_background_thread_fetches_while_the_model_stays_as_it_is(folder, way):
     publisher, engine = start(folder), Engine(folder, way, background=True)
     engine.take(engine.subscriber.wait(timeout=60))
@@ -305,7 +299,6 @@ def test_misuse_is_named(folder, call, message):
     assert Subscriber(folder).fetch().step == 0
 
 
-@each_way
 def test_a_store_that_was_once_written_opens_and_goes_on(folder, way):
     shutil.copytree(Path(__file__).parents[2] / "format" / "store", folder)
     engine = Engine(folder, way)
