@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import sys
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -22,7 +23,9 @@ import shoestring.torch
 REPLICAS, LOOPBACK, TIMEOUT = 3, "127.0.0.1", timedelta(seconds=30)
 
 
-def train(replica: int, lighthouse: str, last_step: Any, steps_seen: Any) -> None:
+def train(
+    replica: int, lighthouse: str, last_step: Any, steps_seen: Any, company_seen: Any
+) -> None:
     """Is one replica's program, at its first start and at any later one."""
     model = pictures.make_model()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
@@ -46,14 +49,14 @@ def train(replica: int, lighthouse: str, last_step: Any, steps_seen: Any) -> Non
     )
     sync = shoestring.torch.Sync(model, optimizer, ratio=300, manager=manager)
 
-    company = 0
     for loss in pictures.losses(model, 100_000, replica):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         steps_seen[replica] = step = sync.stats().steps  # Healing moves this on.
-        if company != (company := manager.num_participants()):
+        if (company := manager.num_participants()) != company_seen[replica]:
             print(f"replica {replica} is at step {step}, among {company}", flush=True)
+            company_seen[replica] = company
         if step >= last_step.value:
             break
     sync.finish()
@@ -68,27 +71,32 @@ def main(steps: int) -> None:
     lighthouse = LighthouseServer(f"{LOOPBACK}:0", min_replicas=2, heartbeat_timeout_ms=2000)
     address = f"http://{LOOPBACK}:{lighthouse.address().rpartition(':')[2]}"
     context = multiprocessing.get_context("spawn")
-    last_step, steps_seen = context.RawValue("q", sys.maxsize), context.RawArray("q", REPLICAS)
+    last_step = context.RawValue("q", sys.maxsize)
+    steps_seen, company_seen = context.RawArray("q", REPLICAS), context.RawArray("q", REPLICAS)
 
     def start(replica: int) -> Any:
-        arguments = (replica, address, last_step, steps_seen)
+        arguments = (replica, address, last_step, steps_seen, company_seen)
         process = context.Process(target=train, args=arguments, daemon=True)
         process.start()
         return process
 
-    def wait_until_the_last_has_taken(count: int) -> None:
-        while steps_seen[-1] < count:
+    def wait_until(condition: Callable[[], bool]) -> None:
+        while not condition():
             if not all(process.is_alive() for process in processes):
                 sys.exit("a replica has failed")
             time.sleep(0.01)
 
     processes = [start(replica) for replica in range(REPLICAS)]
-    wait_until_the_last_has_taken(steps)
-    processes[-1].kill()
-    processes[-1].join()
-    print(f"replica {REPLICAS - 1} has been killed, and is started again", flush=True)
-    processes[-1], steps_seen[-1] = start(REPLICAS - 1), 0
-    wait_until_the_last_has_taken(steps)
+    wait_until(lambda: min(company_seen) == REPLICAS and steps_seen[-1] >= steps)
+    victim = processes.pop()
+    victim.kill()
+    victim.join()
+    print(f"replica {REPLICAS - 1} has been killed", flush=True)
+    wait_until(lambda: company_seen[0] == REPLICAS - 1)
+    print(f"replica {REPLICAS - 1} is started again", flush=True)
+    steps_seen[-1] = company_seen[-1] = 0
+    processes.append(start(REPLICAS - 1))
+    wait_until(lambda: company_seen[-1] == REPLICAS and steps_seen[-1] >= steps)
     last_step.value = steps_seen[-1] + steps
     for process in processes:
         process.join()

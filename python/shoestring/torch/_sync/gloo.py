@@ -1,7 +1,10 @@
 """The channel for a process group of torch. It is the one place that uses torch's private calls."""
 
+import atexit
+import time
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -36,6 +39,7 @@ class GlooChannel(Channel):
         if dist.get_rank(group) < 0:
             raise Error("this process is not in the group")
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
+        pause_at_exit()
         # `new_group` waits for ranks outside the group. Or else it names the new one by how many
         # groups this rank is in, and hangs if that differs.
         earlier = _CONNECTIONS.setdefault(group, [])
@@ -66,6 +70,16 @@ class GlooChannel(Channel):
 
     def _broadcast_bytes(self, octets: torch.Tensor, source: int) -> None:
         self._gloo.broadcast(octets, source).wait()
+
+
+@cache
+def pause_at_exit() -> None:
+    """Lets gloo's threads take the GIL before Python ends. Taking it later aborts the process.
+
+    They need it to let go of a collective's tensors, which they do after `wait` has returned.
+    torch has no call that waits for that, and DDP keeps them alive past `destroy_process_group`.
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 def store_of(group: dist.ProcessGroup) -> dist.Store:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from shoestring import Error, Unsupported
 from shoestring.torch._sync.channel import Channel
+from shoestring.torch._sync.gloo import pause_at_exit
 
 _PAUSE = 0.5  # seconds between quorums that are too small
 
@@ -33,6 +34,7 @@ class TorchftChannel(Channel):
             raise Unsupported("Sync has no use for spares; leave out the Manager's world_size_mode")
         if "gloo" not in manager._pg.getBackendName():
             raise Unsupported("packets are in host memory, so give the Manager a ProcessGroupGloo")
+        pause_at_exit()
         self._manager, self._quorum = manager, None
         self.rank, self.ranks, self.has_too_few = 0, 1, False
         self.failure: Exception | None = None
