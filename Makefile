@@ -7,19 +7,20 @@ BUILD := build/dev
 PIP = $(VENV)/bin/python -m pip --disable-pip-version-check
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: demo example-flower example-lora example-torchft test test-interop test-asan test-tsan test-arm fuzz package setup lint \
+.PHONY: demo example-flower example-flower-lora example-lora example-torchft test test-interop test-asan test-tsan test-arm fuzz package setup lint \
   format docs bench clean
 
 demo: setup
 	$(VENV)/bin/shoestring demo
 
 # Flower and Ray stay on loopback. Without that file, Ray asks the clouds' metadata addresses.
-example-flower: setup $(VENV)/test.installed
+example-flower example-flower-lora: example-%: setup $(VENV)/test.installed
 	mkdir -p build/flower
 	echo '{}' > build/flower/ray_bootstrap_config.yaml
-	HOME=$(CURDIR)/build/flower FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1 \
+	HF_HOME=$${HF_HOME:-$$HOME/.cache/huggingface} HOME=$(CURDIR)/build/flower \
+	  FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1 HF_HUB_DISABLE_TELEMETRY=1 \
 	  FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION=1 RAY_USAGE_STATS_ENABLED=0 \
-	  RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 $(VENV)/bin/flwr run examples/flower --stream
+	  RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 $(VENV)/bin/flwr run examples/$* --stream
 
 # The first run fetches the model, since the slow link leads nowhere else.
 example-lora: setup $(VENV)/test.installed

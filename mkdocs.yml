@@ -89,6 +89,7 @@ nav:
       - api/hivemind.md
       - api/recompute.md
       - api/placement.md
+      - api/summable.md
       - api/fl4health.md
   - Reference:
       - reference/cli.md

@@ -26,6 +26,7 @@
 #include "shoestring/schedule.h"
 #include "shoestring/sender.h"
 #include "shoestring/subscriber.h"
+#include "shoestring/summable.h"
 #include "shoestring/sync.h"
 #include "shoestring/tensor.h"
 #include "shoestring/voices.h"

@@ -25,6 +25,7 @@ void bind_options(nb::module_& module);
 void bind_packet(nb::module_& module);
 void bind_sender(nb::module_& module);
 void bind_aggregator(nb::module_& module);
+void bind_summable(nb::module_& module);
 void bind_numerics(nb::module_& module);
 void bind_publisher(nb::module_& module);
 void bind_subscriber(nb::module_& module);

@@ -13,6 +13,7 @@ NB_MODULE(_core, module) {
   python::bind_packet(module);
   python::bind_sender(module);
   python::bind_aggregator(module);
+  python::bind_summable(module);
   python::bind_numerics(module);
   python::bind_publisher(module);
   python::bind_subscriber(module);

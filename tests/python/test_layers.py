@@ -25,6 +25,7 @@ WIRE = [
     "decode",
     "stream",
     "aggregate",
+    "summable",
     "collective",
     "checkpoint",
     "interop",

@@ -20,7 +20,7 @@ LAYERS = {
         ["_subscriber"],
         ["_checkpoint"],
         ["__init__"],
-        ["_demo", "fl4health", "placement", "recompute"],
+        ["_demo", "fl4health", "placement", "recompute", "summable"],
         ["_cli", "flower", "hivemind", "torch"],
         ["accelerate", "lightning", "transformers"],
         ["__main__"],

@@ -85,13 +85,15 @@ def score(history: list[Round]) -> float:
     return float(np.mean([past.accuracy for past in history[-SCORED_ROUNDS:]]))
 
 
-def split(labels: npt.NDArray[np.uint8], random: np.random.Generator) -> list[npt.NDArray[np.intp]]:
+def split(
+    labels: npt.NDArray[np.uint8], random: np.random.Generator, clients: int = CLIENTS
+) -> list[npt.NDArray[np.intp]]:
     """Gives each client's share of the examples."""
     owners = np.empty(len(labels), np.intp)
     for label in np.unique(labels):
         members = labels == label
-        odds = random.dirichlet([CONCENTRATION] * CLIENTS)
-        owners[members] = random.choice(CLIENTS, members.sum(), p=odds)
+        odds = random.dirichlet([CONCENTRATION] * clients)
+        owners[members] = random.choice(clients, members.sum(), p=odds)
     return [np.flatnonzero(owners == client) for client in np.unique(owners)]
 
 

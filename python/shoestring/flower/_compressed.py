@@ -7,9 +7,12 @@ from flwr.server.strategy import Strategy as LegacyStrategy
 
 from shoestring import Error
 from shoestring._arguments import Effort, Roles
+from shoestring._arrays import Arrays
 from shoestring.flower._legacy.hooks import LegacyHooks
 from shoestring.flower._server.budgets import LinkBudget, Setting
 from shoestring.flower._server.state import ServerState
+from shoestring.flower._server.summation import Summation
+from shoestring.flower._wire.protocol import NEEDS_SECAGG
 
 
 class Compressed:
@@ -25,8 +28,14 @@ class Compressed:
         strategy: Any of Flower's, of the message API or the legacy one, or any of FL4Health's.
         uplink_ratio: Each reply takes at most the bytes of its arrays divided by this.
         uplink_bytes: Each reply takes at most this many bytes.
-        downlink_ratio: Each round's patch takes at most the bytes of the model divided by this.
-        downlink_bytes: Each round's patch takes at most this many bytes.
+        downlink_ratio: Each round's patch takes at most the bytes of the model divided by this. So
+            does a whole copy, for a node that holds no model, unless that would spoil its training.
+        downlink_bytes: The same, as a number of bytes.
+        base: A state dict or a list that the nodes hold already, such as a pretrained model. Copies
+            are then differences from it. Give each node the same, through `compression_mod`.
+        summable: Set it under Flower's `SecAggPlusWorkflow`. Replies can then be added up while
+            they are masked. The uplink's budget must be one number, and its ratio is against what
+            SecAgg+ alone sends.
         effort: "best" also looks for low-rank structure, and "fast" is several times quicker.
         roles: One role for all tensors, or roles by name, as for `shoestring.pack`. The role
             "gradient" says that replies hold updates in place of models.
@@ -57,12 +66,20 @@ class Compressed:
         uplink_bytes: Setting = None,
         downlink_ratio: Setting = None,
         downlink_bytes: Setting = None,
+        base: Arrays | None = None,
+        summable: bool = False,
         effort: Effort = "best",
         roles: Roles | None = None,
     ) -> None:
         uplink = LinkBudget("uplink", uplink_ratio, uplink_bytes)
         downlink = LinkBudget("downlink", downlink_ratio, downlink_bytes)
-        hooks = _make_hooks(strategy, ServerState(uplink, downlink, effort, roles), self)
+        if summable and (callable(uplink_ratio) or callable(uplink_bytes)):
+            raise Error(
+                "summable replies all have one size, so the uplink's budget must be a number"
+            )
+        summation = Summation(uplink.for_node(0)) if summable else None
+        state = ServerState(uplink, downlink, effort, roles, base)
+        hooks = _make_hooks(strategy, state, summation, self)
         # The strategy's methods run on this object, so these names must not be among its own.
         vars(self).update(_shoestring_strategy=strategy, _shoestring_hooks=hooks)
 
@@ -95,13 +112,17 @@ class Compressed:
         return not name.startswith("_") and hasattr(self._shoestring_hooks, name)
 
 
-def _make_hooks(strategy: Any, state: ServerState, wrapper: Compressed) -> Any:
+def _make_hooks(
+    strategy: Any, state: ServerState, summation: Summation | None, wrapper: Compressed
+) -> Any:
     if issubclass(type(strategy), Compressed):
         raise Error("this strategy is already Compressed")
     if isinstance(strategy, LegacyStrategy):
-        return LegacyHooks(strategy, state)
+        return LegacyHooks(strategy, state, summation)
     if isinstance(strategy, type) or not hasattr(strategy, "configure_train"):
         raise Error(f"expected an instance of a Flower strategy, not {strategy!r:.80}")
+    if summation is not None:
+        raise Error(NEEDS_SECAGG)
     from shoestring.flower._server.message_api.hooks import (
         MessageHooks,  # FL4Health's Flower has no such API.
     )

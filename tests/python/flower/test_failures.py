@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from flwr.app import Array, ConfigRecord, Message, RecordDict
+from flwr.app import Array
 from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg
 
 import shoestring
@@ -41,9 +41,9 @@ def test_a_node_that_was_away_gets_the_patches_and_a_new_one_the_model():
         network.offline = {0: {3}, 1: {2, 3}, 2: {2, 3}}.get(server_round, set())
 
     final_model(compressed(), network, 4, evaluate_fn=schedule)
-    assert_alike(seen[-6:-3])
+    assert_alike([each for each in seen[-3:] if each[0] != 3])
     assert 2500 < network.sizes(network.sent, "train", 2)[1] < 5000
-    assert network.sizes(network.sent, "train", 3)[0] > 30_000
+    assert 4000 < network.sizes(network.sent, "train", 3)[0] < 6000
     assert not any(reply.has_error() for reply in network.replies)
 
 
@@ -77,7 +77,7 @@ def test_a_node_without_its_state_catches_up_in_the_same_round(damage):
 
     final_model(compressed(), network, 3, evaluate_fn=crash)
     assert len(seen) == 3 * 2 * 3
-    assert_alike(seen[-6:-3])
+    assert_alike(seen[-3:])
 
 
 def with_packets(reply, packet=b"", exact=b"", rest=b"", **fields):
@@ -166,7 +166,7 @@ def weighing(weight):
 def test_a_bad_reply_is_that_nodes_failure(spoil, cause, caplog):
     def run(meddle):
         network = Network(meddle=lambda r, _: meddle(r) if r.metadata.src_node_id == 2 else r)
-        return final_model(compressed(), network, 1)[0]
+        return final_model(Compressed(fedavg(), uplink_ratio=20), network, 1)[0]
 
     assert gap(run(spoil), run(lambda _: None)) < 1e-6
     assert any("node 2 has failed" in line and cause in line for line in caplog.messages)
@@ -281,12 +281,6 @@ def test_a_budget_that_is_too_small_says_what_would_do():
     assert "BudgetTooSmall: the uplink" in network.replies[0].error.reason
     with pytest.raises(shoestring.BudgetTooSmall, match="the downlink"):
         final_model(Compressed(fedavg(), downlink_bytes=10), Network(), 1)
-
-
-def test_secure_aggregation_is_refused():
-    content = {"arrays": to_record(initial_model()), "secaggplus_configs": ConfigRecord()}
-    reply = client_app()(Message(RecordDict(content), 1, "train"), blank_context(1))
-    assert "cannot be summed under secure aggregation" in reply.error.reason
 
 
 @pytest.mark.parametrize("misses", [3, 8])

@@ -76,7 +76,7 @@ def test_large_state_goes_to_disk_by_itself_until_the_run_ends(tmp_path, monkeyp
     network, counts = Network(nodes=1), []
 
     def count(*_):
-        assert not network.contexts[1].state.get("shoestring")
+        assert sum(map(len, network.contexts[1].state.get("shoestring", {}).values())) < 1000
         counts.append(len(list(tmp_path.rglob("replica"))))
 
     final_model(compressed(), network, 2, evaluate_fn=count)

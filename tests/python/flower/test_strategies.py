@@ -66,7 +66,7 @@ def test_traffic_is_within_the_budgets_and_reported():
     model, result = final_model(strategy, network, 4)
 
     first, *later = network.sizes(network.sent, "train", 1)
-    assert first > size / 2
+    assert size / 12 < first < size / 5
     assert later == [0, 0, 0]  # Evaluation has brought the model.
     assert all(0 < sent <= 2500 for sent in network.sizes(network.sent, "evaluate", 1))
     assert all(0 < sent <= size / 30 for sent in network.sizes(network.replies, "train", 1))
@@ -260,7 +260,7 @@ def test_a_model_to_train_and_another_to_evaluate_are_not_blurred():
     seen = []
     strategy = Compressed(TwoModels(), downlink_ratio=30)
     final_model(strategy, Network(client_app(seen=seen)), 4, floats())
-    assert shoestring.fingerprint(seen[-1][1]) == shoestring.fingerprint(other)
+    assert np.abs(seen[-1][1]["fc.weight"] - other["fc.weight"]).max() < 0.1
 
 
 @pytest.mark.parametrize("make", [flower.FedAvg, flower.FedAdam, flower.FedMedian])

@@ -20,7 +20,7 @@ class StoredSender:
     """The node's `Sender`, which is kept in its storage from one message to the next.
 
     Stored beside it are its last packet, in case the server did not use that, and the dtype and
-    shape of each tensor that it has packed.
+    shape of each tensor that it has packed, and the names of those that may take a lead.
     """
 
     def __init__(self, storage: Storage, header: DownlinkHeader) -> None:
@@ -32,8 +32,21 @@ class StoredSender:
         """Whether an earlier reply was lossy."""
         return bool(self._saved)
 
+    def read_lead(self) -> Tensors:
+        """Gives the residuals to train from. There are none after a reply that went unused."""
+        if not self._saved or self._was_unused:
+            return {}
+        residuals = Sender.load(self._saved["state"])._residuals()
+        names = json.loads(self._saved["leading"].tobytes())
+        return {name: residuals[name] for name in names if name in residuals}
+
     def pack(
-        self, tensors: Tensors, base: Tensors, roles: dict[str, str], cap: int | None
+        self,
+        tensors: Tensors,
+        base: Tensors,
+        roles: dict[str, str],
+        cap: int | None,
+        leading: list[str],
     ) -> LossyPacket:
         """Packs the update plus the residual, and stores what the packet lacks.
 
@@ -69,11 +82,16 @@ class StoredSender:
             "state": sender.save(),
             "packet": packet,
             "layouts": json.dumps(known | layouts).encode(),
+            "leading": json.dumps(leading).encode(),
         }
         del sender  # Its residual is as large as the model, and storing makes another copy.
         state = {name: np.frombuffer(blob, np.uint8) for name, blob in blobs.items()}
         save_tensors(self._storage, SENDER, self._header.stream, state, serial=self._header.serial)
         return LossyPacket(packet, error)
+
+    @property
+    def _was_unused(self) -> bool:
+        return bool(self._header.counted < self._extras["serial"] < self._header.serial)
 
     def _offset_residual(self, sender: Sender, tensors: Tensors, base: Tensors) -> Tensors:
         """Gives the tensors that must change so as to cancel a part of the sender's residual.
@@ -82,7 +100,7 @@ class StoredSender:
         while the server damps an overshoot. `base` has the tensors that carry a residual.
         """
         header = self._header
-        if header.counted < self._extras["serial"] < header.serial:
+        if self._was_unused:
             sender.reclaim(self._saved["packet"])
             return _drop_repeated_step(tensors, base, _read_residual(sender, base))
         if header.share_kept is None or header.share_kept == 1:

@@ -4,18 +4,17 @@ from collections.abc import Mapping
 
 from shoestring._numerics import distance
 from shoestring.flower._wire.model_arrays import ModelArrays
+from shoestring.flower._wire.protocol import UPDATE_ROLES
 from shoestring.flower._wire.reply_layout import ReplyLayout
 from shoestring.flower._wire.tensors import (
     Tensors,
     are_comparable,
     check_finite,
+    find_cropped_axis,
     is_finite,
     is_float,
     is_same_list,
 )
-
-# In these roles a reply holds an update, and not new values for the tensor that was sent.
-_UPDATE_ROLES = ("gradient", "control_variate")
 
 
 def match_reply(
@@ -27,6 +26,8 @@ def match_reply(
         NonFinite: Training has put a NaN or an infinity in a tensor that would be lossy.
     """
     tensors, matched, lossy = reply.tensors, {}, set()
+    cropped = _find_cropped(tensors, sent) if is_lossy else {}
+    sent = sent | cropped
     can_match = reply.form != "list" or is_same_list(tensors, sent)
     for name, start in sent.items() if can_match else ():
         values = tensors.get(name)
@@ -43,16 +44,36 @@ def match_reply(
                 continue  # An observer starts infinite, so its first values must travel whole.
         matched[name] = values
 
-    updates = {name for name in matched if roles.get(name) in _UPDATE_ROLES}
+    updates = {name for name in matched if roles.get(name) in UPDATE_ROLES}
     floats = {name: v for name, v in matched.items() if is_float(v) and name not in updates}
     trained = {name: values for name, values in floats.items() if roles.get(name) != "buffer"}
     # Clipping bounds the distance from the model, so a private reply keeps the model as its base.
-    if not is_private and _looks_like_update(trained, sent):
+    if not is_private and looks_like_update(trained, sent):
         updates.update(floats)
     dtypes = {name: values.dtype for name, values in matched.items()}
-    return ReplyLayout(dtypes, frozenset(lossy), frozenset(updates))
+    shapes = {name: part.shape for name, part in cropped.items() if name in matched}
+    return ReplyLayout(dtypes, frozenset(lossy), frozenset(updates), shapes)
 
 
-def _looks_like_update(trained: Tensors, sent: Tensors) -> bool:
+def _find_cropped(tensors: Tensors, sent: Tensors) -> Tensors:
+    """Gives the parts of the sent tensors that the node has trained, as with a lower LoRA rank.
+
+    It gives none if the reply's smaller tensors are nearer to zero than to those parts.
+    """
+    parts = {
+        name: sent[name][tuple(map(slice, values.shape))]
+        for name, values in tensors.items()
+        if name in sent
+        and find_cropped_axis(values.shape, sent[name].shape) is not None
+        and are_comparable(values.dtype, sent[name].dtype)
+        and all(
+            is_float(each) and each.size > 1 and is_finite(each) for each in (values, sent[name])
+        )
+    }
+    own = {name: tensors[name] for name in parts}
+    return parts if parts and distance(own, parts) <= distance(own) else {}
+
+
+def looks_like_update(trained: Tensors, sent: Tensors) -> bool:
     """Whether the tensors are less than half as far from zero as from the model."""
     return 2 * distance(trained) < distance(trained, sent)

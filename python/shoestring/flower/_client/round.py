@@ -2,24 +2,30 @@
 
 from collections.abc import Iterable, Mapping
 from logging import ERROR, INFO, WARNING
+from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 from flwr.common import Array, log
 
 import shoestring
 from shoestring import BudgetTooSmall, Error
 from shoestring._arguments import to_budget
-from shoestring._core import Budget
+from shoestring._core import MAX_SUMMAND_WEIGHT, Budget
 from shoestring.flower._client.feedback import StoredSender
+from shoestring.flower._client.lead import add_lead, is_weight, remove_lead
 from shoestring.flower._client.lossy_packet import LossyPacket
-from shoestring.flower._client.matching import match_reply
+from shoestring.flower._client.matching import looks_like_update, match_reply
 from shoestring.flower._client.overshoot import detect_overshoot
 from shoestring.flower._client.privacy import pack_within_norm
-from shoestring.flower._client.replica import update_replica
-from shoestring.flower._client.storage import SENDER, NodeStorage, Storage
+from shoestring.flower._client.replica import BaseLoader, update_replica
+from shoestring.flower._client.storage import SENDER, NodeStorage, Storage, mark_visit
+from shoestring.flower._client.summand import SUMMED_LEAD, find_update, load_unsent, make_words
+from shoestring.flower._client.unbiased import pack_unbiased
 from shoestring.flower._wire.headers import DownlinkHeader, UplinkHeader, encode_order
 from shoestring.flower._wire.masks import decode_dtypes, decode_labels, decode_names
 from shoestring.flower._wire.model_arrays import ModelArrays
-from shoestring.flower._wire.protocol import REPLICA_LOST, Payload
+from shoestring.flower._wire.protocol import REPLICA_LOST, UPDATE_ROLES, Payload
 from shoestring.flower._wire.reply_layout import ReplyLayout
 from shoestring.flower._wire.tensors import Tensors, cast, clip_to_one, is_float
 from shoestring.flower._wire.whole_items import pack_whole, unpack_whole
@@ -42,29 +48,71 @@ class ClientRound:
     Args:
         payload: What the server has sent.
         storage: The node's state from earlier messages.
+        load_base: Gives the shared base, if the node has one.
+        is_training: False if the model is only to be evaluated.
         is_private: Whether the node clips or adds noise, whatever the server says.
 
     Attributes:
         model: The arrays to train or evaluate.
+        is_summed: Whether the server wants `pack_summand` in place of `pack_reply`.
     """
 
-    def __init__(self, payload: Payload, storage: Storage, *, is_private: bool = False) -> None:
+    def __init__(
+        self,
+        payload: Payload,
+        storage: Storage,
+        load_base: BaseLoader | None,
+        *,
+        is_training: bool,
+        is_private: bool = False,
+    ) -> None:
         self._storage = storage
         self._header = header = DownlinkHeader.from_json(payload.header)
-        self._is_private = is_private or header.is_private
+        self._is_private, self.is_summed = is_private or header.is_private, header.is_summed
         *patches, whole = header.split_packets(payload.packets)
-        replica = update_replica(storage, header, patches)
+        self._plan = patches.pop() if header.is_summed else b""
+        replica = update_replica(storage, header, patches, load_base)
+        self._is_new = not mark_visit(storage)
         self._sent = clip_to_one(replica, set(decode_names(header.fractions, replica)))
         self._roles = decode_labels(header.roles, replica)
         dtypes = decode_dtypes(header.dtypes, replica)
-        widened = {name: cast(self._sent[name], dtype) for name, dtype in dtypes.items()}
-        self.model = header.assemble_model(self._sent | widened, unpack_whole(whole)).to_arrays()
+        given = self._sent | {name: cast(self._sent[name], dtype) for name, dtype in dtypes.items()}
+        # Under privacy, a residual would carry other rounds' data past the clipping.
+        self._keeps_residual = not (self._is_private or header.is_passing)
+        if is_training and not self._keeps_residual:
+            storage.pop(SENDER, None)
+        led = self._add_lead(given) if is_training else {}
+        self._led = set(led)
+        self.model = header.assemble_model(given | led, unpack_whole(whole)).to_arrays()
+
+    def pack_summand(
+        self, arrays: Mapping[str, Array], examples: int, max_weight: float
+    ) -> tuple[str, npt.NDArray[np.uint32]]:
+        """Gives a header that says nothing of the update, and the words to be masked and summed."""
+        trained, given = (ModelArrays.from_arrays(each).tensors for each in (arrays, self.model))
+        updates = {name for name in given if self._roles.get(name) in UPDATE_ROLES}
+        update = find_update(trained, given, updates)
+        weights = {name: trained[name] for name in given if name not in self._roles}
+        if not self._is_private and looks_like_update(weights, given):
+            raise Error("the reply seems to be an update, so give Compressed roles='gradient'")
+        if not 0 <= examples <= MAX_SUMMAND_WEIGHT * max_weight:
+            raise Error(
+                f"the reply has {examples} examples, which is not from 0 to "
+                f"{MAX_SUMMAND_WEIGHT:.0f} times the workflow's max_weight of {max_weight:g}"
+            )
+        words = make_words(
+            self._storage,
+            self._header,
+            self._plan,
+            update,
+            examples / max_weight,
+            keeps_residual=self._keeps_residual,
+        )
+        return self._make_header(sizes=[0, 0, 0], form="list", examples=examples), words
 
     def pack_reply(self, arrays: Mapping[str, Array]) -> Payload:
         """Packs a trained model, with what earlier replies have left unsent."""
         header, reply = self._header, ModelArrays.from_arrays(arrays)
-        if self._is_private:  # A residual would carry other rounds' data past the clipping.
-            self._storage.pop(SENDER, None)
         sender = StoredSender(self._storage, header)
         budget = to_budget(max_bytes=header.max_bytes, ratio=header.ratio)
         is_lossy = budget.is_set or sender.has_residual
@@ -72,7 +120,10 @@ class ClientRound:
             reply, self._sent, self._roles, is_lossy=is_lossy, is_private=self._is_private
         )
 
-        tensors, base = reply.tensors, layout.exact_base(self._sent)
+        given = ModelArrays.from_arrays(self.model).tensors if self._led else {}
+        given = {name: given[name] for name in self._led & given.keys()}
+        tensors = remove_lead(reply.tensors, given, self._sent, layout)
+        base = layout.exact_base(self._sent)
         unmatched = {name: item for name, item in reply.items.items() if name not in layout.dtypes}
         whole = pack_whole(unmatched)
         exact = shoestring.pack({name: tensors[name] for name in base}, base) if base else b""
@@ -84,18 +135,31 @@ class ClientRound:
         elif budget.ratio is not None and _has_floats(tensors, unmatched):
             log(WARNING, _NOTHING_MATCHES)
 
-        has_overshot = self._detect_overshoot(tensors, layout)  # This may write the first file.
-        reply_header = UplinkHeader(
-            serial=header.serial,
+        reply_header = self._make_header(
             sizes=[len(lossy), len(exact), len(whole)],
             form=reply.form,
             picks=encode_order(reply, list(layout.dtypes), list(unmatched)),
             error=float(f"{error:.4g}"),
-            has_files=isinstance(self._storage, NodeStorage) and self._storage.has_files,
-            has_overshot=has_overshot,
+            has_overshot=self._detect_overshoot(tensors, layout),
             **layout.header_fields(self._sent),
         )
-        return Payload(reply_header.to_json(), b"".join([lossy, exact, whole]))
+        return Payload(reply_header, b"".join([lossy, exact, whole]))
+
+    def _make_header(self, **fields: Any) -> str:
+        has_files = isinstance(self._storage, NodeStorage) and self._storage.has_files
+        serial = self._header.serial
+        return UplinkHeader(
+            serial=serial, has_files=has_files, is_new=self._is_new, **fields
+        ).to_json()
+
+    def _add_lead(self, given: Tensors) -> Tensors:
+        header = self._header
+        if not header.is_summed:
+            residual = StoredSender(self._storage, header).read_lead()
+            return add_lead(given, residual, header.share_kept or 1)
+        unsent = load_unsent(self._storage, header)
+        names = [name for name in unsent if name in given and is_weight(name, given, self._roles)]
+        return add_lead(given, {name: unsent[name] for name in names}, SUMMED_LEAD)
 
     def _pack_lossy(
         self,
@@ -116,16 +180,18 @@ class ClientRound:
         lossy = {name: cast(tensors[name], start.dtype) for name, start in base.items()}
         roles = {name: role for name, role in self._roles.items() if name in base}
         try:
-            if self._is_private:
-                effort = self._header.effort
-                return pack_within_norm(lossy, base, max_bytes=room, effort=effort, roles=roles)
-            return sender.pack(lossy, base, roles, room)
+            if not self._keeps_residual:
+                pack = pack_within_norm if self._is_private else pack_unbiased
+                return pack(lossy, base, max_bytes=room, effort=self._header.effort, roles=roles)
+            whole = [name for name in base if not (name in layout.updates or name in layout.shapes)]
+            leading = [name for name in whole if is_weight(name, self._sent, roles)]
+            return sender.pack(lossy, base, roles, room, leading)
         except BudgetTooSmall as error:
             raise _cap_too_small(cap, spent + error.minimum) from None
 
     def _detect_overshoot(self, tensors: Tensors, layout: ReplyLayout) -> bool:
         # Under differential privacy, a node says nothing more about its data.
-        if self._header.share_kept is None or self._is_private:
+        if self._header.share_kept is None or not self._keeps_residual:
             return False
         trained = {
             name: tensors[name]
@@ -135,13 +201,14 @@ class ClientRound:
             and is_float(tensors[name])
             and tensors[name].size > 1
         }
-        return detect_overshoot(self._storage, self._header.stream, self._sent, trained)
+        sent = {name: layout.crop(name, self._sent[name]) for name in trained}
+        return detect_overshoot(self._storage, self._header.stream, sent, trained)
 
 
 def log_failure(error: Error) -> str:
     """Logs why a round has failed on this node, and gives the cause to tell the server."""
-    if str(error) == REPLICA_LOST:
-        log(INFO, "%s; asking for a full copy", error)
+    if str(error).startswith(REPLICA_LOST):
+        log(INFO if str(error) == REPLICA_LOST else WARNING, "%s; asking for a full copy", error)
         return str(error)
     cause = f"shoestring: {type(error).__name__}: {error}"
     log(ERROR, "%s", cause)

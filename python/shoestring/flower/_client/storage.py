@@ -21,6 +21,7 @@ from shoestring.flower._wire.tensors import Tensors
 
 SENDER = "sender"  # the name under which the residual is stored
 LAST_STEP = "last-step"  # the name under which a sample of the last update is stored
+_VISIT = "visit"  # the name of a mark, by which a node sees that it keeps state
 
 # The whole context is copied between processes with every message, and cannot pass 2 GiB.
 _MAX_BYTES_IN_CONTEXT = 128 << 20
@@ -54,6 +55,14 @@ def load_tensors(storage: Storage, name: str, stream: str) -> tuple[Tensors, dic
 def save_tensors(storage: Storage, name: str, stream: str, tensors: Tensors, **extras: int) -> None:
     """Stores the tensors with a checksum, as the state of this stream."""
     storage[name] = shoestring.pack(tensors, policy="raw", extras={"owner": stream, **extras})
+
+
+def mark_visit(storage: Storage) -> bool:
+    """Says whether the node has kept the mark from an earlier message, and leaves one."""
+    was_marked = storage.get(_VISIT) is not None
+    if not was_marked:
+        storage[_VISIT] = b"1"
+    return was_marked
 
 
 class NodeStorage:
@@ -184,7 +193,9 @@ def _remove(folder: Path) -> None:
     with suppress(OSError):
         names = {path.name for path in folder.iterdir()}
         own = {
-            n for n in names if n in (*REPLICA_NAMES, SENDER, LAST_STEP) or n.startswith(f".{KEY}")
+            n
+            for n in names
+            if n in (*REPLICA_NAMES, SENDER, LAST_STEP, _VISIT) or n.startswith(f".{KEY}")
         }
         if names == own and (names or folder.stat().st_mode & 0o777 == 0o700):
             shutil.rmtree(folder)

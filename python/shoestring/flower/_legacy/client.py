@@ -7,6 +7,7 @@ from flwr.client import Client, NumPyClient
 from flwr.common import Code, EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Status
 
 from shoestring import Error
+from shoestring._arrays import Arrays
 from shoestring.flower._client.round import NO_WRAPPER, ClientRound, log_failure
 from shoestring.flower._legacy.parameters import Ins, from_parameters, to_parameters
 from shoestring.flower._wire.protocol import KEY, UPLINK_TYPE, Payload
@@ -20,6 +21,7 @@ class CompressedClient(Client):
 
     Args:
         client: A `Client` or a `NumPyClient`, such as any of FL4Health's.
+        base: The `base` that `Compressed` has, if any.
 
     Examples:
         Flower calls the methods. Here they are called directly, as is the server's strategy.
@@ -57,11 +59,12 @@ class CompressedClient(Client):
         True
     """
 
-    def __init__(self, client: Client | NumPyClient) -> None:
+    def __init__(self, client: Client | NumPyClient, *, base: Arrays | None = None) -> None:
         if not isinstance(client, Client | NumPyClient):
             raise Error(f"expected a Client or a NumPyClient, not {type(client).__name__}")
         self._client = client.to_client()
         self._storage: dict[str, bytes] = {}
+        self._load_base = None if base is None else lambda: base
 
     def get_properties(self, ins: common.GetPropertiesIns) -> common.GetPropertiesRes:
         """Passes a request for properties to the wrapped client.
@@ -100,7 +103,7 @@ class CompressedClient(Client):
         """
         payload = _require_payload(ins)
         try:
-            client_round = ClientRound(payload, self._storage)
+            client_round = ClientRound(payload, self._storage, self._load_base, is_training=True)
         except Error as error:
             return _make_failed_fit(error)
         result = self._client.fit(_with_model(ins, client_round))
@@ -127,7 +130,7 @@ class CompressedClient(Client):
         """
         payload = _require_payload(ins)
         try:
-            client_round = ClientRound(payload, self._storage)
+            client_round = ClientRound(payload, self._storage, self._load_base, is_training=False)
         except Error as error:
             status = Status(Code.EVALUATE_NOT_IMPLEMENTED, log_failure(error))
             return EvaluateRes(status, 0.0, 0, {})

@@ -10,16 +10,18 @@ from shoestring.flower._legacy import fedavg
 from shoestring.flower._legacy.lazy_tensors import load_parameters
 from shoestring.flower._legacy.parameters import Ins, from_parameters, to_parameters
 from shoestring.flower._legacy.round import LegacyRound, open_results, unwrap_proxies
+from shoestring.flower._legacy.secure_aggregation import open_sum
 from shoestring.flower._server.state import ServerState
 from shoestring.flower._server.strategies import unwrap
+from shoestring.flower._server.summation import Summation
 from shoestring.flower._wire.protocol import KEY
 
 
 class LegacyHooks:
     """Each public method is what `Compressed` has in place of the strategy's."""
 
-    def __init__(self, strategy: Any, state: ServerState) -> None:
-        self._strategy, self._state = strategy, state
+    def __init__(self, strategy: Any, state: ServerState, summation: Summation | None) -> None:
+        self._strategy, self._state, self._summation = strategy, state, summation
         self._rounds: dict[bool, LegacyRound] = {}  # those under way, by `is_training`
 
     def configure_fit(
@@ -27,7 +29,7 @@ class LegacyHooks:
     ) -> list[tuple[ClientProxy, FitIns]]:
         """Packs the models in the strategy's instructions."""
         pairs = self._strategy.configure_fit(server_round, self._widen(parameters), client_manager)
-        return self._start_round(pairs, is_training=True)
+        return self._start_round(pairs, client_manager, is_training=True)
 
     def configure_fit_all(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -35,7 +37,7 @@ class LegacyHooks:
         """Packs the models for the warm start of FL4Health's SCAFFOLD."""
         configure = self._strategy.configure_fit_all
         pairs = configure(server_round, self._widen(parameters), client_manager)
-        return self._start_round(pairs, is_training=True)
+        return self._start_round(pairs, client_manager, is_training=True)
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
@@ -43,7 +45,7 @@ class LegacyHooks:
         """Packs the models in the strategy's instructions."""
         configure = self._strategy.configure_evaluate
         pairs = configure(server_round, self._widen(parameters), client_manager)
-        return self._start_round(pairs, is_training=False)
+        return self._start_round(pairs, client_manager, is_training=False)
 
     def aggregate_fit(
         self, server_round: int, results: fedavg.Results, failures: list[Any]
@@ -52,8 +54,11 @@ class LegacyHooks:
         results, failures = list(results), list(failures)
         if current := self._rounds.pop(True, None):
             current.retry_lost_clients(server_round, results, failures)
-        results = unwrap_proxies(open_results(results, failures))
-        failures = unwrap_proxies(failures)
+        if current and current.secure_sum and self._summation:
+            results = open_sum(results, failures, current.core, self._summation, current.secure_sum)
+        else:
+            results = open_results(results, failures)
+        results, failures = unwrap_proxies(results), unwrap_proxies(failures)
         if current is None:
             return self._strategy.aggregate_fit(server_round, results, failures)
         if self._state.has_budget:
@@ -87,12 +92,15 @@ class LegacyHooks:
         return parameters if widened is None else to_parameters(widened)
 
     def _start_round(
-        self, pairs: list[tuple[ClientProxy, Ins]], *, is_training: bool
+        self, pairs: list[tuple[ClientProxy, Ins]], manager: ClientManager, *, is_training: bool
     ) -> list[tuple[ClientProxy, Ins]]:
-        self._rounds.pop(is_training, None)
+        if (halted := self._rounds.pop(is_training, None)) and halted.secure_sum:
+            halted.core.abandon()
         if not pairs:
             return pairs
-        current = LegacyRound(self._state, pairs, self._strategy, is_training)
+        if is_training:
+            self._state.nodes.start_training(len(pairs), manager.num_available())
+        current = LegacyRound(self._state, pairs, self._strategy, is_training, self._summation)
         self._rounds[is_training] = current
         return [
             (proxy, proxy.pack_instructions(ins))

@@ -13,8 +13,9 @@ from flwr.server.client_proxy import ClientProxy
 from shoestring.flower._legacy.fedavg import read_weight
 from shoestring.flower._legacy.lazy_tensors import make_lazy_parameters
 from shoestring.flower._legacy.parameters import Ins, to_parameters
+from shoestring.flower._server.nodes import NodeRecord
 from shoestring.flower._server.round import ServerRound
-from shoestring.flower._server.state import CLEANUP_SECONDS, NodeRecord
+from shoestring.flower._server.state import CLEANUP_SECONDS
 from shoestring.flower._wire.protocol import DOWNLINK_TYPE, KEY, REPLICA_LOST, RUN_IS_OVER, Payload
 
 _Res = TypeVar("_Res", FitRes, EvaluateRes)
@@ -45,7 +46,7 @@ class CompressingProxy(ClientProxy):
     def pack_instructions(self, ins: Ins) -> Ins:
         """Gives the instructions with a payload in place of the model."""
         header, packets = self._round.make_payload(self.cid)
-        tensors = [packets] if self._round.has_replica(self.cid) else [_MISSING_MOD_HINT, packets]
+        tensors = [_MISSING_MOD_HINT, packets] if self._round.is_sent_whole(self.cid) else [packets]
         parameters = Parameters(tensors, DOWNLINK_TYPE)
         self._last_ins = replace(ins, parameters=parameters, config={**ins.config, KEY: header})
         return self._last_ins
@@ -61,9 +62,9 @@ class CompressingProxy(ClientProxy):
         )
         return replace(result, parameters=parameters, metrics=metrics)
 
-    def retry_with_full_copy(self, group_id: int) -> Any:
+    def retry_with_full_copy(self, group_id: int, cause: str) -> Any:
         """Sends the last instructions again to a client that has lost its replica."""
-        self._round.forget_replica(self.cid)
+        self._round.forget_replica(self.cid, cause)
         ins = self.pack_instructions(self._last_ins)
         return (self.fit if isinstance(ins, FitIns) else self.evaluate)(ins, None, group_id)
 
@@ -96,14 +97,14 @@ class CompressingProxy(ClientProxy):
         try:
             result = send(ins)
         except Exception as error:
-            if not self._should_retry(str(error), may_retry):
+            if not self._should_retry(cause := str(error), may_retry):
                 raise
         else:
             if result.status.code == Code.OK:
                 return result
-            if not self._should_retry(result.status.message, may_retry):
+            if not self._should_retry(cause := result.status.message, may_retry):
                 return result
-        self._round.forget_replica(self.cid)
+        self._round.forget_replica(self.cid, cause)
         return self._call(send, self.pack_instructions(ins), may_retry=False)
 
     def _should_retry(self, cause: str, may_retry: bool) -> bool:

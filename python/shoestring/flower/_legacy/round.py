@@ -9,11 +9,13 @@ from shoestring import Error
 from shoestring.flower._legacy.fedavg import Results
 from shoestring.flower._legacy.parameters import Ins, from_parameters
 from shoestring.flower._legacy.proxy import CompressingProxy, end_run_on_disconnect
+from shoestring.flower._legacy.secure_aggregation import find_secure_sum
 from shoestring.flower._server.broadcast import Instruction
 from shoestring.flower._server.budgets import NodeId
 from shoestring.flower._server.round import ServerRound
 from shoestring.flower._server.state import ServerState
 from shoestring.flower._server.strategies import is_private, unwrap
+from shoestring.flower._server.summation import Summation
 from shoestring.flower._wire.model_arrays import ModelArrays, read_models
 from shoestring.flower._wire.protocol import REPLICA_LOST_BY
 
@@ -24,6 +26,7 @@ class LegacyRound:
     Attributes:
         core: What does not depend on the API.
         proxies: The proxies, in the order of the instructions.
+        secure_sum: The workflow's settings, if the replies are to be summed.
     """
 
     def __init__(
@@ -32,12 +35,23 @@ class LegacyRound:
         pairs: list[tuple[ClientProxy, Ins]],
         strategy: Any,
         is_training: bool,
+        summation: Summation | None,
     ) -> None:
         models = read_models(from_parameters(ins.parameters) for _, ins in pairs)
         instructions: dict[NodeId, Instruction] = {
             proxy.cid: _make_instruction(model, ins.config, strategy)
             for (proxy, ins), model in zip(pairs, models, strict=True)
         }
+        self.secure_sum = find_secure_sum(summation is not None) if is_training else None
+        if summation is not None and self.secure_sum is not None:
+            first = next(iter(instructions.values()))
+            if any(model is not first.model for model in models):
+                raise Error("replies can be summed only if all clients are sent the same model")
+            roles = {**first.roles, **state.roles_for(first.model)}
+            plan = summation.plan(
+                first.model, roles, self.secure_sum, len(pairs), is_private=first.is_private
+            )
+            instructions = dict.fromkeys(instructions, first._replace(plan=plan))
         self.core = ServerRound(state, instructions, is_training)
         self.proxies = [CompressingProxy(proxy, self.core, unwrap(strategy)) for proxy, _ in pairs]
         for proxy, _ in pairs:
@@ -47,6 +61,7 @@ class LegacyRound:
         """Gives clients that have lost their replicas a second try, and updates both lists.
 
         A proxy does this itself when it is called, but Flower's workflows do not call proxies.
+        Secure aggregation has no second try, so there the clients catch up in their next round.
         """
         answered = {proxy.cid for proxy, _ in results}
         for proxy in self.proxies:
@@ -59,9 +74,12 @@ class LegacyRound:
             if not lost:
                 self.core.record_failure(proxy.cid, "; ".join(sorted(set(causes))) or "no reply")
                 continue
+            if self.secure_sum is not None:
+                self.core.forget_replica(proxy.cid, causes[lost[0]])
+                continue
             del failures[lost[0]]
             try:
-                result = proxy.retry_with_full_copy(group_id)
+                result = proxy.retry_with_full_copy(group_id, causes[lost[0]])
             except Exception as error:  # Flower's proxies raise whatever the client has.
                 failures.append(error)
             else:

@@ -12,6 +12,13 @@ from shoestring._arguments import Effort
 from shoestring._core import Budget
 from shoestring._store.layout import Hop, choose_route
 from shoestring.flower._server.buffers import find_statistics, find_variances, is_unset
+from shoestring.flower._server.first_copy import (
+    Copier,
+    FirstCopy,
+    Packets,
+    pack_exact_copy,
+    put_twins_first,
+)
 from shoestring.flower._server.uplink_base import UplinkBase
 from shoestring.flower._wire.model_arrays import Form
 from shoestring.flower._wire.tensors import (
@@ -19,11 +26,9 @@ from shoestring.flower._wire.tensors import (
     Values,
     are_comparable,
     cast,
-    clip_to_one,
     compute_dtype,
     is_finite,
     is_float,
-    is_fraction,
     is_same_list,
 )
 
@@ -42,6 +47,7 @@ class DownlinkStream:
         statistics: The tensors that are running statistics or an observer's.
         variances: The running variances among them.
         magnitudes: The tensors whose error is relative to each value, such as second moments.
+        copier: Makes the lossy copies, for nodes that hold no replica.
     """
 
     def __init__(
@@ -49,6 +55,7 @@ class DownlinkStream:
         stream_id: str,
         form: Form,
         first: Tensors,
+        base: Tensors,
         budget: Budget,
         effort: Effort,
         roles: Mapping[str, str],
@@ -60,11 +67,18 @@ class DownlinkStream:
         self._form, self._budget, self._effort = form, budget, effort
         # Replies may be gradients, but what goes down is the model.
         self._roles = {name: role for name, role in roles.items() if role != "gradient"}
-        self._start_publisher(first)
-        self._published = self.fingerprint
+        self._base, self.copier = base, Copier(budget, effort)
+        self._published = shoestring.fingerprint(first)
+        self._origin: tuple[int | None, Packets] | None = None  # the first replica, and its packets
+        if budget.is_set:
+            copy = self.copier.pack(first, base, self._all_roles(), is_kept=True)
+            self._start_publisher(copy.tensors)
+            self._origin, self.error = (_number(self.fingerprint), copy.packets), copy.error
+        else:
+            self._start_publisher(put_twins_first(first, base))
         # The publisher's own history would end whenever a tensor changes its shape or dtype.
         self._history: dict[Hop, bytes] = {}  # the oldest first
-        self._full_size: int | None = None
+        self._copies: dict[bool, FirstCopy] = {}  # of the latest model, by `may_use_base`
         self._uplink_bases: weakref.WeakSet[UplinkBase] = weakref.WeakSet()
 
     @property
@@ -89,39 +103,56 @@ class DownlinkStream:
             self._patch(matched)
         if unmatched := {name: values for name, values in model.items() if name not in matched}:
             self._add(unmatched)
-        self._published, self._full_size = fingerprint, None
+        self._published = fingerprint
+        self._copies.clear()
+        self.copier.note_result(model)
 
-    def catch_up(self, held: str | None) -> list[bytes]:
+    def catch_up(self, held: str | None, may_use_base: bool) -> Packets:
         """Gives the packets for a node whose replica has the fingerprint `held`, or that has none.
 
-        They are those that it has missed, or a full copy if that is smaller.
+        They are those that it has missed, or an exact copy of the replica if that is smaller.
         """
-        hops = [*self._history]
-        start, goal = None if held is None else _number(held), int(self.fingerprint, 16)
-        route = choose_route(hops, start, goal)
-        if route is not None and len(route) > 1:  # Only now is a full copy's size worth finding.
-            if self._full_size is None:
-                self._full_size = sum(map(len, self._publisher.catch_up(None)))
-            route = route if sum(hop.nbytes for hop in route) <= self._full_size else None
-        if route is None:
-            return self._publisher.catch_up(None)
-        return [self._history[hop] for hop in route]
+        route = self._find_route(held, may_use_base)
+        if route is not None and (len(route.items) <= 1 or self.is_at_origin(may_use_base)):
+            return route
+        exact = pack_exact_copy(self.replica, self._base if may_use_base else {})
+        return exact if route is None or exact.nbytes < route.nbytes else route
 
-    def find_overflowing_fractions(self, model: Tensors) -> set[str]:
-        """Gives the tensors that lie from 0 to 1 in the model, and that a patch took past 1."""
-        return {
-            name
-            for name, values in (model.items() if self._budget.is_set else ())
-            if is_fraction(values) and self.replica[name].max() > 1
-        }
+    def most_bytes_for(self, held: str | None, may_use_base: bool) -> int:
+        """Gives a bound on the size of what `catch_up` gives, without packing anything."""
+        route, whole = self._find_route(held, may_use_base), _count_bytes(self.replica)
+        return whole if route is None else min(route.nbytes, whole)
 
-    def make_uplink_base(
-        self, model: Tensors, fractions: set[str], without_lag: set[str], share_kept: float
-    ) -> UplinkBase:
-        """Gives the base for replies to this model, which stays valid after later patches."""
-        base = UplinkBase(model, clip_to_one(self.replica, fractions), without_lag, share_kept)
+    def is_at_origin(self, may_use_base: bool) -> bool:
+        """Whether the replica is still the first copy, and a node can read that."""
+        return not self._history and self._find_route(None, may_use_base) is not None
+
+    def copy(self, model: Tensors, may_use_base: bool) -> FirstCopy:
+        """Gives a lossy copy of the model that was last published."""
+        if may_use_base not in self._copies:
+            matched = {name: self._match_replica(name, values) for name, values in model.items()}
+            model = model | {name: v for name, v in matched.items() if v is not None}
+            base = self._base if may_use_base else {}
+            self._copies[may_use_base] = self.copier.pack(model, base, self._all_roles())
+        return self._copies[may_use_base]
+
+    def lend_replica(self, base: UplinkBase) -> None:
+        """Has a base that views the replica take a copy before the replica changes."""
         self._uplink_bases.add(base)
-        return base
+
+    def _find_route(self, held: str | None, may_use_base: bool) -> Packets | None:
+        """Gives the patches from a node's replica, or else the first copy and those since."""
+        starts = [(_number(held), Packets([]))] if held is not None else []
+        if self._origin is not None and (may_use_base or not self._origin[1].has_base):
+            starts.append(self._origin)
+        for start, first in starts:
+            hops = choose_route([*self._history], start, int(self.fingerprint, 16))
+            if hops is not None:
+                return first._replace(items=[*first.items, *(self._history[hop] for hop in hops)])
+        return None
+
+    def _all_roles(self) -> dict[str, str]:
+        return {**dict.fromkeys(self.statistics, "buffer"), **self._roles}
 
     def _match_replica(self, name: str, values: Values) -> Values | None:
         """Gives the values in the replica's dtype, or None if they must travel whole.
@@ -148,13 +179,12 @@ class DownlinkStream:
         return narrowed if np.allclose(narrowed, values, rtol=1e-12, atol=1e-6) else None
 
     def _start_publisher(self, replica: Tensors) -> None:
-        roles = {**dict.fromkeys(self.statistics, "buffer"), **self._roles}
         self._publisher = Publisher(
             replica,
             ratio=self._budget.ratio,
             max_bytes=self._budget.max_bytes,
             effort=self._effort,
-            roles={name: role for name, role in roles.items() if name in replica},
+            roles={name: role for name, role in self._all_roles().items() if name in replica},
             history=0,
         )
         self.replica: Tensors = self._publisher._view()
@@ -185,12 +215,16 @@ class DownlinkStream:
         hop = Hop(0, int(before, 16), int(self.fingerprint, 16), len(packet))
         history.pop(hop, None)
         history[hop] = packet
-        room = sum(values.nbytes for values in self.replica.values())
+        room = _count_bytes(self.replica)
         # The latest round has a patch, and may have a packet of new tensors.
         while len(history) > _MAX_PATCHES or (
             len(history) > 2 and sum(hop.nbytes for hop in history) > room
         ):
             del history[next(iter(history))]
+
+
+def _count_bytes(tensors: Tensors) -> int:
+    return sum(values.nbytes for values in tensors.values())
 
 
 def _number(fingerprint: str) -> int | None:

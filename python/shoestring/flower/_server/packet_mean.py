@@ -2,16 +2,18 @@
 
 import math
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from shoestring import Aggregator
 from shoestring._numerics import average
 from shoestring.flower._server.packed_reply import PackedReply
 from shoestring.flower._server.uplink_base import UplinkBase
 from shoestring.flower._wire.reply_layout import ReplyLayout
-from shoestring.flower._wire.tensors import Tensors
+from shoestring.flower._wire.tensors import Tensors, Values
 
 
 class _Sum(NamedTuple):
@@ -19,7 +21,15 @@ class _Sum(NamedTuple):
 
     layout: ReplyLayout
     aggregator: Aggregator
-    weights: list[float]
+    members: Counter[tuple[PackedReply, float]]  # with their weights
+
+
+class _Part(NamedTuple):
+    """The mean of such replies, and their total weight."""
+
+    mean: Tensors
+    layout: ReplyLayout
+    weight: float
 
 
 class PacketMean:
@@ -31,8 +41,7 @@ class PacketMean:
 
     def __init__(self, is_common_model: bool) -> None:
         self._is_common_model = is_common_model
-        self._sums: dict[UplinkBase, _Sum] = {}  # one for each downlink budget
-        self._summed: Counter[tuple[PackedReply, float]] = Counter()
+        self._sums: dict[UplinkBase, _Sum] = {}  # of the first layout that each base has had
         self._lock = threading.Lock()  # The legacy API takes replies on several threads.
 
     def add(self, reply: PackedReply, weight: float) -> None:
@@ -42,55 +51,66 @@ class PacketMean:
             return
         with self._lock:
             if self._is_common_model and base not in self._sums:
-                self._sums[base] = _Sum(layout, Aggregator(base.lossy_base(layout)), [])
+                self._sums[base] = _Sum(layout, Aggregator(base.lossy_base(layout)), Counter())
             if (total := self._sums.get(base)) is None or total.layout is not layout:
                 Aggregator(base.lossy_base(layout)).add(reply.lossy_packet, 0)
                 return
             total.aggregator.add(reply.lossy_packet, weight)
-            total.weights.append(weight)
-            self._summed[reply, weight] += 1
+            total.members[reply, weight] += 1
 
     def finish(self, replies: Sequence[PackedReply], weights: Sequence[float]) -> Tensors:
         """Gives the mean of these replies' lossy tensors, and frees the sums.
 
-        It gives no tensors if the packets cannot be averaged, as when the replies differ in layout.
+        It gives no tensors if the packets cannot be averaged, as when the replies differ in dtype.
         """
         if not (self._is_common_model and _can_average(replies, weights)):
             self.clear()
             return {}
-        weighted = list(zip(replies, weights, strict=True))
-        if self._summed != Counter(weighted):  # Some have been dropped or reweighted.
-            self.clear()
-            for reply, weight in weighted:
-                self.add(reply, weight)
-
-        means, shares = [], []
-        while self._sums:
-            base, (layout, aggregator, own_weights) = self._sums.popitem()
-            if sum(own_weights) > 0:
-                mean = aggregator.finish()
-                del aggregator  # Its sums are twice the model.
-                means.append(base.rebase(mean, layout))
-                shares.append(sum(own_weights) / sum(weights))
+        groups: dict[tuple[UplinkBase, int], list[tuple[PackedReply, float]]] = defaultdict(list)
+        for reply, weight in zip(replies, weights, strict=True):
+            groups[reply.base, id(reply.layout)].append((reply, weight))
+        parts = [self._average(group) for group in groups.values() if any(w for _, w in group)]
         self.clear()
-        if len(means) == 1:
-            return means[0]
-        return {name: average([mean[name] for mean in means], shares) for name in means[0]}
+        model = replies[0].base.model
+        return {name: _combine(name, parts, model.get(name)) for name in list(parts[0].mean)}
+
+    def _average(self, group: list[tuple[PackedReply, float]]) -> _Part:
+        base, layout = group[0][0].base, group[0][0].layout
+        total = self._sums.get(base)
+        if total is not None and total.layout is layout:
+            del self._sums[base]
+        if total is None or total.members != Counter(group):  # Some were dropped or reweighted.
+            total = _Sum(layout, Aggregator(base.lossy_base(layout)), Counter())
+            for reply, weight in group:
+                total.aggregator.add(reply.lossy_packet, weight)
+        mean = total.aggregator.finish()
+        del total  # Its sums are twice the model.
+        return _Part(base.rebase(mean, layout), layout, sum(weight for _, weight in group))
 
     def clear(self) -> None:
         """Frees the sums."""
         self._sums.clear()
-        self._summed.clear()
+
+
+def _combine(name: str, parts: list[_Part], whole: Values | None) -> Values:
+    """Averages each value over the parts that have it. One that none has stays as it was."""
+    means = [part.mean.pop(name) for part in parts]
+    if whole is None or not any(name in part.layout.shapes for part in parts):
+        return means[0] if len(parts) == 1 else average(means, [part.weight for part in parts])
+    total, weights = np.zeros(whole.shape, np.result_type(means[0], float)), np.zeros(whole.shape)
+    for part, mean in zip(parts, means, strict=True):
+        part.layout.crop(name, total)[...] += part.weight * mean.astype(total.dtype)
+        part.layout.crop(name, weights)[...] += part.weight
+    result = np.zeros_like(total) if name in parts[0].layout.updates else whole.astype(total.dtype)
+    return np.divide(total, weights, out=result, where=weights > 0).astype(means[0].dtype)
 
 
 def _can_average(replies: Sequence[PackedReply], weights: Sequence[float]) -> bool:
     if not any(weights) or not all(0 <= weight < math.inf for weight in weights):
         return False
     first = replies[0]
-    layouts: dict[UplinkBase, ReplyLayout] = {}  # A sum takes only one layout object.
     return bool(first.layout.lossy) and all(
         reply.keys == first.keys
-        and reply.layout == first.layout
-        and reply.layout is layouts.setdefault(reply.base, reply.layout)
+        and reply.layout._replace(shapes=first.layout.shapes) == first.layout
         for reply in replies
     )

@@ -12,21 +12,27 @@ from flwr.common import Array, log
 from shoestring import Error, WrongBase
 from shoestring._arguments import to_budget
 from shoestring._core import Budget
-from shoestring.flower._server.broadcast import Broadcast, Instruction
+from shoestring.flower._server.broadcast import Broadcast, Delivery, Instruction
 from shoestring.flower._server.budgets import NodeId
 from shoestring.flower._server.buffers import replace_negatives
 from shoestring.flower._server.packed_reply import PackedReply
 from shoestring.flower._server.packet_mean import PacketMean
 from shoestring.flower._server.state import Route, ServerState
 from shoestring.flower._wire.headers import UplinkHeader
-from shoestring.flower._wire.protocol import DOWNLINK_TYPE, HAS_FILES, Payload
+from shoestring.flower._wire.protocol import BASE_MISSING, DOWNLINK_TYPE, HAS_FILES, Payload
 from shoestring.flower._wire.records import to_array, view_values
+
+_EXCESS = (
+    "shoestring: the downlink's budget would spoil a whole copy of the model, so nodes with no "
+    "replica are sent more, as bytes-over shows. A `base` that they hold already avoids this"
+)
 
 
 class _Recipient(NamedTuple):
     broadcast: Broadcast
     uplink: Budget
     is_private: bool
+    is_passing: bool
     last_used_serial: int  # as it was before this round
 
 
@@ -35,6 +41,7 @@ class ServerRound:
 
     Attributes:
         mean: The mean of the replies that have been accepted.
+        clipped: The share of their values that summable replies have cut off.
     """
 
     def __init__(
@@ -44,6 +51,7 @@ class ServerRound:
         self._state, self._serial, self._is_training = state, state.serial, is_training
         is_common_model = len({id(each.model) for each in instructions.values()}) == 1
         self.mean = PacketMean(is_common_model)
+        self.clipped: float | None = None
         self._has_variance_updates = False  # whether a reply holds an update in place of a variance
         self._downlink_sizes: list[int] = []
         self._uplink_sizes: list[int] = []
@@ -51,10 +59,13 @@ class ServerRound:
         self._overshoots: list[bool] = []
         self._nodes_without_mod: list[NodeId] = []
         self._recipients: dict[NodeId, _Recipient] = {}
+        self._deliveries: dict[NodeId, Delivery] = {}  # the latest for each node
+        self._retried: set[NodeId] = set()
+        self._bytes_over = 0
 
         broadcasts: dict[Route, Broadcast] = {}
         for node, instruction in instructions.items():
-            record = state.register_node(node)
+            record = state.nodes.register(node)
             route = Route(record.downlink, None if is_common_model else node)
             if route not in broadcasts:
                 broadcasts[route] = Broadcast(state, instruction, route, is_training)
@@ -62,34 +73,53 @@ class ServerRound:
                 broadcasts[route],
                 state.uplink.for_node(node) if is_training else to_budget(),
                 is_training and instruction.is_private,
+                state.nodes.is_passing(record),
                 record.last_used_serial,
             )
+            record.last_round = state.nodes.rounds
 
-    def has_replica(self, node: NodeId) -> bool:
-        """Whether the node is known to hold a replica, however old."""
-        return self._recipients[node].broadcast.stream in self._state.nodes[node].fingerprints
+    def is_sent_whole(self, node: NodeId) -> bool:
+        """Whether the node's latest payload needs no replica."""
+        return self._deliveries[node].is_whole
 
     def make_payload(self, node: NodeId) -> Payload:
         """Gives what the node lacks of the model, which may be nothing."""
-        broadcast, uplink, is_private, last_used_serial = self._recipients[node]
-        held = self._state.nodes[node].fingerprints.get(broadcast.stream)
-        sizes, packets = broadcast.packets_for(held)
+        recipient, record = self._recipients[node], self._state.nodes[node]
+        delivery = recipient.broadcast.deliver_to(record, is_passing=recipient.is_passing)
+        self._deliveries[node] = delivery
+        # On a second try, the server has just learnt more of the node.
+        is_passing = recipient.is_passing or record.keeps_state is False
         header = replace(
-            broadcast.header,
-            sizes=sizes,
-            counted=last_used_serial if self._is_training else 0,
-            ratio=uplink.ratio,
-            max_bytes=uplink.max_bytes,
-            is_private=is_private,
+            delivery.header,
+            counted=recipient.last_used_serial if self._is_training else 0,
+            ratio=recipient.uplink.ratio,
+            max_bytes=recipient.uplink.max_bytes,
+            is_private=recipient.is_private,
+            is_passing=is_passing and self._is_training and self._state.has_budget,
         )
-        payload = Payload(header.to_json(), packets)
+        payload = Payload(header.to_json(), delivery.packets)
         self._downlink_sizes.append(payload.nbytes)
+        self._bytes_over += delivery.bytes_over
         return payload
 
-    def forget_replica(self, node: NodeId) -> None:
-        """Records that the node has lost its replica, so that its next payload is a full copy."""
-        log(INFO, "shoestring: node %s has lost the model, and is sent a full copy", node)
-        self._state.nodes[node].fingerprints.pop(self._recipients[node].broadcast.stream, None)
+    def forget_replica(self, node: NodeId, cause: str) -> None:
+        """Records why the node could not read its payload, so that it can read the next."""
+        record = self._state.nodes[node]
+        record.fingerprints.pop(self._recipients[node].broadcast.stream, None)
+        self._retried.add(node)
+        if BASE_MISSING in cause:
+            log(WARNING, "shoestring: node %s lacks the base, so it is sent larger copies", node)
+            record.lacks_base = True
+        else:
+            log(INFO, "shoestring: node %s has lost the model, and is sent a full copy", node)
+            self._state.nodes.note_state_lost(record)
+
+    def abandon(self) -> None:
+        """Ends a round whose replies never came. The nodes' next payloads then assume nothing."""
+        for node, recipient in self._recipients.items():
+            record = self._state.nodes[node]
+            record.fingerprints.pop(recipient.broadcast.stream, None)
+            record.lacks_base |= not record.has_answered
 
     def accept_evaluation(self, node: NodeId, header: Any) -> None:
         """Records that the node has evaluated the model. `header` is its reply's, or None."""
@@ -115,6 +145,10 @@ class ServerRound:
             self._has_variance_updates = True
         return reply
 
+    def accept_summand(self, node: NodeId, header: Any, nbytes: int) -> int:
+        """Records that the node's words are in the sum, and gives its number of examples."""
+        return self._read_header(node, header, nbytes).examples
+
     def record_failure(self, node: NodeId, cause: str) -> None:
         """Logs why a node has failed."""
         if "compression_mod()" in cause:
@@ -128,11 +162,11 @@ class ServerRound:
         tips it. Such a value stays as it was in the model that was sent.
         """
         broadcast = next(iter(self._recipients.values())).broadcast
-        base, repaired = broadcast.uplink_base, {}
-        if base is None or not self._state.has_budget or self._has_variance_updates:
+        repaired, is_lossy = {}, self._state.has_budget or self.clipped is not None
+        if not is_lossy or self._has_variance_updates:
             return None
-        for name in broadcast.stream.variances & result.keys() & base.model.keys():
-            values, earlier = view_values(result[name]), base.model[name]
+        for name in broadcast.stream.variances & result.keys() & broadcast.model.keys():
+            values, earlier = view_values(result[name]), broadcast.model[name]
             if values is not None and (kept := replace_negatives(values, earlier)) is not None:
                 repaired[name] = to_array(kept)
         return {**result, **repaired} if repaired else None
@@ -156,24 +190,40 @@ class ServerRound:
                 nodes[node].last_used_serial = recipient.last_used_serial
         return self._report_traffic(server_round)
 
-    def _confirm_replica(self, node: NodeId, *, has_files: bool) -> None:
-        record, broadcast = self._state.nodes[node], self._recipients[node].broadcast
-        record.fingerprints[broadcast.stream] = broadcast.header.fingerprint
+    def _confirm_replica(
+        self, node: NodeId, *, has_files: bool, is_new: bool | None = None
+    ) -> None:
+        nodes, delivery = self._state.nodes, self._deliveries[node]
+        record = nodes[node]
+        if not delivery.header.is_copy:
+            record.fingerprints[self._recipients[node].broadcast.stream] = (
+                delivery.header.fingerprint
+            )
+            record.copies_paid = 0
+        if is_new is False or not delivery.is_whole:
+            nodes.note_state_kept(record)
+        elif is_new and record.has_answered and node not in self._retried:
+            nodes.note_state_lost(record)
         record.has_answered, record.may_have_files = True, has_files
+
+    def _read_header(self, node: NodeId, text: Any, size: int) -> UplinkHeader:
+        self._uplink_sizes.append(len(str(text)) + size)  # It may not be text.
+        header = UplinkHeader.from_json(text)
+        if header.serial != self._serial:
+            raise WrongBase("the reply is to another round's model")
+        self._confirm_replica(node, has_files=bool(header.has_files), is_new=bool(header.is_new))
+        return header
 
     def _read_reply(
         self, node: NodeId, payload: Payload | None, weight: float
     ) -> tuple[UplinkHeader, PackedReply]:
         if payload is None:
             raise Error(f"the reply holds plain arrays and not {DOWNLINK_TYPE}")
-        recipient, has_budget = self._recipients[node], self._state.has_budget
-        base, cap = recipient.broadcast.uplink_base, recipient.uplink.max_bytes
-        size = len(payload.packets)
-        self._uplink_sizes.append(len(str(payload.header)) + size)  # It may not be text.
-        header = UplinkHeader.from_json(payload.header)
-        if header.serial != self._serial or base is None:
-            raise WrongBase("the reply is to another round's model")
-        self._confirm_replica(node, has_files=bool(header.has_files))
+        base, cap = self._deliveries[node].uplink_base, self._recipients[node].uplink.max_bytes
+        size, has_budget = len(payload.packets), self._state.has_budget
+        header = self._read_header(node, payload.header, size)
+        if base is None:
+            raise WrongBase("the reply is to a model that was only to be evaluated")
         if cap is not None and size > cap:
             raise Error(f"the reply takes {size} bytes of an uplink of {cap}")
         if has_budget and not 0 <= weight < math.inf:
@@ -181,10 +231,18 @@ class ServerRound:
         return header, PackedReply(header, payload.packets, base, has_budget)
 
     def _report_traffic(self, server_round: int) -> dict[str, float]:
-        errors = [recipient.broadcast.stream.error for recipient in self._recipients.values()]
+        errors = [delivery.error for delivery in self._deliveries.values()]
         report = {"bytes-down": sum(self._downlink_sizes), "error-down": _mean_or_zero(errors)}
+        if any(self._state.nodes[node].downlink.is_set for node in self._recipients):
+            report["bytes-over"] = self._bytes_over
+        if self._bytes_over and not self._state.has_reported_excess:
+            self._state.has_reported_excess = True
+            log(INFO, _EXCESS)
         if self._is_training:
             report["bytes-up"] = sum(self._uplink_sizes)
+        if self.clipped is not None:
+            report["clipped-up"] = self.clipped
+        elif self._is_training:
             report["error-up"] = _mean_or_zero(self._uplink_errors)
         figures = ", ".join(f"{name} {round(value, 3):,}" for name, value in report.items())
         phase = "train" if self._is_training else "evaluate"

@@ -2,9 +2,8 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from flwr.common import Array
@@ -12,13 +11,17 @@ from flwr.common import Array
 import shoestring
 from shoestring import Error
 from shoestring._arguments import Effort, Roles, pack_options, role_names
+from shoestring._arrays import Arrays
 from shoestring._core import Budget
 from shoestring._views import is_extension
 from shoestring.flower._server.budgets import LinkBudget, NodeId
 from shoestring.flower._server.downlink import DownlinkStream
+from shoestring.flower._server.first_copy import has_twins
+from shoestring.flower._server.nodes import Nodes
 from shoestring.flower._wire.model_arrays import Form, ModelArrays
 from shoestring.flower._wire.protocol import REPLICA_NAMES
 from shoestring.flower._wire.records import to_array, view_values
+from shoestring.flower._wire.shared_base import name_base, read_base
 from shoestring.flower._wire.tensors import DType, Tensors
 
 CLEANUP_SECONDS = 30.0  # that the server waits at a run's end for nodes to remove their files
@@ -26,25 +29,6 @@ CLEANUP_SECONDS = 30.0  # that the server waits at a run's end for nodes to remo
 # Damping starts above this share of nodes, as one with unusual data may want any move undone.
 _OVERSHOOT_QUORUM = 0.75
 _BACK_OFF, _RECOVERY = 0.85, 0.02
-
-
-@dataclass
-class NodeRecord:
-    """What the server knows of one node.
-
-    Attributes:
-        downlink: Its downlink's budget. That never changes, as another budget has another replica.
-        fingerprints: For each stream, the last replica that it is known to have reached.
-        last_used_serial: The serial of its last reply that the strategy used.
-        has_answered: Whether it has ever read a payload.
-        may_have_files: False once it has said that it keeps no files.
-    """
-
-    downlink: Budget
-    fingerprints: WeakKeyDictionary[DownlinkStream, str] = field(default_factory=WeakKeyDictionary)
-    last_used_serial: int = 0
-    has_answered: bool = False
-    may_have_files: bool = True
 
 
 class Route(NamedTuple):
@@ -61,32 +45,34 @@ class ServerState:
         serial: The number of the latest round of messages, for training or for evaluation.
         share_kept: The share of what packets have left unsent that the next round keeps.
         nodes: Every node that has been sent a model.
+        has_reported_excess: Whether the log has said that a whole model exceeds the budget.
     """
 
     def __init__(
-        self, uplink: LinkBudget, downlink: LinkBudget, effort: Effort, roles: Roles | None
+        self,
+        uplink: LinkBudget,
+        downlink: LinkBudget,
+        effort: Effort,
+        roles: Roles | None,
+        base: Arrays | None,
     ) -> None:
         pack_options(effort=effort, roles=roles)  # This raises if either is not valid.
         self.uplink, self.effort = uplink, effort
         self.has_budget = uplink.is_set or downlink.is_set
         self._downlink = downlink
         self._roles = role_names(roles)
+        self._base = {} if base is None else {n: v.copy() for n, v in read_base(base).items()}
         self.reset()
 
     def reset(self) -> None:
         """Forgets all nodes and models."""
         self.serial = 0
         self.share_kept = 1.0
-        self.nodes: dict[NodeId, NodeRecord] = {}
+        self.nodes = Nodes(self._downlink)
+        self.has_reported_excess = False
         self._streams: dict[tuple[Route, bool], DownlinkStream] = {}  # True if only for evaluation
         self._detectors: dict[Route, _EvaluationModelDetector] = {}
         self._narrow_dtypes: dict[str, DType] = {}
-
-    def register_node(self, node: NodeId) -> NodeRecord:
-        """Gives a node's record, and starts one if the node is new."""
-        if node not in self.nodes:
-            self.nodes[node] = NodeRecord(self._downlink.for_node(node))
-        return self.nodes[node]
 
     def nodes_with_files(self) -> list[NodeId]:
         """Gives the nodes that are to be told when the run is over."""
@@ -132,7 +118,10 @@ class ServerState:
             return stream
         replica_name = REPLICA_NAMES[(route.owner is not None) + 2 * is_evaluation_model]
         stream_id = f"{replica_name}-{secrets.token_hex(4)}"
-        stream = DownlinkStream(stream_id, form, model, route.budget, self.effort, roles)
+        base = name_base(self._base, form)
+        if base and not self._streams and not has_twins(model, base):
+            raise Error("no tensor of the base has the name, shape and dtype of one of the model's")
+        stream = DownlinkStream(stream_id, form, model, base, route.budget, self.effort, roles)
         self._streams[route, is_evaluation_model] = stream
         return stream
 

@@ -15,6 +15,7 @@ from shoestring.flower._wire.reply_layout import ReplyLayout
 from shoestring.flower._wire.tensors import (
     Tensors,
     Values,
+    are_whole_numbers,
     cast,
     compute_dtype,
     is_finite,
@@ -43,7 +44,14 @@ class UplinkBase:
 
     def read_layout(self, header: UplinkHeader) -> ReplyLayout:
         """Gives a reply's layout. Replies that are laid out alike get one and the same object."""
-        key = header.twins, header.lossy, header.updates, *header.dtypes.items()
+        key = (
+            header.twins,
+            header.lossy,
+            header.updates,
+            *header.dtypes.items(),
+            None,
+            *header.crops.items(),
+        )
         if key not in self._layouts:  # If two threads get here, the first layout stays.
             self._layouts.setdefault(key, ReplyLayout.from_header(header, self.sent))
         return self._layouts[key]
@@ -69,9 +77,9 @@ class UplinkBase:
             values = decoded.pop(name)
             values = values.astype(compute_dtype(values.dtype), copy=False)
             if name in self._lagging and name not in layout.updates and is_float(values):
-                start = cast(self.sent[name], values.dtype)
+                start = cast(layout.crop(name, self.sent[name]), values.dtype)
                 if name in layout.lossy or not _is_mask(values, start):
-                    model = self.model[name]
+                    model = layout.crop(name, self.model[name])
                     if self._share_kept < 1:
                         model = _interpolate(start, model, self._share_kept)
                     values = _add_lag(values, model, start)
@@ -92,8 +100,7 @@ class UplinkBase:
 
 def _is_mask(values: Values, start: Values) -> bool:
     """Whether the node has set new whole numbers, as in a pruning mask. Those take no lag."""
-    are_whole = all((part == part.round()).all() for part in (values.flat[:64], values))
-    return are_whole and not np.array_equal(values, start)
+    return are_whole_numbers(values) and not np.array_equal(values, start)
 
 
 def _interpolate(start: Values, end: Values, share: float) -> Values:

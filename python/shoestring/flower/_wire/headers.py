@@ -16,7 +16,7 @@ from shoestring.flower._wire.masks import are_masks
 from shoestring.flower._wire.model_arrays import Form, Item, ModelArrays
 from shoestring.flower._wire.protocol import REPLICA_NAMES
 
-_VERSION = 2
+_VERSION = 3
 _MAX_ERROR = 1e200  # so that a sum of errors is finite
 _Header = TypeVar("_Header", bound="Header")
 
@@ -109,6 +109,10 @@ class DownlinkHeader(Header):
         is_private: Whether the strategy is differentially private.
         share_kept: The share of its residual that the node is to keep, or None if the run has no
             budget. It is below 1 while the server damps an overshoot.
+        has_base: Whether the first packet is a difference from the shared base.
+        is_copy: Whether the packets are a copy for this message alone, and start no replica.
+        is_passing: Whether the node is to keep no residual.
+        is_summed: Whether the reply is to be summable. The last packet but one is then its plan.
     """
 
     stream: str
@@ -121,6 +125,10 @@ class DownlinkHeader(Header):
     roles: dict[str, str] = field(default_factory=dict)
     is_private: bool = False
     share_kept: float | None = None
+    has_base: bool = False
+    is_copy: bool = False
+    is_passing: bool = False
+    is_summed: bool = False
 
     @property
     def replica_name(self) -> str:
@@ -133,6 +141,7 @@ class DownlinkHeader(Header):
             and are_masks(self.fractions, *self.roles.values())
             and (self.share_kept is None or 0 <= self.share_kept <= 1)
             and self.replica_name in REPLICA_NAMES
+            and len(self.sizes) > bool(self.is_summed)
         )
 
 
@@ -147,23 +156,31 @@ class UplinkHeader(Header):
         twins: The matched tensors.
         lossy: Those of them that travel within the budget.
         updates: Those of them that hold an update in place of new values.
+        crops: For each axis and length, such as "0:4", those of them that are cut to that.
         error: The norm of what the lossy packet lacks, over the norm of the node's update.
         has_files: Whether the node has files to remove when the run ends.
         has_overshot: Whether the node wants the server's last step undone.
+        is_new: Whether the node has found no state from an earlier message.
+        examples: A summable reply's weight. Its words travel apart, and it has no packets.
     """
 
     twins: str = "-1"
     lossy: str = "0"
     updates: str = "0"
+    crops: dict[str, str] = field(default_factory=dict)
     error: float = 0.0
     has_files: bool = False
     has_overshot: bool = False
+    is_new: bool = False
+    examples: int = 0
 
     def _is_valid(self) -> bool:
         return (
             super()._is_valid()
             and len(self.sizes) == 3
-            and are_masks(self.twins, self.lossy, self.updates)
+            and are_masks(self.twins, self.lossy, self.updates, *self.crops.values())
+            and type(self.examples) is int
+            and 0 <= self.examples < 2**63
             and 0 <= self.error < _MAX_ERROR
         )
 

@@ -16,6 +16,19 @@ UPLINK_TYPE = "packets: shoestring.flower.Compressed must be the outermost strat
 # server by every route. The second form names the node, which Flower's workflows do not.
 REPLICA_LOST = "shoestring: this node does not hold the model that the patch is for"
 REPLICA_LOST_BY = REPLICA_LOST + " (node {})"
+BASE_MISSING = ", which is the base: give the node the same `base` as the server"  # follows either
+
+NEEDS_SUMMABLE = "packets cannot be summed under secure aggregation: give Compressed summable=True"
+NEEDS_SECAGG = (
+    "summable=True needs secure aggregation: run a legacy strategy under Flower's "
+    "SecAggPlusWorkflow, with mods=[secaggplus_mod, compression_mod()] in that order"
+)
+
+# The extras of a packet that follows a difference from the base, with the tensors that it lacks.
+ADDS_TO_BASE = {"adds_to": "base"}
+
+# In these roles a reply holds an update, and not new values for the tensor that was sent.
+UPDATE_ROLES = ("gradient", "control_variate")
 
 # These two travel in place of a header.
 RUN_IS_OVER = "the run is over"  # from the server, so that nodes remove their files

@@ -27,6 +27,14 @@ def is_same_list(one: Tensors, other: Tensors) -> bool:
     )
 
 
+def find_cropped_axis(shape: tuple[int, ...], whole: tuple[int, ...]) -> int | None:
+    """Gives the one axis on which a matrix is shorter than the whole one, as a low rank's is."""
+    if len(shape) != len(whole) or len(shape) < 2:
+        return None
+    axes = [axis for axis, length in enumerate(shape) if length != whole[axis]]
+    return axes[0] if len(axes) == 1 and 0 < shape[axes[0]] < whole[axes[0]] else None
+
+
 def are_comparable(one: DType, other: DType) -> bool:
     """Whether a tensor of one dtype can travel as a difference from one of the other."""
     are_numbers = not one.names and not other.names
@@ -78,6 +86,12 @@ def check_finite(name: str, values: Values, sent: Values | None) -> None:
         )
     if not is_expected:
         raise NonFinite(f"tensor {name!r} holds a NaN or an infinity")
+
+
+def are_whole_numbers(values: Values) -> bool:
+    """Whether the floats are all whole, as a mask's are."""
+    with np.errstate(invalid="ignore"):
+        return all((part == part.round()).all() for part in (values.flat[:64], values))
 
 
 def is_fraction(values: Values) -> bool:

@@ -49,6 +49,8 @@ class MessageRound(ServerRound):
             node: Instruction(model, is_private(strategy, content.config_records.values()))
             for node, model, content in zip(self._sent, models, contents, strict=True)
         }
+        if is_training:
+            state.nodes.start_training(len(messages), len(list(grid.get_node_ids())))
         super().__init__(state, instructions, is_training)
         for node, message in self._sent.items():
             message.content = self._make_content(node)
@@ -59,7 +61,7 @@ class MessageRound(ServerRound):
         for reply in replies:
             node = reply.metadata.src_node_id
             if node in self._sent and reply.has_error() and REPLICA_LOST in _cause_of(reply):
-                retries.append(self._make_retry(node))
+                retries.append(self._make_retry(node, _cause_of(reply)))
             else:
                 yield self._record_if_failed(reply)
         if retries:
@@ -92,8 +94,8 @@ class MessageRound(ServerRound):
         content, payload = self._sent[node].content, self.make_payload(node)
         return insert_payload(content, find_model_key(content), payload, DOWNLINK_TYPE)
 
-    def _make_retry(self, node: int) -> Message:
-        self.forget_replica(node)
+    def _make_retry(self, node: int, cause: str) -> Message:
+        self.forget_replica(node, cause)
         sent, content = self._sent[node].metadata, self._make_content(node)
         return Message(content, node, sent.message_type, ttl=sent.ttl, group_id=sent.group_id)
 
