@@ -62,6 +62,7 @@ nav:
   - Installing: install.md
   - Guides:
       - Flower: guides/flower.md
+      - guides/secure-aggregation.md
       - Your own federated loop: guides/federated.md
       - guides/sync.md
       - guides/trainer.md

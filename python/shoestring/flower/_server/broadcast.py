@@ -99,7 +99,7 @@ class Broadcast:
         stream, may_use_base = self.stream, not record.lacks_base
         if not self._budget.is_set or (held is not None and not is_passing):
             return False
-        if not self._state.nodes.may_keep_state(record):
+        if not (record.keeps_state if is_passing else self._state.nodes.may_keep_state(record)):
             return True
         if not is_passing and (stream.is_at_origin(may_use_base) or record.copies_paid == math.inf):
             return False

@@ -99,6 +99,10 @@ def _check_entries(packet: bytes, base: Tensors) -> None:
     """Raises unless the packet holds a dense difference from each tensor of the base, no more."""
     if not packet and not base:
         return
+    info = shoestring.inspect(packet)
+    are_differences = all(e.name is None and e.codec != "sparse" for e in info.entries)
+    if are_differences and info.base_fingerprint and len(info.entries) == len(base):
+        return  # Decoding checks the base. Doing that here too would hash it for every reply.
     info = shoestring.inspect(packet, base)
     if info.base_fingerprint is None:
         raise WrongBase("the packet is not a difference from the server's model")

@@ -16,6 +16,8 @@ _LEGACY_METRICS = ("fitres.metrics", "evaluateres.metrics")
 def find_model_key(content: RecordDict) -> str:
     """Gives the key of the array record that holds packets, or else of the largest."""
     records = content.array_records
+    if len(records) == 1:
+        return next(iter(records))
 
     def rank(key: str) -> tuple[bool, int]:
         stypes = {array.stype for array in records[key].values()}

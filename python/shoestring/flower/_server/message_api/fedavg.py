@@ -109,6 +109,8 @@ def _average_packets(
     weights = [read_weight(content, weight_key) for content in contents]
     if not (arrays := to_arrays(mean.finish(replies, weights))):
         return None
+    if not replies[0].list_keys(exact_only=True):
+        return make_record({key: arrays[key] for key in replies[0].keys})
     # Flower's own code averages what travelled exactly, so integers come out as they do there.
     exact = [
         RecordDict(
