@@ -34,6 +34,9 @@ struct Block {
 // Unsupported past kMaxBlocks.
 std::vector<Block> cut(const Shape& shape, const Blocking& blocking);
 
+// The same, with a blocking for each axis.
+std::vector<Block> cut(const Shape& shape, const std::vector<Blocking>& by_axis);
+
 // The same blocks as views of a dense tensor with any strides.
 std::vector<Tensor> split(const Tensor& tensor, const Blocking& blocking);
 

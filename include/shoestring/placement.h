@@ -22,7 +22,7 @@ Method parse_method(std::string_view name);
 
 struct Load {
   uint64_t bytes = 0;  // of updates, each block's rounded up to 64
-  uint64_t work = 0;   // the sum of the cubes of the blocks' axes, as a refresh takes
+  uint64_t work = 0;   // the sum of the cubes of the blocks' sides, as a refresh takes
   uint64_t state = 0;  // in bytes
 
   bool operator==(const Load&) const = default;
@@ -30,7 +30,8 @@ struct Load {
 
 struct Parameter {
   Shape shape;
-  // A block's state is two square matrices for each axis, and this many arrays of its own shape.
+  // A block's state is two square matrices for each of its sides, and this many arrays of its own
+  // shape.
   uint64_t copies = 2;
 };
 
@@ -38,17 +39,28 @@ struct PlaceOptions {
   Blocking blocking{};
   Method method = Method::kBalanced;
   DType dtype = DType::kFloat32;  // of the state and the updates
-  // On each rank's state. The limit is then the largest that fits, from `blocking.limit` to 16.
+  // On each rank's state. With `all_sides`, the limit is then the largest that fits, from
+  // `blocking.limit` to 16. Without, the limit falls to a quarter at most; then `width` does, from
+  // the limit; and then the state is compact, with a width down to 16.
   std::optional<uint64_t> budget{};
+  // A block's sides are its axes that have a factor. Unless this is set, an axis is no side if it
+  // is over four times as long as the others' product, so that state stays in proportion.
+  bool all_sides = true;
+  // If set, a parameter's longest axis is no side, and its others are cut at this length.
+  std::optional<uint64_t> width{};
+  bool is_compact = false;  // whether the arrays of a block's own shape take two bytes a value
 };
 
 struct PlacedBlock : Block {
   size_t parameter;
   size_t owner;
+  std::vector<size_t> sides;
 };
 
 struct Placement {
   uint64_t limit;
+  std::optional<uint64_t> width;
+  bool is_compact;
   std::vector<Shape> merged;  // each parameter's shape, which its blocks are cut from
   std::vector<PlacedBlock> blocks;
   std::vector<Load> loads;  // by rank

@@ -20,7 +20,8 @@ struct SumOptions {
   // The most words in a list. With none, every value has a word or two to itself.
   std::optional<uint64_t> max_words{};
   Roles roles{};  // Buffers of at most one axis are sent whole and finely, as integers are.
-  // For differential privacy. Plans then depend on nothing but what `observe` is given, and a list
+  // For differential privacy. Plans then depend on nothing but the weights and what `observe` is
+  // given, and a list
   // never decodes to more than the norm of its update.
   bool is_private = false;
 };
@@ -28,7 +29,8 @@ struct SumOptions {
 struct DecodedSum {
   Tensors mean;  // of the updates, by their weights, as float32
   size_t senders = 0;
-  double clipped = 0;  // the share of the senders' values that were cut off at the plan's range
+  double clipped =
+      0;  // the share of the senders' values that were cut off at the plan's range; 0 if private
 };
 
 // The server's side. Each sum tells it the directions and the sizes for the next plan.
@@ -48,8 +50,9 @@ class SumPlanner {
   // Throws CorruptPacket if it is no such sum, and Error if there is no round or no weight.
   DecodedSum finish(std::span<const uint64_t> sum);
 
-  // Takes the next plan's directions from a change that the model has made since the last
-  // `finish`, as float32. Only a private planner needs it. Throws Error.
+  // Takes the next plan's directions and sizes from a change that the model has made since the last
+  // `finish`, as float32. A private planner needs that, and so does a model
+  // with momentum. Only a private one takes the sizes. Throws Error.
   void observe(const Tensors& change);
 
  private:
@@ -59,7 +62,9 @@ class SumPlanner {
 
 struct Summand {
   std::vector<uint32_t> words;
-  Tensors unsent;  // to add to the next update; zero for integers and running statistics
+  // To add to the next update, and half of it to the weights that training starts from, without
+  // which the model may swing. It is zero for integers and running statistics.
+  Tensors unsent;
 };
 
 inline constexpr double kMaxSummandWeight = 4096;

@@ -36,20 +36,25 @@ nb::list cut(const Shape& shape, const Blocking& blocking) {
 
 nb::tuple place(const std::vector<std::pair<Shape, uint64_t>>& shapes, size_t ranks,
                 const Blocking& blocking, std::string_view method, const std::string& dtype,
-                std::optional<uint64_t> budget) {
+                std::optional<uint64_t> budget, bool all_sides, std::optional<uint64_t> width,
+                bool is_compact) {
   std::vector<placement::Parameter> parameters;
   parameters.reserve(shapes.size());
   for (const auto& [shape, copies] : shapes) parameters.push_back({shape, copies});
-  const placement::PlaceOptions options{blocking, placement::parse_method(method),
-                                        dtype_named(dtype), budget};
+  const placement::PlaceOptions options{
+      blocking,  placement::parse_method(method), dtype_named(dtype), budget, all_sides, width,
+      is_compact};
   const auto found = without_gil([&] { return placement::place(parameters, ranks, options); });
   nb::list blocks;
+  nb::list sides;
   for (const auto& block : found.blocks) {
     blocks.append(nb::make_tuple(block.parameter, block.offsets, block.shape, block.owner));
+    sides.append(nb::tuple(nb::cast(block.sides)));
   }
   nb::list loads;
   for (const auto& load : found.loads) loads.append(to_tuple(load));
-  return nb::make_tuple(found.limit, found.merged, blocks, loads, to_tuple(found.bound));
+  return nb::make_tuple(found.limit, found.merged, blocks, loads, to_tuple(found.bound), sides,
+                        found.width, found.is_compact);
 }
 
 std::vector<size_t> assign(const std::vector<uint64_t>& costs, size_t ranks,
@@ -71,7 +76,7 @@ void bind_placement(nb::module_& module) {
   module.def("element_bytes",
              [](const std::string& name) { return placement::element_bytes(dtype_named(name)); });
   module.def("place", place, "shapes"_a, "ranks"_a, "blocking"_a, "method"_a, "dtype"_a,
-             "budget"_a.none());
+             "budget"_a.none(), "all_sides"_a, "width"_a.none(), "is_compact"_a);
   module.def("assign", assign);
 }
 

@@ -291,7 +291,10 @@ def place(
     method: str,
     dtype: str,
     budget: int | None,
-) -> tuple[int, list[list[int]], list[Any], list[tuple[int, int, int]], tuple[int, int, int]]: ...
+    all_sides: bool,
+    width: int | None,
+    is_compact: bool,
+) -> tuple[Any, ...]: ...
 def assign(costs: list[int], ranks: int, method: str) -> list[int]: ...
 
 class CheckpointWriter:

@@ -50,7 +50,7 @@ class Load(NamedTuple):
 
     Attributes:
         nbytes: The bytes of their updates, with each block's rounded up to a multiple of 64.
-        work: The cost of refreshing their preconditioners: the sum of the cubes of their axes.
+        work: The cost of refreshing their preconditioners: the sum of the cubes of their sides.
         state: The bytes of their state.
 
     Examples:
@@ -74,6 +74,10 @@ class Placement:
         blocks: All the blocks.
         loads: Each rank's load.
         bound: A lower bound on `largest`, for any placement of these blocks.
+        sides: For each block, its axes that have a factor.
+        width: If it is not None, no parameter has a factor for its longest axis, and the other
+            axes are cut at this length.
+        is_compact: Whether the arrays of a block's own shape are in bfloat16.
 
     Examples:
         >>> from shoestring import placement
@@ -87,6 +91,9 @@ class Placement:
     blocks: list[Block]
     loads: list[Load]
     bound: Load
+    sides: list[tuple[int, ...]]
+    width: int | None
+    is_compact: bool
 
     @property
     def largest(self) -> Load:
@@ -112,6 +119,9 @@ def place(
     even: bool = False,
     copies: int | Sequence[int] = 2,
     dtype: Any = "float32",
+    all_sides: bool = True,
+    width: int | None = None,
+    is_compact: bool = False,
 ) -> Placement:
     """Cuts parameters into blocks, and gives each block an owner.
 
@@ -120,17 +130,22 @@ def place(
     Args:
         shapes: The shape of each parameter.
         ranks: The number of ranks.
-        budget: The most state that one rank may hold, in bytes or like "2GB". The block limit is
-            then the largest that fits, from `limit` down to 16.
+        budget: The most state that one rank may hold, in bytes or like "2GB". With `all_sides`,
+            the block limit is then the largest that fits, down to 16. Without, it falls to a
+            quarter at most, and then a `width` and `is_compact` are chosen.
         method: "balanced" evens out all three costs of a `Load`. "greedy" is Meta's method, which
             goes by bytes alone. "exact" tries all placements, of at most 20 blocks.
         limit: The longest axis that a block may have.
         min_axes: As for `merge_axes`. `Shampoo` uses 2.
         from_first: As for `merge_axes`.
         even: As for `cut`. `Shampoo` uses True.
-        copies: A block's state is two square matrices for each axis, plus this many arrays of its
+        copies: A block's state is two square matrices for each side, plus this many arrays of its
             own shape. Give one number, or one for each parameter.
         dtype: The dtype of the state and the updates.
+        all_sides: Whether every axis of a block has a factor. If not, one that is over four times
+            the product of the others has none. `Shampoo` uses False.
+        width: As in `Placement`. If you give this or the next, a budget changes nothing.
+        is_compact: As in `Placement`.
 
     Returns:
         The blocks, their owners, and each rank's load.
@@ -148,16 +163,20 @@ def place(
     each = _counts("copies", copies if isinstance(copies, Iterable) else [copies] * len(lengths))
     if len(each) != len(lengths):
         raise Error(f"there are {len(lengths)} shapes, but copies has {len(each)} values")
-    chosen, merged, blocks, loads, bound = _core.place(
+    chosen, merged, blocks, loads, bound, *state = _core.place(
         list(zip(lengths, each, strict=True)),
         count("ranks", ranks),
         _blocking(limit, min_axes, from_first, even),
         text_of(method),
         dtype_name(dtype),
         None if budget is None else size("budget", budget),
+        bool(all_sides),
+        None if width is None else count("width", width),
+        bool(is_compact),
     )
     blocks = [Block(i, tuple(start), tuple(shape), owner) for i, start, shape, owner in blocks]
-    return Placement(chosen, [*map(tuple, merged)], blocks, [*map(Load._make, loads)], Load(*bound))
+    loads = [*map(Load._make, loads)]
+    return Placement(chosen, [*map(tuple, merged)], blocks, loads, Load(*bound), *state)
 
 
 def assign(costs: Iterable[int], ranks: int, *, method: _Method = "balanced") -> list[int]:

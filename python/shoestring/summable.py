@@ -18,8 +18,9 @@ class Summand(NamedTuple):
 
     Attributes:
         words: A vector of uint32, none above the plan's `max_word`.
-        unsent: What the words lack of the update. Add it to the next one. It is zero for integers
-            and running statistics.
+        unsent: What the words lack of the update. Add it to the next one. Also add half of it to
+            the weights that you train from, or else halve it, since it would otherwise pile up and
+            make the model swing. It is zero for integers and running statistics.
 
     Examples:
         >>> import numpy as np
@@ -41,7 +42,7 @@ class DecodedSum(NamedTuple):
         mean: The weighted mean of what the senders' words carry of their updates, as float32.
         senders: Their number.
         clipped: The share of their values that were cut off at the plan's range. The next plan
-            widens the range, and `Summand.unsent` has what was cut off.
+            widens the range, and `Summand.unsent` has what was cut off. A private plan has 0.
 
     Examples:
         >>> import numpy as np
@@ -68,8 +69,8 @@ class SumPlanner:
         model: Only its names, dtypes and shapes are read.
         max_words: The most words that one sender may send. By default there is no limit.
         roles: As for `pack`. Running statistics are sent whole and finely, as integers are.
-        is_private: Set it for differential privacy. Plans then depend only on what you give to
-            `observe`, and no sender's words decode to more than the norm of its update.
+        is_private: Set it for differential privacy. Plans then depend only on the weights and on
+            what you give to `observe`. No sender's words decode to more than its update's norm.
 
     Examples:
         >>> import numpy as np
@@ -137,7 +138,10 @@ class SumPlanner:
         return DecodedSum(self._destination(mean), senders, clipped)
 
     def observe(self, change: Arrays) -> None:
-        """Takes a private planner's next directions from a change that has been made public.
+        """Takes the next plan's directions from a change that the model has made.
+
+        A private planner needs it, and takes its sizes from it too. Call it as well if the server
+        adds momentum, which would otherwise make the model swing.
 
         Args:
             change: How the model has moved since the last `finish`, noise included, as float32.

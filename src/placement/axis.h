@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <string>
+#include <utility>
 
 #include "shoestring/blocking.h"
 #include "shoestring/error.h"
@@ -25,12 +27,13 @@ class Axis {
     return (piece * (length_ / pieces())) + std::min(piece, length_ % pieces());
   }
 
-  // Of the pieces' lengths.
-  double sum_of_squares() const {
-    const auto longest = static_cast<double>(start(1));
-    const auto shortest = static_cast<double>(length_ - start(pieces() - 1));
-    return ((longest + shortest) * static_cast<double>(length_)) -
-           (longest * shortest * static_cast<double>(pieces()));
+  // Each of the two lengths, with the number of pieces that have it.
+  std::array<std::pair<uint64_t, uint64_t>, 2> lengths() const {
+    const uint64_t longest = start(1);
+    const uint64_t shortest = length_ - start(pieces() - 1);
+    const uint64_t longer =
+        longest == shortest ? pieces() : (length_ - (shortest * pieces())) / (longest - shortest);
+    return {{{longest, longer}, {shortest, pieces() - longer}}};
   }
 
  private:

@@ -41,15 +41,23 @@ Shape merge_axes(const Shape& shape, const Blocking& blocking) {
 
 std::vector<Block> cut(const Shape& shape, const Blocking& blocking) {
   check(shape, blocking);
+  return cut(shape, std::vector(shape.size(), blocking));
+}
+
+std::vector<Block> cut(const Shape& shape, const std::vector<Blocking>& by_axis) {
+  if (by_axis.size() != shape.size()) throw Error("there must be one blocking for each axis");
   uint64_t count = 1;
-  for (const uint64_t length : shape) count *= Axis(length, blocking).pieces();
+  for (size_t a = 0; a < shape.size(); ++a) {
+    check(shape, by_axis[a]);
+    count *= Axis(shape[a], by_axis[a]).pieces();
+  }
   check_block_count(count);
 
   std::vector<Block> blocks(count, {shape, shape});
   for (size_t i = 0; i < count; ++i) {
     uint64_t rest = i;
     for (size_t a = shape.size(); a-- > 0;) {
-      const Axis axis(shape[a], blocking);
+      const Axis axis(shape[a], by_axis[a]);
       const uint64_t piece = rest % axis.pieces();
       blocks[i].offsets[a] = axis.start(piece);
       blocks[i].shape[a] = axis.start(piece + 1) - axis.start(piece);

@@ -4,11 +4,11 @@
 #include <string>
 #include <utility>
 
-#include "base/bytes.h"
 #include "base/interrupt.h"
 #include "base/text.h"
 #include "placement/assign.h"
 #include "placement/axis.h"
+#include "placement/state.h"
 #include "shoestring/error.h"
 #include "shoestring/placement.h"
 
@@ -24,29 +24,19 @@ Owners solve(const Problem& problem, Method method) {
   return method == Method::kExact ? exact(problem) : balanced(problem);
 }
 
-Costs costs_of(const Shape& shape, uint64_t copies, DType dtype) {
-  const uint64_t count = Tensor{.shape = shape}.size();
-  if (count > uint64_t{1} << 50) throw Unsupported("a block is beyond any memory");
-  uint64_t work = 0;
-  uint64_t values = copies * count;
-  for (const uint64_t length : shape) {
-    work += length * length * length;
-    values += 2 * length * length;
-  }
-  return {round_up(count * element_bytes(dtype), kSlotAlignment), work,
-          values * element_bytes(dtype)};
-}
-
 // Fills in all but the owners and the loads.
 Problem cut_all(const std::vector<Parameter>& parameters, size_t ranks, const PlaceOptions& options,
                 Placement& placement) {
   placement.limit = options.blocking.limit;
+  placement.width = options.width;
+  placement.is_compact = options.is_compact;
   std::vector<Costs> costs;
   for (size_t i = 0; i < parameters.size(); ++i) {
-    placement.merged.push_back(merge_axes(parameters[i].shape, options.blocking));
-    for (Block& block : cut(placement.merged.back(), options.blocking)) {
-      costs.push_back(costs_of(block.shape, parameters[i].copies, options.dtype));
-      placement.blocks.push_back({std::move(block), i, 0});
+    const ParameterCut parameter(parameters[i], options);
+    placement.merged.push_back(parameter.merged());
+    for (const Block& block : parameter.blocks()) {
+      costs.push_back(parameter.costs_of(block.shape));
+      placement.blocks.push_back({block, i, 0, parameter.sides_of(block.shape)});
     }
     check_block_count(costs.size());
   }
@@ -58,62 +48,73 @@ struct Estimate {
   double state = 0;  // a lower bound on the largest rank's
 };
 
-// Takes no time by the number of blocks.
 Estimate estimate(const std::vector<Parameter>& parameters, size_t ranks,
                   const PlaceOptions& options) {
   poll_interrupt();
   Estimate result;
-  double values = 0;
-  for (const auto& [shape, copies] : parameters) {
-    Shape first = merge_axes(shape, options.blocking);
-    if (first[0] == 0) continue;
-    values += static_cast<double>(copies) * static_cast<double>(Tensor{.shape = first}.size());
-    double blocks = 1;
-    double mean_squares = 0;
-    for (uint64_t& length : first) {
-      const Axis axis(length, options.blocking);
-      blocks *= static_cast<double>(axis.pieces());
-      mean_squares += axis.sum_of_squares() / static_cast<double>(axis.pieces());
-      length = axis.start(1);
-    }
-    values += 2 * blocks * mean_squares;
-    result.blocks += blocks;
-    const uint64_t largest = costs_of(first, copies, options.dtype)[kState];
-    result.state = std::max(result.state, static_cast<double>(largest));
+  double total = 0;
+  for (const Parameter& each : parameters) {
+    const ParameterCut parameter(each, options);
+    parameter.for_each_shape([&](const Shape& block, double count) {
+      const auto state = static_cast<double>(parameter.costs_of(block)[kState]);
+      total += count * state;
+      result.blocks += count;
+      result.state = std::max(result.state, state);
+    });
   }
-  const double total = values * static_cast<double>(element_bytes(options.dtype));
   result.state = std::max(result.state, total / static_cast<double>(ranks) * (1 - 1e-12));
   return result;
 }
 
-// State does not fall steadily with the limit, as slivers come and go, so each is tried.
-uint64_t largest_limit(const std::vector<Parameter>& parameters, size_t ranks, PlaceOptions options,
-                       uint64_t budget) {
-  const auto state_at = [&](uint64_t limit) {
+// The ways to cut, from the best preconditioner to the least state.
+std::vector<PlaceOptions> candidates(PlaceOptions options) {
+  const uint64_t first = options.blocking.limit;
+  const uint64_t least = std::min(first, kLeastLimit);
+  const uint64_t quarter = std::max(first / 4, least);
+  std::vector<PlaceOptions> found;
+  if (options.width || options.is_compact) return {options};  // The caller has chosen.
+  // State does not fall steadily with the limit, as slivers come and go, so each is tried.
+  for (uint64_t limit = first; limit >= (options.all_sides ? least : quarter); --limit) {
+    found.push_back(options);
+    found.back().blocking.limit = limit;
+  }
+  if (options.all_sides) return found;
+  for (const bool is_compact : {false, true}) {
+    options.is_compact = is_compact;
+    for (uint64_t width = first; width >= (is_compact ? least : quarter); width = width * 7 / 8) {
+      options.width = width;
+      found.push_back(options);
+    }
+  }
+  options.width = least;
+  found.push_back(options);
+  return found;
+}
+
+PlaceOptions first_that_fits(const std::vector<Parameter>& parameters, size_t ranks,
+                             const PlaceOptions& options, uint64_t budget) {
+  const auto state_of = [&](const PlaceOptions& candidate) {
     poll_interrupt();
-    options.blocking.limit = limit;
     Placement unused;
-    const Problem problem = cut_all(parameters, ranks, options, unused);
+    const Problem problem = cut_all(parameters, ranks, candidate, unused);
     const Owners owners = greedy(problem, options.method == Method::kGreedy ? kBytes : kState);
     uint64_t state = 0;
     for (const Costs& load : problem.loads(owners)) state = std::max(state, load[kState]);
     return state;
   };
-  const uint64_t first = options.blocking.limit;
-  std::vector<std::pair<double, uint64_t>> bounds;
-  for (uint64_t limit = first; limit >= std::min(first, kLeastLimit); --limit) {
-    options.blocking.limit = limit;
-    const auto [blocks, bound] = estimate(parameters, ranks, options);
-    if (blocks > kMaxBlocks && limit < first) break;
-    if (bound <= static_cast<double>(budget) && state_at(limit) <= budget) return limit;
-    bounds.emplace_back(std::ceil(bound), limit);
+  std::vector<std::pair<double, PlaceOptions>> bounds;
+  for (const PlaceOptions& candidate : candidates(options)) {
+    const auto [blocks, bound] = estimate(parameters, ranks, candidate);
+    if (blocks > kMaxBlocks && !bounds.empty()) continue;
+    if (bound <= static_cast<double>(budget) && state_of(candidate) <= budget) return candidate;
+    bounds.emplace_back(std::ceil(bound), candidate);
   }
 
   // Among equal bounds the largest limit comes first, as it has the fewest blocks.
   std::ranges::stable_sort(bounds, {}, [](const auto& pair) { return pair.first; });
   uint64_t least = UINT64_MAX;
-  for (const auto& [bound, limit] : bounds) {
-    if (bound < static_cast<double>(least)) least = std::min(least, state_at(limit));
+  for (const auto& [bound, candidate] : bounds) {
+    if (bound < static_cast<double>(least)) least = std::min(least, state_of(candidate));
   }
   throw BudgetTooSmall("a budget of " + std::to_string(budget) + " bytes a rank is too small: " +
                            "the least that works is " + std::to_string(least),
@@ -136,10 +137,9 @@ Placement place(const std::vector<Parameter>& parameters, size_t ranks,
   for (const Parameter& parameter : parameters) {
     if (parameter.copies > kMostCopies) throw Error("copies must be from 0 to 16");
   }
-  PlaceOptions chosen = options;
-  if (options.budget) {
-    chosen.blocking.limit = largest_limit(parameters, ranks, options, *options.budget);
-  }
+  if (options.width == 0) throw Error("the width must be at least 1");
+  const PlaceOptions chosen =
+      options.budget ? first_that_fits(parameters, ranks, options, *options.budget) : options;
   Placement placement;
   const Problem problem = cut_all(parameters, ranks, chosen, placement);
   const Owners owners = solve(problem, options.method);

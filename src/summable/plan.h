@@ -47,7 +47,8 @@ struct SumPlan {
   uint32_t check_word = 0;
 
   // Each tally lies from 0 to 1: the weight over its limit, the share of the values that were cut
-  // off, and unless the plan is private, each tensor's mean square over that of kTallyRanges.
+  // off, and each tensor's mean square over that of kTallyRanges. A private plan has 0 for the
+  // second, and none of the rest.
   static constexpr size_t kWeight = 0, kClipped = 1, kEnergies = 2;
   static constexpr double kTallyRanges = 16;
   size_t tallies() const { return kEnergies + (is_private ? 0 : tensors.size()); }

@@ -22,7 +22,8 @@ namespace {
 
 // Ranges for values whose size is not known yet. A word resolves a millionth of its range.
 constexpr double kFirstRange = 4;
-constexpr double kFirstExactRange = 65536;
+constexpr double kFirstExactRange = 1 << 24;
+constexpr double kLeastExactRange = 1 << 16;
 
 // What the sums so far have shown of one tensor. Arrays go by `Lines::are_columns`.
 struct History {
@@ -41,7 +42,9 @@ struct History {
 double range_for(const History& history, const TensorPlan& tensor, const SumPlan& plan) {
   if (history.norm() == 0) return history.is_exact ? kFirstExactRange : kFirstRange;
   const double size = history.norm() / std::sqrt(static_cast<double>(tensor.count()));
-  if (history.is_exact) return std::max(kFirstExactRange, 1024 * size);
+  if (history.is_exact) return std::max(kLeastExactRange, 1024 * size);
+  if (plan.is_private)
+    return 256 * size;  // The size is the mean's, and one sender's may be larger.
   // Few levels must be spent near zero. Many can leave room for a sender with a large update.
   const auto reach = static_cast<double>(plan.layout_for(tensor.precision).reach());
   return size * (1 + (1.6 * std::sqrt(reach)));
@@ -107,6 +110,7 @@ struct SumPlanner::State {
   uint64_t rounds = 0;
   std::optional<SumPlan> open{};
   std::optional<SumPlan> finished{};
+  double usual_weight = 1;  // in that round
 };
 
 SumPlanner::SumPlanner(const Tensors& model, const SumOptions& options)
@@ -137,7 +141,8 @@ Bytes SumPlanner::plan(size_t senders, uint32_t max_word) {
   SumPlan next{senders, max_word, state.options.is_private, state.rounds, hash_layout(state.model)};
   std::vector<bool> may_grow;
   for (const History& history : state.histories) {
-    const Precision rotated = history.norm() > 0 ? Precision::kDigit : Precision::kWord;
+    const bool is_known = history.norm() > 0 && state.options.max_words && !next.is_private;
+    const Precision rotated = is_known ? Precision::kDigit : Precision::kWord;
     next.tensors.push_back(
         {.lines = history.lines, .precision = history.is_exact ? Precision::kTwoWords : rotated});
     may_grow.push_back(!history.is_idle);
@@ -147,7 +152,6 @@ Bytes SumPlanner::plan(size_t senders, uint32_t max_word) {
   for (size_t i = 0; i < next.tensors.size(); ++i) {
     TensorPlan& tensor = next.tensors[i];
     const History& history = state.histories[i];
-    if (!state.options.max_words && !history.is_exact) tensor.precision = Precision::kWord;
     const auto log_range = std::lround(8 * std::log2(range_for(history, tensor, next)));
     tensor.log_range = std::clamp(static_cast<int>(log_range), -kMaxLogRange, kMaxLogRange);
     tensor.basis = Basis(tensor.lines.length());
@@ -195,6 +199,7 @@ DecodedSum SumPlanner::finish(std::span<const uint64_t> sum) {
     if (!history.is_idle) turn(history, tensor, values);
   }
   state.histories = std::move(histories);
+  state.usual_weight = weight / senders;
   state.finished = std::exchange(state.open, std::nullopt);
   return decoded;
 }
@@ -208,9 +213,15 @@ void SumPlanner::observe(const Tensors& change) {
   std::vector<History> histories = state.histories;
   for (size_t i = 0; i < histories.size(); ++i) {
     const TensorPlan& tensor = state.finished->tensors[i];
-    if (tensor.rank == 0) continue;
-    const std::vector<float> values = finite_floats_of(named.items[i]);
-    turn(histories[i], tensor, tensor.basis.project(values.data(), tensor.lines));
+    std::vector<float> values = finite_floats_of(named.items[i]);
+    if (tensor.rank > 0) values = tensor.basis.project(values.data(), tensor.lines);
+    double energy = 0;
+    for (const double value : values) energy += value * value;
+    if (state.options.is_private) {
+      histories[i].norms.at(tensor.lines.are_columns ? 1 : 0) =
+          std::sqrt(energy) * state.usual_weight;
+    }
+    if (energy > 0 || state.options.is_private) turn(histories[i], tensor, values);
   }
   state.histories = std::move(histories);
   state.finished.reset();

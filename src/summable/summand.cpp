@@ -105,8 +105,9 @@ Summand make_summand(ByteSpan plan, const Tensors& update, double weight) {
                  reinterpret_cast<float*>(writable(summand.unsent.items[i])));
   }
 
-  tallies[SumPlan::kClipped] =
-      static_cast<float>(writer.clipped()) / static_cast<float>(std::max<size_t>(count, 1));
+  if (!agreed.is_private)
+    tallies[SumPlan::kClipped] =
+        static_cast<float>(writer.clipped()) / static_cast<float>(std::max<size_t>(count, 1));
   WordWriter(agreed, summand.words).write(tallies, Precision::kTwoWords, 1);
   summand.words.insert(summand.words.end(), value_words.begin(), value_words.end());
   return summand;

@@ -104,13 +104,13 @@ def test_bad_input_is_refused_with_its_cause(call, cause):
 
 def test_the_command_shows_each_rank_beside_the_greedy(run):
     np.savez("model.npz", a=np.zeros((64, 96), "f4"), b=np.zeros(64, "f2"), steps=np.array(3))
-    lines = run("place model.npz --ranks 2 --block-limit 64 -o loads.svg").splitlines()
+    lines = run("place model.npz --ranks 2 --block-limit 64 --all-sides -o loads.svg").splitlines()
     assert lines[0] == "2 tensors in 3 blocks, at a limit of 64"
     assert "greedy state" in lines[1]
     assert lines[-2].split()[:6] == ["largest", "12.5", "kB", "6.35e+05", "109", "kB"]
     assert "work of a refresh" in Path("loads.svg").read_text()
 
-    assert "at a limit of 63" in run("place model.npz --ranks 2 --budget 90 kB")
+    assert "at a limit of 63" in run("place model.npz --ranks 2 --all-sides --budget 90 kB")
     assert "the least that works" in run("place model.npz --ranks 2 --budget 1kB", fails=True)
     np.savez("counters.npz", steps=np.array(3))
     assert "no tensor of floats" in run("place counters.npz --ranks 2", fails=True)

@@ -307,10 +307,10 @@ def test_a_scheduler_cannot_outgrow_the_budget():
 
 
 def test_a_group_that_runs_out_of_memory_or_budget_is_not_added(monkeypatch):
-    def failing(*_):
+    def failing(*_, **__):
         raise torch.OutOfMemoryError
 
-    optimizer = Shampoo((model := make_model()).parameters(), budget="70kB")
+    optimizer = Shampoo((model := make_model()).parameters(), budget="70kB", all_sides=True)
     with monkeypatch.context() as patch:
         patch.setattr(torch, "zeros_like", failing)
         with pytest.raises(torch.OutOfMemoryError):
@@ -321,6 +321,55 @@ def test_a_group_that_runs_out_of_memory_or_budget_is_not_added(monkeypatch):
     assert refusal.value.minimum == optimizer.placement.largest.state + 21_600 + 7_440
     train(model, optimizer, range(1))
     assert len(optimizer.param_groups) == 2
+
+
+def state_bytes(optimizer):
+    blocks = [block for own in optimizer.state.values() for block in own.values()]
+    return sum(tensor.nbytes for block in blocks for tensor in block.values())
+
+
+def test_an_adapters_state_is_about_adamws():
+    adapter = [nn.Parameter(torch.ones(shape)) for shape in [(8, 768), (3072, 8), (768,)]]
+    assert state_bytes(Shampoo(adapter)) < 1.02 * 2 * sum(p.nbytes for p in adapter)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("share", [1.6, 1.0, 0.9])
+def test_a_budget_near_adamws_state_still_learns_and_resumes(method, share):
+    def start(budget):
+        torch.manual_seed(0)
+        model = nn.Sequential(*make_model()[:3], nn.Linear(32, 320), nn.Tanh(), nn.Linear(320, 20))
+        adamw = 2 * sum(p.nbytes for p in model.parameters())
+        return model, Shampoo(model.parameters(), 0.01, method=method, budget=budget * adamw), adamw
+
+    model, optimizer, adamw = start(share)
+    assert state_bytes(optimizer) == optimizer.placement.largest.state <= share * adamw
+    assert train(model, optimizer, range(1)) > 0.9
+    assert train(model, optimizer, range(1, 40)) < 0.6
+    resumed, roomy, _ = start(100)
+    resumed.load_state_dict(model.state_dict())
+    roomy.load_state_dict(optimizer.state_dict())
+    assert train(resumed, roomy, range(40, 44)) == train(model, optimizer, range(40, 44))
+
+
+def test_a_saved_state_with_more_sides_than_the_budget_holds_is_refused():
+    saved = Shampoo(make_model().parameters(), all_sides=True).state_dict()
+    optimizer = Shampoo((model := make_model()).parameters(), budget=12_000)
+    with pytest.raises(shoestring.BudgetTooSmall, match="the saved run's blocks"):
+        optimizer.load_state_dict(saved)
+    train(model, optimizer, range(1))
+    assert state_bytes(optimizer) <= 12_000
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("settings", [{}, {"ratio": 4}, {"budget": 17_000}])
+def test_steps_too_small_for_a_16_bit_weight_add_up(dtype, settings):
+    weight = nn.Parameter(torch.ones(32, 64, dtype=dtype))
+    optimizer = Shampoo([weight], 1e-4, start=1000, **settings)
+    for _ in range(200):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    assert weight.float().mean().item() == pytest.approx(0.98, abs=0.002)
 
 
 def test_loading_runs_its_hooks():

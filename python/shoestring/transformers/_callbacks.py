@@ -14,7 +14,6 @@ from shoestring.torch._attached.patching import precede, setting, surround
 from shoestring.torch._attached.rank_files import FOLDER, SavedRanks, save_rank
 from shoestring.torch._attached.run import Run
 from shoestring.torch._memory.fit import fitted
-from shoestring.torch._shampoo.optimizer import Shampoo
 
 _OWN_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # TRL's default
 
@@ -72,10 +71,6 @@ class ShoestringCallback(TrainerCallback):
     @contextmanager
     def creating_optimizer(self, *_: Any, **__: Any) -> Iterator[None]:
         """Surrounds `create_optimizer`, after which Trainer loads the first rank's state."""
-        recipe = self._trainer.optimizer_cls_and_kwargs
-        limit = self._saved.block_limit() if self._saved else None
-        if limit and recipe and recipe[0] is Shampoo:
-            recipe[1]["block_limit"] = limit  # On more ranks, the budget would allow other blocks.
         yield
         if self._saved:
             self._undo.enter_context(self._saved.lending_blocks(self._trainer.optimizer))

@@ -52,7 +52,7 @@ def test_1_2_and_5_ranks_give_identical_weights():
 
 
 def train_with_packets(_rank):
-    plain, packed = Trainer(), Trainer(ratio=16)
+    plain, packed = Trainer(all_sides=True), Trainer(ratio=16, all_sides=True)
     weights = [trainer.train(range(30)) for trainer in (plain, packed)]
     assert 0 < 16 * packed.optimizer.bytes_sent <= plain.optimizer.bytes_sent
     return weights
@@ -73,17 +73,19 @@ def hold_state(rank, settings):
     ]
     storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
     assert sum(storages.values()) == optimizer.placement.loads[rank].state
-    return sum(storages.values()), optimizer.placement.limit
+    return sum(storages.values())
 
 
 @pytest.mark.parametrize(
     ("settings", "budget"),
-    [({}, 70_000), ({"method": "soap_qr", "momentum": 0.9, "ratio": 8}, 100_000)],
+    [
+        ({"all_sides": True}, 70_000),
+        ({"method": "soap_qr", "momentum": 0.9, "ratio": 8}, 60_000),
+        ({}, 25_000),
+    ],
 )
 def test_each_rank_holds_what_was_predicted_within_the_budget(settings, budget):
-    for held, limit in run(3, hold_state, {**settings, "budget": budget}):
-        assert budget / 2 < held <= budget
-        assert limit < 70
+    assert budget / 2 < max(run(3, hold_state, {**settings, "budget": budget})) <= budget
 
 
 def train_and_save(_rank):

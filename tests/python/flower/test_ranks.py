@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from flwr.serverapp.strategy import FedAvg
 
+import shoestring
 from federation import Network, client_app, final_model
 from shoestring.flower import Compressed, from_record
 
@@ -54,6 +55,11 @@ def test_a_strategy_of_ones_own_sees_the_shapes_that_the_nodes_gave():
     strategy = Compressed(Padding(fraction_evaluate=0), uplink_ratio=8)
     final_model(strategy, Network(client_app(train=train)), 1, adapter())
     assert shapes == {node: (300, rank) for node, rank in RANKS.items()}
+
+
+def test_a_strategy_that_cannot_take_unlike_shapes_is_told_why():
+    with pytest.raises(shoestring.Error, match="under an uplink budget"):
+        final_model(Compressed(FedAvg()), Network(client_app(train=train)), 1, adapter())
 
 
 def test_fewer_rows_that_are_not_the_first_ones_travel_exactly():

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from flwr import server
 from flwr.client.mod import fixedclipping_mod, secaggplus_mod
-from flwr.server.strategy import DifferentialPrivacyClientSideFixedClipping, FedAvg
+from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.server.strategy import DifferentialPrivacyClientSideFixedClipping, FedAvg, FedAvgM
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import strategy as message_api
 
@@ -118,11 +119,37 @@ def test_under_central_privacy_no_round_moves_the_model_past_the_bound():
         floats = {name: np.float32(values) for name, values in initial_model().items()}
         patch.setattr(legacy_federation, "initial_model", lambda: floats)
         strategy.initial_parameters = start()
-        run(Compressed(private, uplink_ratio=10, summable=True), network, 4)
+        _, metrics = run(Compressed(private, uplink_ratio=10, summable=True), network, 4)
+    assert "shoestring/clipped-up" not in metrics
     steps = np.linalg.norm(np.diff(models, axis=0), axis=1)
     assert steps.max() <= 2.001
     assert steps[-1] > 0.5
     assert not any("sender" in context.state["shoestring"] for context in network.contexts.values())
+
+
+@pytest.mark.parametrize("way", ["momentum", "updates"])
+def test_what_is_sent_late_does_not_make_the_model_swing(way, monkeypatch):
+    strategy, roles = FedAvgM(initial_parameters=start(), fraction_evaluate=0), None
+    if way == "momentum":
+        strategy.server_momentum, strategy.server_opt = 0.7, True
+    else:
+        roles, models = {"0": "gradient"}, [initial_model()["fc.weight"]]
+
+        def train(model, node):
+            new = trained(model, node)
+            return new | {"fc.weight": new["fc.weight"] - model["fc.weight"]}
+
+        def add_up(*arguments, aggregate=strategy.aggregate_fit):
+            update, *rest = parameters_to_ndarrays(aggregate(*arguments)[0])
+            models.append(models[-1] + update)
+            return ndarrays_to_parameters([models[-1], *rest]), {}
+
+        monkeypatch.setattr(legacy_federation, "trained", train)
+        strategy.aggregate_fit = add_up
+    model, _ = run(
+        Compressed(strategy, uplink_ratio=5, summable=True, roles=roles), secure_network(), 30
+    )
+    assert gap(model, exact(30)) < 0.5
 
 
 def test_each_missing_half_is_named():

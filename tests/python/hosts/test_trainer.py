@@ -354,3 +354,16 @@ def misuse(_rank, folder):
 
 def test_bad_input_is_refused(tmp_path):
     assert run(1, misuse, tmp_path) == ["refused"]
+
+
+def train_with_own_shampoo(_rank, folder, resume):
+    join_as_launched()
+    trainer = trainer_for(folder, max_steps=8, save_strategy="steps", save_steps=4)
+    trainer.optimizer = shoestring.torch.Shampoo(trainer.model.parameters(), frequency=3)
+    trainer.train(resume)
+    return fingerprint_of(trainer.model)
+
+
+def test_a_shampoo_with_no_attach_is_saved_whole_though_only_the_first_rank_saves(tmp_path):
+    unbroken = run(2, train_with_own_shampoo, tmp_path, None)
+    assert run(2, train_with_own_shampoo, tmp_path, str(tmp_path / "checkpoint-4")) == unbroken

@@ -1,5 +1,6 @@
 """`shoestring place`."""
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -34,9 +35,16 @@ from shoestring._quantities import parse_size
     metavar="N",
     help="The arrays of its own shape in a block's state: 2 for Shampoo, 3 for SOAP.",
 )
+@click.option("--all-sides", is_flag=True, help="Give every axis a factor, however long.")
 @plot_option("place.png")
 def place(
-    model: Path, ranks: int, budget: int | None, block_limit: int, copies: int, output: Path
+    model: Path,
+    ranks: int,
+    budget: int | None,
+    block_limit: int,
+    copies: int,
+    all_sides: bool,
+    output: Path,
 ) -> None:
     """Show how Shampoo's blocks would be shared among ranks, beside Meta's greedy.
 
@@ -51,14 +59,16 @@ def place(
     with errors_naming(model):
         if not shapes:
             raise Error("it has no tensor of floats that could be a parameter")
-    ours = placement.place(
-        shapes, ranks, budget=budget, limit=block_limit, min_axes=2, even=True, copies=copies
+    share = partial(
+        placement.place, shapes, ranks, min_axes=2, even=True, copies=copies, all_sides=all_sides
     )
-    greedy = placement.place(
-        shapes, ranks, method="greedy", limit=ours.limit, min_axes=2, even=True, copies=copies
-    )
+    ours = share(budget=budget, limit=block_limit)
+    greedy = share(method="greedy", limit=ours.limit, width=ours.width, is_compact=ours.is_compact)
     say_notes(list_in_note("left out as an optimizer's state", sorted(state), most=3))
     say(f"{len(shapes):,} tensors in {len(ours.blocks):,} blocks, at a limit of {ours.limit:,}")
+    if ours.width is not None:
+        precision = ", with its arrays in bfloat16" * ours.is_compact
+        say(f"no factor for the longest axis, and a width of {ours.width:,}{precision}")
     console().print(load_table(ours, greedy))
     if can_plot():
         from shoestring._cli.place.plot import draw

@@ -10,7 +10,7 @@ from shoestring.flower._wire.tensors import (
     Tensors,
     are_comparable,
     check_finite,
-    find_cropped_axis,
+    is_cropped,
     is_finite,
     is_float,
     is_same_list,
@@ -58,20 +58,22 @@ def match_reply(
 def _find_cropped(tensors: Tensors, sent: Tensors) -> Tensors:
     """Gives the parts of the sent tensors that the node has trained, as with a lower LoRA rank.
 
-    It gives none if the reply's smaller tensors are nearer to zero than to those parts.
+    It gives none if the reply's smaller tensors bear no likeness to those parts.
     """
     parts = {
         name: sent[name][tuple(map(slice, values.shape))]
         for name, values in tensors.items()
         if name in sent
-        and find_cropped_axis(values.shape, sent[name].shape) is not None
+        and is_cropped(values.shape, sent[name].shape)
         and are_comparable(values.dtype, sent[name].dtype)
         and all(
             is_float(each) and each.size > 1 and is_finite(each) for each in (values, sent[name])
         )
     }
     own = {name: tensors[name] for name in parts}
-    return parts if parts and distance(own, parts) <= distance(own) else {}
+    one, other = distance(own), distance(parts)
+    overlap = (one**2 + other**2 - distance(own, parts) ** 2) / 2
+    return parts if overlap >= 0.1 * one * other or not one * other else {}
 
 
 def looks_like_update(trained: Tensors, sent: Tensors) -> bool:

@@ -29,7 +29,8 @@ def detect_overshoot(storage: Storage, stream: str, sent: Tensors, trained: Tens
         starts.append(sent[name].flat[places].real.astype(np.float64))
         ends.append(values.flat[places].real.astype(np.float64))
     start = np.concatenate(starts)
-    update = np.concatenate(ends) - start
+    with np.errstate(invalid="ignore"):
+        update = np.concatenate(ends) - start
     last, _ = load_tensors(storage, LAST_STEP, stream)
     save_tensors(storage, LAST_STEP, stream, {"start": start, "update": update})
     if not last or last["start"].shape != start.shape:

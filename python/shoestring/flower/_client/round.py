@@ -93,21 +93,29 @@ class ClientRound:
         updates = {name for name in given if self._roles.get(name) in UPDATE_ROLES}
         update = find_update(trained, given, updates)
         weights = {name: trained[name] for name in given if name not in self._roles}
-        if not self._is_private and looks_like_update(weights, given):
+        if not (self._is_private or self._led) and looks_like_update(weights, given):
             raise Error("the reply seems to be an update, so give Compressed roles='gradient'")
         if not 0 <= examples <= MAX_SUMMAND_WEIGHT * max_weight:
             raise Error(
                 f"the reply has {examples} examples, which is not from 0 to "
                 f"{MAX_SUMMAND_WEIGHT:.0f} times the workflow's max_weight of {max_weight:g}"
             )
+        stepped = {
+            name: self._sent[name] + update[name]
+            for name in weights
+            if self._can_swing(name, trained)
+        }
+        has_overshot = self._detect_overshoot(self._sent, stepped)
         words = make_words(
             self._storage,
             self._header,
             self._plan,
             update,
             examples / max_weight,
+            led=self._led,
             keeps_residual=self._keeps_residual,
         )
+        words = np.append(words, np.uint32(has_overshot))  # so that the server learns only how many
         return self._make_header(sizes=[0, 0, 0], form="list", examples=examples), words
 
     def pack_reply(self, arrays: Mapping[str, Array]) -> Payload:
@@ -135,12 +143,18 @@ class ClientRound:
         elif budget.ratio is not None and _has_floats(tensors, unmatched):
             log(WARNING, _NOTHING_MATCHES)
 
+        stepped = {
+            name: tensors[name]
+            for name in layout.dtypes
+            if name not in layout.updates and self._can_swing(name, tensors)
+        }
+        starts = {name: layout.crop(name, self._sent[name]) for name in stepped}
         reply_header = self._make_header(
             sizes=[len(lossy), len(exact), len(whole)],
             form=reply.form,
             picks=encode_order(reply, list(layout.dtypes), list(unmatched)),
             error=float(f"{error:.4g}"),
-            has_overshot=self._detect_overshoot(tensors, layout),
+            has_overshot=self._detect_overshoot(starts, stepped),
             **layout.header_fields(self._sent),
         )
         return Payload(reply_header, b"".join([lossy, exact, whole]))
@@ -159,7 +173,9 @@ class ClientRound:
             return add_lead(given, residual, header.share_kept or 1)
         unsent = load_unsent(self._storage, header)
         names = [name for name in unsent if name in given and is_weight(name, given, self._roles)]
-        return add_lead(given, {name: unsent[name] for name in names}, SUMMED_LEAD)
+        return add_lead(
+            given, {name: unsent[name] for name in names}, SUMMED_LEAD * (header.share_kept or 1)
+        )
 
     def _pack_lossy(
         self,
@@ -171,7 +187,10 @@ class ClientRound:
         whole_bytes: int,
     ) -> LossyPacket:
         """Packs the lossy tensors into the room that the other two packets leave."""
-        size = sum(min(tensors[name].nbytes, self._sent[name].nbytes) for name in layout.dtypes)
+        size = sum(
+            tensors[name].size * min(dtype.itemsize, self._sent[name].itemsize)
+            for name, dtype in layout.dtypes.items()
+        )
         cap = budget.cap(size)
         # A cap in bytes covers the whole reply, and a ratio the matched tensors alone.
         spent = exact_bytes + (whole_bytes if budget.ratio is None else 0)
@@ -189,19 +208,14 @@ class ClientRound:
         except BudgetTooSmall as error:
             raise _cap_too_small(cap, spent + error.minimum) from None
 
-    def _detect_overshoot(self, tensors: Tensors, layout: ReplyLayout) -> bool:
+    def _can_swing(self, name: str, trained: Tensors) -> bool:
+        values = trained[name]
+        return self._roles.get(name) != "buffer" and is_float(values) and values.size > 1
+
+    def _detect_overshoot(self, sent: Tensors, trained: Tensors) -> bool:
         # Under differential privacy, a node says nothing more about its data.
         if self._header.share_kept is None or not self._keeps_residual:
             return False
-        trained = {
-            name: tensors[name]
-            for name in layout.dtypes
-            if name not in layout.updates
-            and self._roles.get(name) != "buffer"
-            and is_float(tensors[name])
-            and tensors[name].size > 1
-        }
-        sent = {name: layout.crop(name, self._sent[name]) for name in trained}
         return detect_overshoot(self._storage, self._header.stream, sent, trained)
 
 

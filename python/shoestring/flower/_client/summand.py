@@ -1,5 +1,7 @@
 """A node's reply under secure aggregation: words that only mean something in the sum."""
 
+from collections.abc import Collection
+
 import numpy as np
 import numpy.typing as npt
 
@@ -12,6 +14,8 @@ from shoestring.summable import make_summand
 # A node's residual here is what it does not share with the others. All of it in its weights pulls
 # the nodes apart, and half trained best.
 SUMMED_LEAD = 0.5
+# A residual that gives no lead is asked for again in each round, and would pile up.
+_KEPT_WITHOUT_LEAD = 0.5
 
 
 def load_unsent(storage: Storage, header: DownlinkHeader) -> Tensors:
@@ -41,12 +45,14 @@ def make_words(
     update: Tensors,
     weight: float,
     *,
+    led: Collection[str],
     keeps_residual: bool,
 ) -> npt.NDArray[np.uint32]:
     """Gives the words for the update plus the residual, and stores what they lack."""
     for name, unsent in load_unsent(storage, header).items():
         if name in update and update[name].shape == unsent.shape:
-            update[name] = np.asarray(update[name] + unsent)
+            kept = (header.share_kept or 1) * (1 if name in led else _KEPT_WITHOUT_LEAD)
+            update[name] = np.asarray(update[name] + np.float32(kept) * unsent)
     summand = make_summand(plan, update, weight)
     if keeps_residual:
         save_tensors(storage, SENDER, header.stream, summand.unsent)

@@ -63,9 +63,10 @@ class LegacyHooks:
             return self._strategy.aggregate_fit(server_round, results, failures)
         if self._state.has_budget:
             fedavg.keep_flash_finite(unwrap(self._strategy))
-        parameters, metrics = fedavg.aggregate_fit(
-            self._strategy, current.core.mean, server_round, results, failures
-        )
+        with current.core.explaining_shapes():
+            parameters, metrics = fedavg.aggregate_fit(
+                self._strategy, current.core.mean, server_round, results, failures
+            )
         traffic = current.core.finish(server_round, were_replies_used=parameters is not None)
         if isinstance(parameters, Parameters):
             load_parameters(parameters)  # They may be one client's.

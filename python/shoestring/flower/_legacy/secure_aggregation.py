@@ -55,10 +55,11 @@ def open_sum(
             header = metrics.pop(KEY, None)
             examples = server_round.accept_summand(proxy.cid, header, WORD_BYTES * mean.size)
             opened.append((proxy, replace(result, num_examples=examples, metrics=metrics)))
-        model, server_round.clipped = summation.finish(secure_sum.to_sum(mean, len(results)))
+        summed = summation.finish(secure_sum.to_sum(mean, len(results)), server_round.share_kept)
     except Error as error:
         log(WARNING, "shoestring: the sum of this round cannot be used: %s", error)
         failures.append(error)
         return []
-    parameters = to_parameters(to_arrays(model))
+    server_round.accept_sum(summed, len(results))
+    parameters = to_parameters(to_arrays(summed.model))
     return [(proxy, replace(result, parameters=parameters)) for proxy, result in opened]

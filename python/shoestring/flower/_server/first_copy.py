@@ -12,12 +12,12 @@ from shoestring._arguments import Effort
 from shoestring._core import Budget
 from shoestring._numerics import distance
 from shoestring.flower._wire.protocol import ADDS_TO_BASE
-from shoestring.flower._wire.tensors import Tensors, are_whole_numbers, is_float
+from shoestring.flower._wire.tensors import Tensors, Values, are_whole_numbers, is_float
 
 # In dB. Training from a copy at this ratio of signal to noise cost about 0.1 point of accuracy, and
 # at 9 dB it cost 1 to 3.
 _LEAST_SNR = 15.0
-_MOST_SNR = 140.0  # all that float32 holds
+_MOST_SNR = 39.0  # about 5× in float32
 _KEPT_SNR = 25.0  # more, for a copy that starts a replica which patches are too small to repair
 _SMALL_SHARE = 0.02  # of all values. The smallest tensors, up to this, travel in 8 or 16 bits.
 _SMALL_SNR = 40.0  # above which those are no longer the finer ones
@@ -71,7 +71,7 @@ def pack_exact_copy(model: Tensors, base: Tensors) -> Packets:
 class Copier:
     """Packs models within a budget, or in the fewest bytes that do not spoil training.
 
-    That least precision rises if nodes are seen to spend their training on undoing the error.
+    With no base, that least precision rises if nodes spend their training on undoing the error.
     """
 
     def __init__(self, budget: Budget, effort: Effort) -> None:
@@ -96,6 +96,7 @@ class Copier:
         decoded: Tensors = {}
         for packet in packets:
             decoded |= shoestring.unpack(packet, base or None, max_decoded_bytes=2**63)
+        twins, rest = ({n: v for n, v in part.items() if not _is_mask(v)} for part in (twins, rest))
         change = math.hypot(distance(twins, base), distance(rest))
         error = distance(model, decoded) / change if change else 0.0
         return FirstCopy(Packets(packets, is_whole=True, has_base=bool(twins)), decoded, error)
@@ -121,8 +122,7 @@ class Copier:
         overlap = (distance(result, copy) ** 2 - change**2 - error**2) / 2
         by_chance = 3 * change * error / math.sqrt(sum(values.size for values in model.values()))
         if overlap > max(0.5 * change**2, by_chance):
-            reached = 20 * math.log10(max(distance(model) / error, 1))
-            self._snr = min(max(self._snr, reached) + 6, _MOST_SNR)
+            self._snr = min(self._snr + 6, _MOST_SNR)
         elif overlap < 0.25 * change**2:
             self._snr = max(self._snr - 0.5, _LEAST_SNR)
 
@@ -138,7 +138,7 @@ class Copier:
         snr, roles = self._snr, {name: role for name, role in roles.items() if name in part}
         if base is not None:  # `pack` measures against the difference, and we against the model.
             size, change = distance(part), distance(part, base)
-            snr += 20 * math.log10(change / size) if size and change else 0
+            snr = _LEAST_SNR + (20 * math.log10(change / size) if size and change else 0)
 
         def pack(snr: float, **budget: Any) -> bytes:
             # Whole weights have little low-rank structure, and it would fill in their zeros.
@@ -160,7 +160,7 @@ class Copier:
 def _choose_policy(model: Tensors, roles: Mapping[str, str], spares_small: bool) -> Any:
     """Keeps masks exact. Small tensors, such as a norm's, matter most and cost least."""
     floats = [n for n, values in model.items() if is_float(values) and roles.get(n) != "buffer"]
-    recipes = {name: "lossless" for name in floats if are_whole_numbers(model[name])}
+    recipes = {name: "lossless" for name in floats if _is_mask(model[name])}
     room = _SMALL_SHARE * sum(values.size for values in model.values())
     for name in sorted(floats, key=lambda name: model[name].size) if spares_small else ():
         values = model[name]
@@ -168,6 +168,10 @@ def _choose_policy(model: Tensors, roles: Mapping[str, str], spares_small: bool)
         if (room >= 0 or values.size <= 256) and values.dtype.kind != "c":
             recipes.setdefault(name, "fp16" if values.ndim < 2 else "blockwise8")
     return shoestring.ByName(recipes, default="auto") if recipes else None
+
+
+def _is_mask(values: Values) -> bool:
+    return is_float(values) and are_whole_numbers(values)
 
 
 def _has_twin(name: str, model: Tensors, base: Tensors) -> bool:

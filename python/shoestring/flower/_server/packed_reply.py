@@ -28,6 +28,7 @@ class PackedReply:
 
     Attributes:
         keys: The keys of the decoded record.
+        shapes: The shapes of its dense tensors.
         is_plain: Whether each array of that record is one dense tensor, of the same name.
 
     Raises:
@@ -53,6 +54,7 @@ class PackedReply:
         if len(model.items) != len(self.layout.dtypes) + len(whole):
             raise CorruptPacket("the header leaves out some of the packets' tensors")
         self.keys = model.record_keys
+        self.shapes = tuple(self.layout.shapes.get(n, v.shape) for n, v in model.tensors.items())
         self.is_plain = bool(self.keys) and self.keys == list(model.tensors)
         # Several of Flower's strategies pair a reply's arrays with the model's by position.
         if has_budget and self.is_plain and base.model.keys() == set(self.keys):

@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from logging import INFO, WARNING
 from typing import Any, NamedTuple
@@ -18,13 +19,19 @@ from shoestring.flower._server.buffers import replace_negatives
 from shoestring.flower._server.packed_reply import PackedReply
 from shoestring.flower._server.packet_mean import PacketMean
 from shoestring.flower._server.state import Route, ServerState
+from shoestring.flower._server.summation import Summed
 from shoestring.flower._wire.headers import UplinkHeader
 from shoestring.flower._wire.protocol import BASE_MISSING, DOWNLINK_TYPE, HAS_FILES, Payload
 from shoestring.flower._wire.records import to_array, view_values
 
 _EXCESS = (
     "shoestring: the downlink's budget would spoil a whole copy of the model, so nodes with no "
-    "replica are sent more, as bytes-over shows. A `base` that they hold already avoids this"
+    "replica are sent more, as bytes-over shows. A `base` that is near the model makes it smaller"
+)
+_UNLIKE_SHAPES = (
+    "the replies' arrays differ in shape. shoestring averages a matrix's first rows or columns "
+    "only under an uplink budget, for replies of one dtype, and where the aggregation is that of "
+    "Flower's own FedAvg or FedAdam and not overridden"
 )
 
 
@@ -41,7 +48,7 @@ class ServerRound:
 
     Attributes:
         mean: The mean of the replies that have been accepted.
-        clipped: The share of their values that summable replies have cut off.
+        share_kept: As the nodes were told.
     """
 
     def __init__(
@@ -51,7 +58,10 @@ class ServerRound:
         self._state, self._serial, self._is_training = state, state.serial, is_training
         is_common_model = len({id(each.model) for each in instructions.values()}) == 1
         self.mean = PacketMean(is_common_model)
-        self.clipped: float | None = None
+        self.share_kept = state.share_kept
+        self._is_summed = any(each.plan for each in instructions.values())
+        self._clipped: float | None = None
+        self._shapes: set[tuple[tuple[int, ...], ...]] = set()  # of the replies' arrays
         self._has_variance_updates = False  # whether a reply holds an update in place of a variance
         self._downlink_sizes: list[int] = []
         self._uplink_sizes: list[int] = []
@@ -115,11 +125,14 @@ class ServerRound:
             self._state.nodes.note_state_lost(record)
 
     def abandon(self) -> None:
-        """Ends a round whose replies never came. The nodes' next payloads then assume nothing."""
+        """Ends a round whose replies never came. The nodes' next payloads then need no replica."""
+        nodes = self._state.nodes
+        # The server never hears why a round has halted. A base that no node has would halt all.
+        is_base_suspect = nodes.rounds >= 3 and not any(r.has_answered for r in nodes.values())
         for node, recipient in self._recipients.items():
-            record = self._state.nodes[node]
-            record.fingerprints.pop(recipient.broadcast.stream, None)
-            record.lacks_base |= not record.has_answered
+            nodes[node].fingerprints.pop(recipient.broadcast.stream, None)
+            if is_base_suspect and self._deliveries[node].header.has_base:
+                self.forget_replica(node, BASE_MISSING)
 
     def accept_evaluation(self, node: NodeId, header: Any) -> None:
         """Records that the node has evaluated the model. `header` is its reply's, or None."""
@@ -139,6 +152,7 @@ class ServerRound:
             self.record_failure(node, cause)
             raise Error(cause) from error
         self._state.nodes[node].last_used_serial = self._serial
+        self._shapes.add(reply.shapes)
         self._uplink_errors.append(header.error)
         self._overshoots.append(bool(header.has_overshot))
         if reply.layout.updates & self._recipients[node].broadcast.stream.variances:
@@ -148,6 +162,21 @@ class ServerRound:
     def accept_summand(self, node: NodeId, header: Any, nbytes: int) -> int:
         """Records that the node's words are in the sum, and gives its number of examples."""
         return self._read_header(node, header, nbytes).examples
+
+    def accept_sum(self, summed: Summed, senders: int) -> None:
+        """Records what the sum of so many nodes' words has told."""
+        self._clipped = summed.clipped
+        self._overshoots = [place < summed.overshoots for place in range(senders)]
+
+    @contextmanager
+    def explaining_shapes(self) -> Iterator[None]:
+        """Names the cause if the strategy fails on replies of different shapes."""
+        try:
+            yield
+        except ValueError as error:
+            if isinstance(error, Error) or len(self._shapes) < 2:
+                raise
+            raise Error(_UNLIKE_SHAPES) from error
 
     def record_failure(self, node: NodeId, cause: str) -> None:
         """Logs why a node has failed."""
@@ -162,7 +191,7 @@ class ServerRound:
         tips it. Such a value stays as it was in the model that was sent.
         """
         broadcast = next(iter(self._recipients.values())).broadcast
-        repaired, is_lossy = {}, self._state.has_budget or self.clipped is not None
+        repaired, is_lossy = {}, self._state.has_budget or self._is_summed
         if not is_lossy or self._has_variance_updates:
             return None
         for name in broadcast.stream.variances & result.keys() & broadcast.model.keys():
@@ -240,9 +269,9 @@ class ServerRound:
             log(INFO, _EXCESS)
         if self._is_training:
             report["bytes-up"] = sum(self._uplink_sizes)
-        if self.clipped is not None:
-            report["clipped-up"] = self.clipped
-        elif self._is_training:
+        if self._clipped is not None:
+            report["clipped-up"] = self._clipped
+        if self._is_training and not self._is_summed:
             report["error-up"] = _mean_or_zero(self._uplink_errors)
         figures = ", ".join(f"{name} {round(value, 3):,}" for name, value in report.items())
         phase = "train" if self._is_training else "evaluate"

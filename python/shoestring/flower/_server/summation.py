@@ -1,5 +1,7 @@
 """The server's side of summable replies: a plan goes down, and only a sum comes back."""
 
+from typing import NamedTuple
+
 import numpy as np
 import numpy.typing as npt
 
@@ -11,6 +13,20 @@ from shoestring.flower._wire.protocol import UPDATE_ROLES
 from shoestring.flower._wire.secure_sum import WORD_BYTES, SecureSum
 from shoestring.flower._wire.tensors import Tensors, Values, cast, compute_dtype, is_float
 from shoestring.summable import SumPlanner
+
+
+class Summed(NamedTuple):
+    """What the server learns from a sum.
+
+    Attributes:
+        model: The mean of the nodes' models.
+        clipped: The share of their values that were cut off, unless that is private.
+        overshoots: The number of nodes that want the server's last step undone.
+    """
+
+    model: Tensors
+    clipped: float | None
+    overshoots: int
 
 
 class Summation:
@@ -42,36 +58,42 @@ class Summation:
         if self._planner is None or not is_same:
             self._planner = SumPlanner(
                 tensors,
-                max_words=None if cap is None else cap // WORD_BYTES,
+                max_words=None if cap is None else max(cap // WORD_BYTES - 1, 0),
                 roles={**dict.fromkeys(find_statistics(tensors), "buffer"), **roles},
                 is_private=is_private,
             )
-        elif is_private and self._has_finished:
-            # The strategy has added its noise by now, and the nodes are about to see the result.
+        elif self._has_finished:
+            # The strategy has added its momentum or its noise, and the nodes are about to see that.
             self._planner.observe({n: _change(tensors[n], v) for n, v in self._model.items()})
         self._model, self._is_private, self._has_finished = tensors, is_private, False
         self._updates = {name for name, role in roles.items() if role in UPDATE_ROLES}
         try:
             return self._planner.plan(senders, secure_sum.max_word(senders))
         except BudgetTooSmall as error:
-            needed = WORD_BYTES * error.minimum
+            needed = WORD_BYTES * (error.minimum + 1)
             raise BudgetTooSmall(
                 f"the uplink: its cap is {cap} bytes, but a summable reply takes at least "
-                f"{needed}, which is a ratio of {values / error.minimum:.1f}",
+                f"{needed}, which is a ratio of {WORD_BYTES * values / needed:.1f}",
                 needed,
             ) from None
 
-    def finish(self, total: npt.NDArray[np.int64]) -> tuple[Tensors, float]:
-        """Gives the mean of the nodes' models, and the share of their values that were cut off."""
+    def finish(self, total: npt.NDArray[np.int64], share_kept: float) -> Summed:
+        """Decodes the sum. Its last word counts the nodes that have seen an overshoot.
+
+        While that is damped, the projected updates are shortened too. Directions come a round late,
+        which with server momentum is enough to make the model swing, even with no residual.
+        """
         if self._planner is None:
             raise Error("no plan has been made")
-        mean, _, clipped = self._planner.finish(total)
+        mean, _, clipped = self._planner.finish(total[:-1])
         self._has_finished = True
+        for values in mean.values() if self._budget.is_set else ():
+            values *= share_kept if values.ndim > 1 else 1
         models = {
             name: _moved(np.zeros_like(start) if name in self._updates else start, mean.pop(name))
             for name, start in self._model.items()
         }
-        return models, clipped
+        return Summed(models, None if self._is_private else clipped, int(total[-1]))
 
 
 def _layout(model: Tensors) -> list[tuple[str, tuple[int, ...]]]:

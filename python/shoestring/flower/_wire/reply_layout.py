@@ -22,7 +22,7 @@ from shoestring.flower._wire.tensors import (
     are_comparable,
     cast,
     compute_dtype,
-    find_cropped_axis,
+    is_cropped,
     zeros_like,
 )
 
@@ -58,8 +58,7 @@ class ReplyLayout(NamedTuple):
         crops = decode_labels(header.crops, sent)
         shapes = {name: _read_crop(crop, sent[name].shape) for name, crop in crops.items()}
         are_crops = all(
-            name in lossy and find_cropped_axis(shape, sent[name].shape) is not None
-            for name, shape in shapes.items()
+            name in lossy and is_cropped(shape, sent[name].shape) for name, shape in shapes.items()
         )
         if not (can_subtract and are_floats and are_crops):
             raise CorruptPacket("the header does not fit the server's model")
@@ -67,8 +66,7 @@ class ReplyLayout(NamedTuple):
 
     def header_fields(self, sent: Tensors) -> dict[str, Any]:
         """Gives the fields of an `UplinkHeader` that describe this layout."""
-        axes = {n: find_cropped_axis(shape, sent[n].shape) or 0 for n, shape in self.shapes.items()}
-        crops = {name: f"{axis}:{self.shapes[name][axis]}" for name, axis in axes.items()}
+        crops = {name: _write_crop(shape, sent[name].shape) for name, shape in self.shapes.items()}
         return {
             "crops": encode_labels(crops, sent),
             "twins": encode_names(self.dtypes, sent),
@@ -97,10 +95,15 @@ class ReplyLayout(NamedTuple):
         }
 
 
+def _write_crop(shape: tuple[int, ...], whole: tuple[int, ...]) -> str:
+    return ",".join(f"{axis}:{own}" for axis, own in enumerate(shape) if own != whole[axis])
+
+
 def _read_crop(label: str, whole: tuple[int, ...]) -> tuple[int, ...]:
     """Gives the whole shape if the label is not well formed."""
-    match = re.fullmatch(r"([0-9]{1,2}):([0-9]{1,18})", label)
-    lengths = {int(match[1]): int(match[2])} if match else {}
+    lengths = {
+        int(axis): int(own) for axis, own in re.findall(r"([0-9]{1,2}):([0-9]{1,18})", label)
+    }
     return tuple(lengths.get(axis, length) for axis, length in enumerate(whole))
 
 

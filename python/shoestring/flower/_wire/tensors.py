@@ -27,12 +27,10 @@ def is_same_list(one: Tensors, other: Tensors) -> bool:
     )
 
 
-def find_cropped_axis(shape: tuple[int, ...], whole: tuple[int, ...]) -> int | None:
-    """Gives the one axis on which a matrix is shorter than the whole one, as a low rank's is."""
-    if len(shape) != len(whole) or len(shape) < 2:
-        return None
-    axes = [axis for axis, length in enumerate(shape) if length != whole[axis]]
-    return axes[0] if len(axes) == 1 and 0 < shape[axes[0]] < whole[axes[0]] else None
+def is_cropped(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
+    """Whether a matrix has fewer rows or columns than the whole one, as a low rank's has."""
+    is_other = len(shape) == len(whole) >= 2 and shape != whole
+    return is_other and all(0 < own <= most for own, most in zip(shape, whole, strict=True))
 
 
 def are_comparable(one: DType, other: DType) -> bool:

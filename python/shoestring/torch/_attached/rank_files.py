@@ -44,8 +44,7 @@ def save_rank(folder: Path, run: Run | None, optimizer: Any) -> None:
             weights=_checksums(optimizer),
             link=run.link if run else None,
             method=method.state_dict() if method else None,
-            optimizer=optimizer.state_dict()["state"] if is_own else None,
-            block_limit=shampoo.placement.limit if shampoo else None,
+            optimizer=(shampoo or optimizer).state_dict()["state"] if is_own else None,
         )
         folder.mkdir(parents=True, exist_ok=True)
         with replacing(_path_of(folder, rank)) as file:
@@ -76,10 +75,6 @@ class SavedRanks:
             raise Error(failures[0])
         if len(set(reports)) > 1:
             raise Error(f"rank {reports.index('?')} finds no file in {folder}, but others do")
-
-    def block_limit(self) -> int | None:
-        """Gives that of the saved Shampoo, if there is one."""
-        return self._files[0]["block_limit"] if self._files else None
 
     def lending_blocks(self, optimizer: Any) -> AbstractContextManager[Any]:
         """Meanwhile a Shampoo adds its own blocks to the first rank's, which the host loads."""

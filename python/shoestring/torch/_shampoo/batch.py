@@ -1,4 +1,4 @@
-"""Blocks that have one owner, one parameter group and one shape, and so are stepped together."""
+"""Blocks that have one owner, one parameter group and like state, and so are stepped together."""
 
 import math
 from collections import defaultdict
@@ -10,6 +10,7 @@ import torch
 
 from shoestring.placement import Block, _slices_of
 from shoestring.torch._shampoo.direction import State, fresh_state, update_for
+from shoestring.torch._shampoo.rounding import round_into
 from shoestring.torch._shampoo.settings import Settings
 
 
@@ -19,6 +20,7 @@ class Tile(NamedTuple):
     parameter: torch.Tensor
     merged: tuple[int, ...]
     block: Block
+    sides: tuple[int, ...]
 
     @property
     def key(self) -> str:
@@ -33,7 +35,10 @@ class Tile(NamedTuple):
 class Batch:
     """Every rank knows every batch, but only its owner allocates its state."""
 
-    def __init__(self, group: int, tiles: Sequence[Tile], dtype: torch.dtype) -> None:
+    def __init__(
+        self, group: int, tiles: Sequence[Tile], dtype: torch.dtype, *, is_compact: bool
+    ) -> None:
+        self.array_dtype = torch.bfloat16 if is_compact else dtype  # of those of the blocks' shape
         self.group, self.tiles, self.dtype = group, tiles, dtype
         self.owner, self.shape = tiles[0].block.owner, tiles[0].block.shape
         self.state: State = {}
@@ -41,10 +46,12 @@ class Batch:
     def allocate(self, arrays: Iterable[str]) -> bool:
         """Adds what the state lacks, and gives whether it did."""
         missing = [name for name in arrays if name not in self.state]
-        if missing or not self.state:
-            self.state = fresh_state(self.new_stack(len(self.tiles)), missing) | self.state
-            return True
-        return False
+        is_new = not self.state
+        if missing or is_new:
+            stack = self.new_stack(len(self.tiles))
+            added = {name: torch.zeros_like(stack, dtype=self.array_dtype) for name in missing}
+            self.state = added | (fresh_state(stack, self.tiles[0].sides) if is_new else self.state)
+        return bool(missing) or is_new
 
     def new_stack(self, count: int) -> torch.Tensor:
         """Gives room for this many blocks."""
@@ -80,10 +87,19 @@ class Batch:
         for step, rows in rows_at.items():
             places = [active[row] for row in rows]
             their_weights = partial(self.gather, weights, places)
-            if len(places) == len(self.tiles):
-                return update_for(gradient, their_weights, self.state, settings, step)
-            state = {name: stack[places] for name, stack in self.state.items()}
-            gradient[rows] = update_for(gradient[rows], their_weights, state, settings, step)
+            chosen = slice(None) if len(places) == len(self.tiles) else places
+            names = self.state.keys() - {"residual"}
+            state = {name: self.state[name][chosen].to(self.dtype) for name in names}
+            if chosen is not places:
+                gradient = update_for(gradient, their_weights, state, settings, step)
+            else:
+                gradient[rows] = update_for(gradient[rows], their_weights, state, settings, step)
             for name, part in state.items():
-                self.state[name][places] = part
+                if part.dtype != self.state[name].dtype:
+                    for place, values in zip(places, part, strict=True):
+                        round_into(
+                            self.state[name][place], values, step, name, self.tiles[place].key
+                        )
+                elif chosen is places:
+                    self.state[name][places] = part
         return gradient

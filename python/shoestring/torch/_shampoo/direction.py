@@ -12,10 +12,11 @@ from shoestring.torch._shampoo.settings import Settings
 State: TypeAlias = dict[str, torch.Tensor]
 
 
-def fresh_state(stack: torch.Tensor, arrays: Iterable[str]) -> State:
-    """Gives the state for blocks like these. Bases are inverse roots in Shampoo."""
-    state = {name: torch.zeros_like(stack) for name in arrays}
-    for axis, length in enumerate(stack.shape[1:]):
+def fresh_state(stack: torch.Tensor, sides: Iterable[int]) -> State:
+    """Gives the matrices for blocks like these. Bases are inverse roots in Shampoo."""
+    state = {}
+    for axis in sides:
+        length = stack.shape[axis + 1]
         state[f"factor{axis}"] = stack.new_zeros(len(stack), length, length)
         state[f"basis{axis}"] = basis = stack.new_zeros(len(stack), length, length)
         basis.diagonal(dim1=1, dim2=2).fill_(1)
@@ -36,7 +37,7 @@ def update_for(
     direction = _preconditioned(gradient, filtered, state, settings, step)
     if settings.grafting is not None:
         graft = _graft(gradient, filtered, state, settings, step)
-        if step < settings.start:
+        if step < settings.start or not _bases_of(state):
             direction = graft.clone()
         else:
             direction.mul_(_norms(graft) / (_norms(direction) + 1e-16))
@@ -64,26 +65,28 @@ def _filtered(gradient: torch.Tensor, state: State, settings: Settings, step: in
 def _preconditioned(
     gradient: torch.Tensor, filtered: torch.Tensor, state: State, settings: Settings, step: int
 ) -> torch.Tensor:
-    beta2, axes = settings.beta2, gradient.ndim - 1
+    beta2, bases = settings.beta2, _bases_of(state)
     weight = 1 - beta2 if beta2 < 1 else 1
     correction = 1 - beta2**step if settings.bias_correction and beta2 < 1 else 1
     is_due = step == settings.start or (step > settings.start and step % settings.frequency == 0)
-    bases = [state[f"basis{axis}"] for axis in range(axes)]
-    for axis, basis in enumerate(bases):
+    for axis, basis in bases.items():
         rows = gradient.movedim(axis + 1, 1).reshape(len(gradient), basis.shape[1], -1)
         factors = state[f"factor{axis}"]
         add_gram(factors, rows, beta2, weight)
         if is_due:
             corrected = factors / correction
             corrected.diagonal(dim1=1, dim2=2).add_(settings.eps)
-            refresh(corrected, basis, axes, settings)
+            refresh(corrected, basis, len(bases), settings)
+    if settings.method == "shampoo" and not bases and settings.grafting is None:
+        # A vector's one factor would have given a step of about this length.
+        return filtered / (_norms(filtered) + settings.eps)
     if settings.method == "shampoo":
         return _along_axes(filtered, bases)
 
     square = state["rotated_square"].mul_(beta2)
     square.add_(_along_axes(gradient, bases).square_(), alpha=weight)
     rotated = _along_axes(filtered, bases).div_((square / correction).sqrt_().add_(settings.eps))
-    return _along_axes(rotated, [basis.mT for basis in bases])
+    return _along_axes(rotated, {axis: basis.mT for axis, basis in bases.items()})
 
 
 def _graft(
@@ -101,12 +104,23 @@ def _graft(
     return torch.div(filtered, scale, out=scale)
 
 
-def _along_axes(stack: torch.Tensor, matrices: list[torch.Tensor]) -> torch.Tensor:
-    """Multiplies each axis by its matrix's transpose. Each product moves that axis to the end."""
+def _bases_of(state: State) -> dict[int, torch.Tensor]:
+    names = sorted((int(name[5:]), name) for name in state if name.startswith("basis"))
+    return {axis: state[name] for axis, name in names}
+
+
+def _along_axes(stack: torch.Tensor, matrices: dict[int, torch.Tensor]) -> torch.Tensor:
+    """Multiplies each side by its matrix's transpose, into a new tensor.
+
+    Each axis in turn is moved to the end, which a product does at no cost.
+    """
+    if not matrices:
+        return stack.clone()
     shape = stack.shape
-    for matrix in matrices:
-        stack = product(stack.reshape(len(stack), matrix.shape[1], -1).mT, matrix)
-    return stack.view(shape)
+    for axis, length in enumerate(shape[1:]):
+        stack = stack.reshape(len(stack), length, -1).mT
+        stack = product(stack, matrices[axis]) if axis in matrices else stack
+    return stack.reshape(shape).contiguous()
 
 
 def _norms(stack: torch.Tensor) -> torch.Tensor:

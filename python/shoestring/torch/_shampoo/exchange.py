@@ -19,29 +19,35 @@ class Exchange:
     """With no process group, there is one rank.
 
     Attributes:
+        channel: The one to the other ranks, or None.
         bytes_sent: This rank's updates in the last step, which each other rank gets.
     """
 
     def __init__(self, group: dist.ProcessGroup | None, ratio: float | None) -> None:
         self.ratio, self.bytes_sent = to_budget(ratio=ratio).ratio, 0
-        self._channel = channel_for(group) if group is not None or dist.is_initialized() else None
-        self.rank = self._channel.rank if self._channel else 0
-        self.ranks = self._channel.ranks if self._channel else 1
+        self.channel = channel_for(group) if group is not None or dist.is_initialized() else None
+        self.rank = self.channel.rank if self.channel else 0
+        self.ranks = self.channel.ranks if self.channel else 1
 
     def check_same(self, what: str, value: object) -> None:
         """As `Channel.check_same`."""
-        if self._channel:
-            self._channel.check_same(what, value)
+        if self.channel:
+            self.channel.check_same(what, value)
 
     def gather(self, data: bytes) -> list[bytes]:
         """As `Channel.gather`."""
-        return self._channel.gather(data) if self._channel else [data]
+        return self.channel.gather(data) if self.channel else [data]
 
     def spread(
         self, batches: Sequence[Batch], own: dict[Batch, torch.Tensor]
     ) -> Iterator[tuple[Batch, torch.Tensor]]:
-        """Gives each batch's update as it has travelled, on its owner too."""
+        """Gives each batch's update plus its residual as it has travelled, on its owner too."""
         self.bytes_sent = 0
+        for batch, update in own.items():
+            if "residual" in batch.state:
+                update.add_(batch.state["residual"][batch.active()])
+                if self.ratio is None:
+                    batch.state["residual"][batch.active()] = 0
         if self.ratio is not None:
             packets = self.gather(self._pack(own))
             if _NOT_FINITE in packets:
@@ -51,7 +57,7 @@ class Exchange:
                     "or the step has overflowed. The state has taken this step, but no weight has"
                 )
             for batch, residual in own.items():
-                batch.state["residual"][batch.active()] = residual
+                batch.state["residual"][batch.active()] = residual.to(batch.array_dtype)
         for rank in range(self.ranks):
             theirs = [batch for batch in batches if batch.owner == rank]
             if not theirs:
@@ -66,7 +72,7 @@ class Exchange:
         self, batches: list[Batch], own: dict[Batch, torch.Tensor]
     ) -> list[torch.Tensor]:
         owner = batches[0].owner
-        if self._channel is None or self.ranks == 1:
+        if self.channel is None or self.ranks == 1:
             return [own[batch] for batch in batches]
         sizes = [batch.active_values() for batch in batches]
         if owner == self.rank:
@@ -74,17 +80,14 @@ class Exchange:
             self.bytes_sent = segment.nbytes
         else:
             segment = batches[0].new_stack(0).new_empty(sum(sizes))
-        self._channel.broadcast_in_step(segment, owner)
+        self.channel.broadcast_in_step(segment, owner)
         return [s.view(-1, *b.shape) for s, b in zip(segment.split(sizes), batches, strict=True)]
 
     def _pack(self, own: dict[Batch, torch.Tensor]) -> bytes:
-        """Packs each update plus its residual, and leaves in `own` what the packet lacks."""
+        """Packs the updates, and leaves in `own` what the packet lacks."""
         if not own:
             return b""
-        sums = {
-            batch: update.add_(batch.state["residual"][batch.active()]).cpu().contiguous()
-            for batch, update in own.items()
-        }
+        sums = {batch: update.cpu().contiguous() for batch, update in own.items()}
         rows = [values.view(-1, batch.shape[-1]) for batch, values in sums.items()]
         cap = to_budget(ratio=self.ratio).cap(sum(values.nbytes for values in rows)) or 0
         least = _core.least_useful_cap(len(rows), sum(values.numel() for values in rows))

@@ -18,6 +18,14 @@ def is_stripped(state: object) -> bool:
     return any("waited" in group for group in state["param_groups"])
 
 
+def saved_cut(shard: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives the run's arguments of `placement.place`. In version 1, every axis had a factor."""
+    first = {"all_sides": True, "width": None, "is_compact": False}
+    return {name: shard.get(name, value) for name, value in first.items()} | {
+        "limit": shard["block_limit"]
+    }
+
+
 def load(
     shards: Sequence[Mapping[str, Any]],
     groups: Sequence[dict[str, Any]],

@@ -1,23 +1,28 @@
 """The optimizer: placing blocks and stepping them."""
 
+import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from shoestring import BudgetTooSmall, Error, NonFinite, Unsupported, placement
+from shoestring import Error, NonFinite, Unsupported
 from shoestring._arguments import size
 from shoestring.torch._saved import check_label, labelled
 from shoestring.torch._shampoo.agreement import first_difference, sketch_of
-from shoestring.torch._shampoo.batch import Batch, Tile
+from shoestring.torch._shampoo.batch import Batch
+from shoestring.torch._shampoo.collecting import Collector, host_call
 from shoestring.torch._shampoo.exchange import Exchange
-from shoestring.torch._shampoo.loading import is_stripped, load
+from shoestring.torch._shampoo.loading import is_stripped, load, saved_cut
+from shoestring.torch._shampoo.rounding import add_and_give_rest
 from shoestring.torch._shampoo.settings import Settings
+from shoestring.torch._shampoo.sharing import Sharing
 from shoestring.torch._shampoo.views import show, take_back, views_of
+from shoestring.torch._sync.gloo import GlooChannel
 
 _LARGEST_NORM = 1e15  # of a block's gradient; its square must add up in float32
 _STATE_REMOVED = (
@@ -35,8 +40,8 @@ _NOT_REPLICAS = (
 class Shampoo(torch.optim.Optimizer):
     """The optimizers Shampoo and SOAP, with their state shared among ranks and within a budget.
 
-    Each parameter is cut into blocks. For each axis of a block, the optimizer keeps a factor: a
-    running sum of products of the gradient along that axis. From the factors it computes the
+    Each parameter is cut into blocks. For a block's axes, the optimizer keeps factors: each a
+    running sum of products of the gradient along one axis. From the factors it computes the
     preconditioners, which turn the gradient into a step.
 
     Under `torch.distributed`, each block's state lives on one rank alone. Make the optimizer on
@@ -71,8 +76,10 @@ class Shampoo(torch.optim.Optimizer):
         block_limit: The longest axis that a block may have.
         min_axes: As for `shoestring.placement.merge_axes`.
         even: As for `shoestring.placement.cut`.
-        budget: The most state that one rank may hold, in bytes or like "2GB". The block limit falls
-            to the largest that fits.
+        all_sides: Whether every axis of a block has a factor, as in Meta's implementation. By
+            default, one that is over four times the product of the others has none.
+        budget: The most state that one rank may hold, in bytes or like "2GB". To fit it, blocks get
+            smaller, then lose a side, and then keep their arrays in bfloat16.
         ratio: If given, updates travel as packets of their bytes divided by this, with error
             feedback.
         group: The process group that shares the blocks. The default is all ranks. Under DiLoCo or
@@ -83,7 +90,7 @@ class Shampoo(torch.optim.Optimizer):
             made with, without the frozen ones.
 
     Raises:
-        BudgetTooSmall: No block limit fits. Its `minimum` is the least budget that works.
+        BudgetTooSmall: No way to cut the blocks fits. Its `minimum` is the least budget that works.
         Unsupported: A parameter is not a real float, is on another device, or is sharded by FSDP.
 
     Examples:
@@ -124,6 +131,7 @@ class Shampoo(torch.optim.Optimizer):
         block_limit: int = 1024,
         min_axes: int = 2,
         even: bool = True,
+        all_sides: bool = False,
         budget: int | str | None = None,
         ratio: float | None = None,
         group: dist.ProcessGroup | None = None,
@@ -131,18 +139,23 @@ class Shampoo(torch.optim.Optimizer):
         given = locals()
         defaults = {name: given[name] for name in ("betas", *Settings._fields) if name in given}
         super().__init__(params, defaults)
-        self._blocking: dict[str, Any] = {"limit": block_limit, "min_axes": min_axes, "even": even}
-        self._budget, self._held = None if budget is None else size("budget", budget), 0
-        self._exchange = Exchange(group, ratio)
+        self._exchange = exchange = Exchange(group, ratio)
         if not self._parameters():
             raise Error("the parameter groups are all empty")
         is_double = any(parameter.dtype == torch.float64 for parameter in self._parameters())
-        self._dtype = torch.float64 if is_double else torch.float32
-        self._batches: list[Batch] = []
-        self._placed: dict[torch.Tensor, list[str]] = {}  # with the arrays that each has room for
-        trained = [parameter for parameter in self._parameters() if not _is_frozen(parameter)]
-        self.placement = self._place(trained, self._budget)
-        self._blocking["limit"] = self.placement.limit  # so that one limit describes a saved state
+        cut = {
+            "limit": block_limit,
+            "min_axes": min_axes,
+            "even": even,
+            "all_sides": bool(all_sides),
+        }
+        cut["dtype"] = torch.float64 if is_double else torch.float32
+        nbytes = None if budget is None else size("budget", budget)
+        self._sharing = Sharing(cut, nbytes, exchange.rank, exchange.ranks)
+        self._collector: Collector | None = None
+        self._stepping = threading.Lock()
+        self._place([parameter for parameter in self._parameters() if not _is_frozen(parameter)])
+        self.placement = self._sharing.placements[0]
 
     @property
     def bytes_sent(self) -> int:
@@ -195,16 +208,27 @@ class Shampoo(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Collects the state of this rank's blocks. Each rank saves its own.
 
+        Accelerate, Trainer and Lightning save only the first rank's dict. When they call this, that
+        rank collects the blocks of all.
+
         Returns:
             A dict for `torch.save` or torch.distributed.checkpoint.
         """
-        if not take_back(self.state, self._own_batches()):
+        if not take_back(self.state, self._sharing.own):
             raise Error(_STATE_REMOVED)
         saved, frozen = super().state_dict(), self._frozen()
         # torch.distributed.checkpoint wants a key for each parameter that is trained.
         trained = {*range(len(self._parameters()))} - {*frozen}
         saved["state"] = {index: {} for index in sorted(trained)} | saved["state"]
-        return labelled("Shampoo", **saved, block_limit=self.placement.limit, frozen=frozen)
+        self._serve_under_a_host()
+        if self._collector and self._collector.is_saver and host_call() not in (None, "__init__"):
+            for theirs in self._collector.collect():
+                for index, blocks in theirs.items():
+                    saved["state"][index] = saved["state"].get(index, {}) | blocks
+        cut = {name: self._sharing.cut[name] for name in ("all_sides", "width", "is_compact")}
+        return labelled(
+            "Shampoo", 2, **saved, block_limit=self.placement.limit, frozen=frozen, **cut
+        )
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Restores the state, and the groups' settings.
@@ -216,91 +240,92 @@ class Shampoo(torch.optim.Optimizer):
         Raises:
             Error: The state does not fit this optimizer's parameters, block limit or features.
                 Nothing has changed.
+            BudgetTooSmall: The saved blocks have other sides, and with those do not fit the budget.
         """
         shards = state_dict if isinstance(state_dict, Sequence) and state_dict else [state_dict]
         prepared = [self._prepared(shard) for shard in shards]
-        load(prepared, self.param_groups, self._frozen(), views_of(self._own_batches()))
-        show(self.state, self._own_batches())
+        sharing, cut = self._sharing, saved_cut(prepared[0])
+        # A limit that the user has given stays. One that a budget has chosen follows the saved run.
+        followed = cut.keys() - ({"limit"} if sharing.budget is None else set())
+        if any(cut[name] != sharing.cut[name] for name in followed):
+            sharing = sharing.recut(**cut)
+        with self._stepping:
+            load(prepared, self.param_groups, self._frozen(), views_of(sharing.own))
+            if sharing is not self._sharing:
+                vars(self._sharing).update(vars(sharing))  # A collector's thread holds this one.
+                self.placement = sharing.placements[0]
+                self.state.clear()
+        show(self.state, sharing.own)
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        take_back(self.state, self._own_batches())
-        own = "_batches _blocking _budget _held _exchange _dtype _placed placement"
-        kept = {name: getattr(self, name) for name in own.split()}
+        take_back(self.state, self._sharing.own)
+        kept = {name: getattr(self, name) for name in ("_sharing", "_exchange", "placement")}
         return {**super().__getstate__(), **kept, "state": defaultdict(dict)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Makes the views anew, since `pickle` would turn them into copies."""
         super().__setstate__(state)
-        show(self.state, self._own_batches())
+        self._collector, self._stepping = None, threading.Lock()
+        show(self.state, self._sharing.own)
 
     def _prepared(self, shard: Any) -> dict[str, Any]:
         if is_stripped(shard):
-            shard = labelled("Shampoo", **shard, block_limit="that run's", frozen=self._frozen())
-        check_label("Shampoo", shard)
+            cut = {name: self._sharing.cut[name] for name in ("all_sides", "width", "is_compact")}
+            shard = labelled(
+                "Shampoo",
+                2,
+                **shard,
+                **cut,
+                block_limit=self.placement.limit,
+                frozen=self._frozen(),
+            )
+        check_label("Shampoo", shard, newest=2)
         prepared = dict(shard)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             prepared = hook(self, prepared) or prepared
         return prepared
 
-    def _own_batches(self) -> list[Batch]:
-        return [batch for batch in self._batches if batch.owner == self._exchange.rank]
+    def _serve_under_a_host(self) -> None:
+        channel = self._exchange.channel
+        if self._collector or not isinstance(channel, GlooChannel) or channel.ranks == 1:
+            return
+        if host_call():
+            read = partial(_blocks_by_index, self._sharing, self.param_groups)
+            self._collector = Collector(self, channel, read, self._stepping)
 
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _frozen(self) -> list[int]:
         return [
-            i for i, parameter in enumerate(self._parameters()) if parameter not in self._placed
+            i
+            for i, parameter in enumerate(self._parameters())
+            if parameter not in self._sharing.arrays
         ]
 
-    def _arrays(self, settings: Settings) -> list[str]:
-        return settings.arrays + ["residual"] * (self._exchange.ratio is not None)
+    def _arrays(self, settings: Settings, parameter: torch.Tensor) -> list[str]:
+        """A residual holds what a packet has lacked, and what 16-bit weights have rounded away."""
+        has_residual = self._exchange.ratio is not None or parameter.itemsize == 2
+        return settings.arrays + ["residual"] * has_residual
 
-    def _place(
-        self, parameters: list[torch.Tensor], budget: int | None = None
-    ) -> placement.Placement:
+    def _place(self, parameters: list[torch.Tensor]) -> None:
         """If it raises, nothing has changed."""
         group_of = {p: i for i, group in enumerate(self.param_groups) for p in group["params"]}
-        needs = [self._arrays(Settings.of(group)) for group in self.param_groups]
-        arrays = {parameter: needs[group_of[parameter]] for parameter in parameters}
-        parameters, device = list(arrays), self._parameters()[0].device  # tied ones count once
+        settings = [Settings.of(group) for group in self.param_groups]
+        needs = {p: (group_of[p], self._arrays(settings[group_of[p]], p)) for p in parameters}
+        device = self._parameters()[0].device
         for index, parameter in enumerate(self._parameters()):
-            if parameter in arrays and not (
+            if parameter in needs and not (
                 parameter.is_floating_point() and parameter.device == device
             ):
                 raise Unsupported(f"parameter {index} must be a real float, on {device}")
-            if parameter in arrays and hasattr(parameter, "device_mesh"):
+            if parameter in needs and hasattr(parameter, "device_mesh"):
                 raise Unsupported(f"parameter {index} is a DTensor; Shampoo needs whole parameters")
-        found = placement.place(
-            [parameter.shape for parameter in parameters],
-            self._exchange.ranks,
-            budget=budget,
-            copies=[*map(len, arrays.values())],
-            dtype=self._dtype,
-            **self._blocking,
-        )
+        found = self._sharing.propose(needs)
         self._exchange.check_same("their parameters or blocks", (found, self._exchange.ratio))
-        held = self._held + found.largest.state
-        if self._budget is not None and held > self._budget:
-            message = f"with the new parameters, the least budget that works is {held} bytes a rank"
-            raise BudgetTooSmall(message, held)
-
-        tiles = defaultdict(list)
-        for block in found.blocks:
-            tile = Tile(parameters[block.parameter], found.merged[block.parameter], block)
-            tiles[group_of[tile.parameter], block.owner, block.shape].append(tile)
-        batches = [Batch(group, alike, self._dtype) for (group, _, _), alike in tiles.items()]
-        own = [batch for batch in batches if batch.owner == self._exchange.rank]
-        for batch in own:
-            batch.allocate(needs[batch.group])
-
-        show(self.state, own)
-        self._batches += batches
-        self._placed |= arrays
-        self._held = held
-        return found
+        show(self.state, self._sharing.add(needs, found))
 
     def _place_thawed(self) -> None:
         if frozen := self._frozen():
@@ -311,8 +336,10 @@ class Shampoo(torch.optim.Optimizer):
                 self._place([parameters[i] for i in thawed])
 
     def _check_room(self, settings: list[Settings]) -> None:
-        for batch in () if self._budget is None else self._batches:
-            if more := {*settings[batch.group].arrays} - {*self._placed[batch.tiles[0].parameter]}:
+        for batch in () if self._sharing.budget is None else self._sharing.batches:
+            if more := {*settings[batch.group].arrays} - {
+                *self._sharing.arrays[batch.tiles[0].parameter]
+            }:
                 raise Error(
                     f"the settings of group {batch.group} now need the state {min(more)!r}, which "
                     "the budget has no room for; make the optimizer with it in use"
@@ -326,20 +353,36 @@ class Shampoo(torch.optim.Optimizer):
         # Both give the tensor itself, unless it is in another layout such as channels-last.
         weights_of = cache(lambda parameter: parameter.contiguous())
         gradient_of = cache(lambda parameter: parameter.grad.contiguous())
-        batches = [batch for batch in self._batches if batch.active()]
+        batches = [batch for batch in self._sharing.batches if batch.active()]
         rank = self._exchange.rank
         own = {b: b.gather(gradient_of, b.active()) for b in batches if b.owner == rank}
-        self._check_on_all_ranks(own, take_back(self.state, self._own_batches()))
+        self._check_on_all_ranks(own, take_back(self.state, self._sharing.own))
 
+        self._serve_under_a_host()
+        with self._stepping:
+            self._advance(settings, batches, own, weights_of)
+
+    def _advance(
+        self,
+        settings: list[Settings],
+        batches: list[Batch],
+        own: dict[Batch, torch.Tensor],
+        weights_of: Callable[[torch.Tensor], torch.Tensor],
+    ) -> None:
+        """Takes the step. `own` has the gradients of this rank's batches."""
         steps = {p: step for group in self.param_groups for p, step in _count_step(group).items()}
         for batch, gradient in own.items():
-            if batch.allocate(self._arrays(settings[batch.group])):
+            if batch.allocate(self._arrays(settings[batch.group], batch.tiles[0].parameter)):
                 show(self.state, [batch])
             own[batch] = batch.step(gradient, weights_of, settings[batch.group], steps)
         for batch, updates in self._exchange.spread(batches, own):
             for place, update in zip(batch.active(), updates, strict=True):
                 tile = batch.tiles[place]
-                tile.of(weights_of(tile.parameter)).add_(update)
+                weights = tile.of(weights_of(tile.parameter))
+                if "residual" in batch.state and weights.itemsize == 2:
+                    batch.state["residual"][place] += add_and_give_rest(weights, update)
+                else:
+                    weights.add_(update)
         for parameter in self._parameters():
             if parameter.grad is not None and not parameter.is_contiguous():
                 parameter.copy_(weights_of(parameter))
@@ -380,6 +423,11 @@ class Shampoo(torch.optim.Optimizer):
     def _name_of(self, index: int) -> str:
         names = [name for group in self.param_groups for name in group.get("param_names", ())]
         return f"parameter {names[index] if names else index!r}"
+
+
+def _blocks_by_index(sharing: Sharing, groups: list[dict[str, Any]]) -> dict[int, Any]:
+    index_of = {p: i for i, p in enumerate(p for group in groups for p in group["params"])}
+    return {index_of[parameter]: blocks for parameter, blocks in views_of(sharing.own).items()}
 
 
 def _count_step(group: dict[str, Any]) -> dict[torch.Tensor, int]:

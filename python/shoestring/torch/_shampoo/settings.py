@@ -12,7 +12,7 @@ _CHOICES = {
     "grafting": ("adam", "rmsprop", "adagrad", "sgd", None),
     "decay": ("decoupled", "l2"),
 }
-_OF_THE_OPTIMIZER = {"block_limit", "min_axes", "even", "budget", "ratio"}
+_OF_THE_OPTIMIZER = {"block_limit", "min_axes", "even", "all_sides", "budget", "ratio"}
 
 
 class Settings(NamedTuple):

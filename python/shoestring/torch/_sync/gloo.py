@@ -43,7 +43,7 @@ class GlooChannel(Channel):
         # `new_group` waits for ranks outside the group. Or else it names the new one by how many
         # groups this rank is in, and hangs if that differs.
         earlier = _CONNECTIONS.setdefault(group, [])
-        store = dist.PrefixStore(f"shoestring/{len(earlier)}", store_of(group))
+        self.store = store = dist.PrefixStore(f"shoestring/{len(earlier)}", store_of(group))
         self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.ranks, _timeout_of(group))
         earlier.append(self._gloo)
         # A rank that raised and left now would break the others' connecting, and hide the cause.
@@ -61,6 +61,16 @@ class GlooChannel(Channel):
     def broadcast_in_step(self, tensor: torch.Tensor, source: int) -> None:
         """Uses the group's own backend, so a tensor on a GPU stays there."""
         dist.broadcast(tensor, dist.get_global_rank(self._group, source), self._group)
+
+    def send_to(self, rank: int, data: memoryview) -> None:
+        """Sends to one rank. Another thread may be in a collective meanwhile."""
+        self._gloo.send([torch.frombuffer(data, dtype=torch.uint8)], rank, 0).wait()
+
+    def receive_from(self, rank: int, nbytes: int) -> bytearray:
+        """Receives what that rank gives to `send_to`."""
+        data = bytearray(nbytes)
+        self._gloo.recv([torch.frombuffer(data, dtype=torch.uint8)], rank, 0).wait()
+        return data
 
     def close(self) -> None:
         """As `Channel.close`."""

@@ -65,7 +65,10 @@ class MessageHooks:
         weight_key = getattr(unwrap(self._strategy), "weighted_by_key", None)
         collected = current.collect_replies(replies, self._timeout)
         opened = [current.open_training(reply, weight_key) for reply in collected]
-        arrays, metrics = fedavg.aggregate_train(self._strategy, current.mean, server_round, opened)
+        with current.explaining_shapes():
+            arrays, metrics = fedavg.aggregate_train(
+                self._strategy, current.mean, server_round, opened
+            )
         traffic = current.finish(server_round, were_replies_used=arrays is not None)
         if arrays is not None:
             load_record(arrays)  # The result may be one node's reply.
