@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "shoestring/chain.h"
@@ -28,6 +30,8 @@ struct Plan {
   double overhead;  // the share of time on top of that with no recomputation
   Mode mode;        // the one that ran
   uint64_t slot_bytes;
+  // The stages whose Fe keeps only their dear part, and whose B first recomputes the rest.
+  std::vector<size_t> partial{};
 };
 
 // A schedule whose replay stays within `budget`, which includes x[0]. It is persistent: what it
@@ -36,6 +40,16 @@ struct Plan {
 // Throws BudgetTooSmall with the least budget that works, Unsupported if the planner's table would
 // pass 2 GiB, and Error.
 Plan plan(const Chain& chain, uint64_t budget, const PlanOptions& options = {});
+
+// The results in a stage that take most of its time, such as those of matrix products.
+struct DearPart {
+  int64_t bytes;
+  double rest_time;  // to recompute all else from them
+};
+
+// As `plan`, but it also tries to keep only the dear parts of stages, if there are at most 200.
+Plan plan_within_stages(const Chain& chain, std::span<const std::optional<DearPart>> parts,
+                        uint64_t budget, const PlanOptions& options = {});
 
 struct CurvePoint {
   uint64_t peak;

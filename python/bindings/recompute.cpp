@@ -27,11 +27,19 @@ recompute::PlanOptions options_of(std::optional<bool> is_exact, size_t slots) {
   return {*is_exact ? Mode::kExact : Mode::kFast, slots};
 }
 
-nb::tuple plan(const Chain& chain, uint64_t budget, std::optional<bool> is_exact, size_t slots) {
-  const recompute::Plan found =
-      without_gil([&] { return recompute::plan(chain, budget, options_of(is_exact, slots)); });
+nb::tuple plan(const Chain& chain, uint64_t budget, std::optional<bool> is_exact, size_t slots,
+               const std::vector<std::optional<std::pair<int64_t, double>>>& dear_parts) {
+  std::vector<std::optional<recompute::DearPart>> parts(dear_parts.size());
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (const auto& part = dear_parts[i]) parts[i] = {part->first, part->second};
+  }
+  const recompute::Plan found = without_gil([&] {
+    const recompute::PlanOptions options = options_of(is_exact, slots);
+    return parts.empty() ? recompute::plan(chain, budget, options)
+                         : recompute::plan_within_stages(chain, parts, budget, options);
+  });
   return nb::make_tuple(found.schedule, found.peak, found.time, found.overhead,
-                        found.mode == Mode::kExact, found.slot_bytes);
+                        found.mode == Mode::kExact, found.slot_bytes, found.partial);
 }
 
 nb::list tradeoff(const Chain& chain, std::optional<bool> is_exact, size_t slots) {
@@ -61,7 +69,7 @@ void bind_recompute(nb::module_& module) {
       .def("shifted", &Schedule::shifted)
       .def("without_leading_write", &Schedule::without_leading_write)
       .def("without_suffix", &Schedule::without_suffix);
-  module.def("plan", plan, "chain"_a, "budget"_a, "is_exact"_a.none(), "slots"_a);
+  module.def("plan", plan, "chain"_a, "budget"_a, "is_exact"_a.none(), "slots"_a, "dear_parts"_a);
   module.def("tradeoff", tradeoff, "chain"_a, "is_exact"_a.none(), "slots"_a);
   module.def("simulate", simulate);
 }

@@ -177,6 +177,8 @@ class Plan:
         overhead: Its extra time, as a share of the time with no recomputation.
         mode: Which planner made it.
         slot_bytes: That planner rounded sizes up to multiples of this.
+        partial: The stages that keep only their dear part, and recompute the rest just before their
+            backward pass. The schedule shows them as kept, and `peak` and `time` count them truly.
 
     Examples:
         >>> from shoestring.recompute import Chain, plan
@@ -193,6 +195,7 @@ class Plan:
     overhead: float
     mode: Literal["exact", "fast"]
     slot_bytes: int
+    partial: tuple[int, ...] = ()
 
 
 class Replay(NamedTuple):
@@ -217,7 +220,14 @@ class Replay(NamedTuple):
     nbytes: list[int]
 
 
-def plan(chain: Chain, budget: int | str, *, mode: _Mode = "auto", slots: int = 500) -> Plan:
+def plan(
+    chain: Chain,
+    budget: int | str,
+    *,
+    mode: _Mode = "auto",
+    slots: int = 500,
+    dear_parts: Iterable[tuple[int, float] | None] = (),
+) -> Plan:
     """Finds the fastest schedule whose memory stays within a budget.
 
     It considers only persistent schedules, in which a stored value stays until its backward pass.
@@ -229,6 +239,8 @@ def plan(chain: Chain, budget: int | str, *, mode: _Mode = "auto", slots: int = 
             twice, if one of them fits. "auto" is "exact" up to 500 stages, and "fast" beyond.
         slots: The planner rounds sizes up to multiples of the budget divided by this. Its own time
             and memory grow in proportion.
+        dear_parts: For each stage, None or a pair: the bytes of the results that take most of its
+            time, and the time to recompute the rest from those. A plan may then keep only those.
 
     Returns:
         The schedule, with its peak and its time.
@@ -243,10 +255,13 @@ def plan(chain: Chain, budget: int | str, *, mode: _Mode = "auto", slots: int = 
         >>> print(plan(chain, budget=22).schedule)
         CF_0 Fe_1 L B_1 Fe_0 B_0
     """
-    found = _core.plan(_to_core(chain), size("budget", budget), *_options(mode, slots))
-    schedule, peak, time, overhead, is_exact, unit = found
+    parts = [
+        p and (size("a dear part", p[0]), real("a dear part's time", p[1])) for p in dear_parts
+    ]
+    found = _core.plan(_to_core(chain), size("budget", budget), *_options(mode, slots), parts)
+    schedule, peak, time, overhead, is_exact, unit, partial = found
     ran: Literal["exact", "fast"] = "exact" if is_exact else "fast"
-    return Plan(chain, _wrapped(schedule), peak, time, overhead, ran, unit)
+    return Plan(chain, _wrapped(schedule), peak, time, overhead, ran, unit, tuple(partial))
 
 
 def tradeoff(chain: Chain, *, mode: _Mode = "auto", slots: int = 500) -> list[tuple[int, float]]:

@@ -63,6 +63,7 @@ LAYERS = {
         ["recomputing"],
         ["measuring"],
         ["plans"],
+        ["plan_cache", "predicting"],
         ["fit"],
     ],
     "shoestring.torch._memory.state": [

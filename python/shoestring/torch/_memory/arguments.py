@@ -12,23 +12,26 @@ from torch.utils import _pytree as pytree
 from shoestring.torch._memory.tensors import leaves_within
 
 Values = tuple[Hashable, ...]
+Shapes = tuple[tuple[int, ...], ...]
 
 _SAME_SIZE_VALUES = 3  # An argument is taken not to affect sizes once this many gave the same,
 _FITTING_VALUES = 8  # or once this many have fitted the plan.
 _SPAN = 4  # A number is checked again if it is this many times as large, or as small, as any seen.
 
 
-def describe_arguments(arguments: Any) -> tuple[Hashable, Values]:
-    """Splits a call's arguments into their kinds and their plain values.
+def describe_arguments(arguments: Any) -> tuple[Hashable, Shapes, Values]:
+    """Splits a call's arguments into their kinds, their tensors' shapes and their plain values.
 
-    The kinds are shapes, dtypes, flags and structure, and each combination needs its own plan. The
-    plain values are numbers and strings, which may or may not change the sizes.
+    The kinds are dtypes, flags and structure, and each combination is measured. The plain values
+    are numbers and strings, which may or may not change the sizes.
     """
     kinds: list[Any] = []
+    shapes: list[tuple[int, ...]] = []
     values: list[Any] = []
     for leaf in leaves_within(arguments):
         if isinstance(leaf, torch.Tensor):
-            kinds.append(describe_tensor(leaf))
+            kinds.append((leaf.ndim, *describe_tensor(leaf)[1:]))
+            shapes.append(tuple(leaf.shape))
         elif isinstance(leaf, np.ndarray):
             kinds.append((leaf.shape, leaf.dtype))
         elif isinstance(leaf, bool | np.bool_ | enum.Enum | torch.dtype | None):
@@ -40,7 +43,7 @@ def describe_arguments(arguments: Any) -> tuple[Hashable, Values]:
             kinds.append(type(leaf))
             if isinstance(leaf, str | bytes | slice | range | set | frozenset):
                 values.append(repr(leaf))
-    return (pytree.tree_structure(arguments), tuple(kinds)), tuple(values)
+    return (pytree.tree_structure(arguments), tuple(kinds)), tuple(shapes), tuple(values)
 
 
 def describe_tensor(tensor: torch.Tensor) -> Any:

@@ -14,10 +14,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shoestring import BudgetTooSmall, Error, Unsupported
 from shoestring._arguments import size
-from shoestring.torch._memory.arguments import describe_arguments, describe_tensor
+from shoestring.torch._memory.arguments import Shapes, describe_arguments, describe_tensor
 from shoestring.torch._memory.data_access import intercept_data_access
+from shoestring.torch._memory.head.deferring import deferring, find_head
 from shoestring.torch._memory.measuring.measurer import Measurer
-from shoestring.torch._memory.plans import FittedPlan, PlanCache
+from shoestring.torch._memory.plan_cache import PlanCache
+from shoestring.torch._memory.plans import FittedPlan
+from shoestring.torch._memory.predicting import Predictor
 from shoestring.torch._memory.recomputing.stage_state import CaptureOptions, autocast_state
 from shoestring.torch._memory.recomputing.step import Step
 from shoestring.torch._memory.stages import find_blocks, resolve_stages
@@ -44,7 +47,8 @@ def fit_memory(
     """Keeps a training step's activations within a budget, by recomputing some of them.
 
     It measures the model on the sample, plans the fastest schedule that fits, and makes the model
-    follow it. Losses, gradients and buffers stay the same, bit for bit.
+    follow it. Losses, gradients and buffers stay the same, bit for bit, unless the plan runs the
+    output head and its cross-entropy in chunks. That changes the order of their sums.
 
     `model.memory_plan` is then the `shoestring.recompute.Plan` that was last followed. Under DDP it
     is on `model.module`. To undo it all, run `del model.forward, model.memory_plan`.
@@ -52,7 +56,8 @@ def fit_memory(
     Args:
         model: The model, in the mode that you will train it in. It may be wrapped in DDP.
         sample: A batch as the model takes it: a tensor, a tuple of arguments, or a mapping of
-            keyword arguments. Batches of other shapes are measured when they first come.
+            keyword arguments. Give a batch of your largest shape, from which other shapes' sizes are
+            worked out.
         budget: The most memory that a step may allocate, in bytes or like "2GB". It does not cover
             weights, their gradients or optimizer state. With None, the model is only measured.
         stages: The modules that may be recomputed, or their names. They must run one after another.
@@ -125,7 +130,8 @@ class _FittedForward:
         self._model, self._budget, self._blocks, self._others = model, budget, blocks, others
         own = vars(model).get("forward")
         self._own_forward: Any = own._own_forward if isinstance(own, _FittedForward) else own
-        self._plans: dict[Hashable, PlanCache] = {}
+        self._predictors: dict[Hashable, Predictor] = {}  # for each kind of call
+        self._plans: dict[tuple[Predictor, Shapes], PlanCache] = {}
         self._constants: dict[Hashable, Constants] = {}  # for each choice of training modes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -161,15 +167,19 @@ class _FittedForward:
         return self.__wrapped__.__code__
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_plans": {}, "_constants": {}}
+        return {**vars(self), "_predictors": {}, "_plans": {}, "_constants": {}}
 
     def add_default_kwargs(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> dict[str, Any]:
         """Adds `use_cache=False` for a Hugging Face model, as its own checkpointing does."""
         if getattr(getattr(self._model, "config", None), "use_cache", False):
-            names = list(inspect.signature(self.__wrapped__).parameters)
-            if "use_cache" in names[len(args) :] and kwargs.get("use_cache") is None:
+            formals = inspect.signature(self.__wrapped__).parameters
+            # PEFT's models pass it on among their other keywords.
+            is_passed_on = hasattr(self._model, "peft_config") and "use_cache" not in formals
+            if (is_passed_on or "use_cache" in [*formals][len(args) :]) and kwargs.get(
+                "use_cache"
+            ) is None:
                 return {**kwargs, "use_cache": False}
         return dict(kwargs)
 
@@ -188,20 +198,41 @@ class _FittedForward:
         first = next(model.parameters(), None)
         first = next(iter(tensors_within((args, kwargs))), None) if first is None else first
         device = torch.device("cpu") if first is None else first.device
-        kinds, values = describe_arguments((args, kwargs))
+        kinds, shapes, values = describe_arguments((args, kwargs))
         modes = tuple(module.training for module in modules)
         key = kinds, tuple(map(describe_tensor, weights_of(modules))), modes, autocast_state(device)
-        plans = self._plans.setdefault(key, PlanCache(self._budget, self._blocks, self._others))
-        if outgrown or (fitted := plans.find_known(values)) is None:
-            stages = [*self._blocks, *self._others]
-            earlier = outgrown[-1].effects if outgrown else None
-            constants = self._constants.setdefault(modes, {})
-            measurer = Measurer(
-                model, self.__wrapped__, (args, kwargs), device, stages, constants, earlier
+        predictor = self._predictors.setdefault(key, Predictor(model, self._budget))
+        cache = self._plans.setdefault(
+            (predictor, shapes), PlanCache(self._budget, self._blocks, self._others)
+        )
+        if (
+            not cache.plans
+            and self._budget is not None
+            and (guess := predictor.predict(shapes, values))
+        ):
+            cache.plans.append(guess)
+        if outgrown or (fitted := cache.find_known(values)) is None:
+            stages, constants = (
+                [*self._blocks, *self._others],
+                self._constants.setdefault(modes, {}),
             )
-            fitted = plans.find_or_measure(measurer, values, outgrown or [])
+            earlier = outgrown[-1].effects if outgrown else None
+            arguments = model, self.__wrapped__, (args, kwargs), device, stages, constants
+            fitted = cache.find_or_measure(
+                lambda head: Measurer(*arguments, head, earlier),
+                self._find_head(),
+                values,
+                outgrown or [],
+            )
+            was_mispredicted = any(each.is_predicted for each in outgrown or [])
+            predictor.add(shapes, fitted, was_mispredicted=was_mispredicted)
         model.memory_plan = fitted.plan
         return fitted, device
+
+    def _find_head(self) -> nn.Linear | None:
+        """Gives the head that may run in chunks. Some stage must be left without it."""
+        head = None if self._budget is None else find_head(self._model)
+        return head if any(head not in block.modules() for block in self._blocks) else None
 
     def _attempt(
         self, forward: "partial[Any]", fitted: FittedPlan, device: torch.device
@@ -217,6 +248,7 @@ class _FittedForward:
         scans = SharedScans([self._model, self.__wrapped__, *global_hooks()])
         step = Step(self._model, fitted.schedule, CaptureOptions(device, copied, constants, scans))
         stages = {profile.module for profile in fitted.schedule.profiles}
+        blocks = [b for b in self._blocks if fitted.head is None or fitted.head not in b.modules()]
         guarded: set[int] = set()
         if effects.accessed is not None:
             own = {id(held[name]) for held, name in weights_in(self._model) + state_in(self._model)}
@@ -229,8 +261,11 @@ class _FittedForward:
         with intercept_signals() as handlers:
             snapshot = Snapshot(ReachableState(constants, forward, self._model), device, saved)
             try:
-                with intercept_data_access(listen, effects.accessed is not None):
-                    result = step.run(forward, [*stages, *self._blocks])
+                with (
+                    intercept_data_access(listen, effects.accessed is not None),
+                    deferring(fitted.head),
+                ):
+                    result = step.run(forward, [*stages, *blocks])
             except BaseException as error:
                 if not step.is_outgrown or isinstance(error, KeyboardInterrupt | SystemExit):
                     raise

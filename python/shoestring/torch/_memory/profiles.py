@@ -2,12 +2,21 @@
 
 import weakref
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from shoestring.torch._memory.state.modules import Location, state_in, weights_in
 from shoestring.torch._memory.tensors import SMALL_TENSOR_VALUES
+
+
+class DearPart(NamedTuple):
+    """The results of a call's dear operations, from which the rest is quick to recompute."""
+
+    operations: int
+    nbytes: int
+    rest_share: float  # the time of that recomputation, over the time of the call
 
 
 @dataclass
@@ -27,6 +36,7 @@ class CallProfile:
     needs_hooks: bool = False  # It reads what its hooks store, though they seem only to observe.
     is_repeatable: bool = True  # If not, it is never recomputed.
     joins: bool = False  # It and the call before are one stage of the chain.
+    dear: DearPart | None = None  # if keeping only that gives the same bits
     # The bytes of each input that this call or a later one writes to, by place.
     overwritten: dict[int, int] = field(default_factory=dict)
 

@@ -1,5 +1,7 @@
 """Profiles each call in a forward pass: what it takes and saves, and whether it can be repeated."""
 
+import math
+import time
 from typing import Any
 
 import torch
@@ -9,7 +11,8 @@ from shoestring import Unsupported
 from shoestring.torch._memory.interception import Call
 from shoestring.torch._memory.measuring.allocations import Mark
 from shoestring.torch._memory.measuring.operations import OperationTracer
-from shoestring.torch._memory.profiles import CallProfile
+from shoestring.torch._memory.profiles import CallProfile, DearPart
+from shoestring.torch._memory.recomputing.dear_results import DearResults
 from shoestring.torch._memory.recomputing.digest import Digest
 from shoestring.torch._memory.recomputing.recorded_call import RecordedCall
 from shoestring.torch._memory.recomputing.stage_state import CaptureOptions
@@ -37,12 +40,16 @@ class CallProfiler:
 
     Args:
         tracer: Has traced an earlier forward pass.
+        finds_dear: Whether to find each call's dear part, which takes two more runs of it.
 
     Attributes:
         outside_bytes: What the model saves outside its stages.
     """
 
-    def __init__(self, options: CaptureOptions, tracer: OperationTracer, mark: Mark) -> None:
+    def __init__(
+        self, options: CaptureOptions, tracer: OperationTracer, mark: Mark, *, finds_dear: bool
+    ) -> None:
+        self._finds_dear = finds_dear
         self.profiles: list[CallProfile] = []
         self.outside_bytes = 0
         self._options, self._tracer, self._mark = options, tracer, mark
@@ -119,6 +126,12 @@ class CallProfiler:
         profile.record_bytes = record.state.nbytes + record.digest.nbytes
         profile.digest_bytes = record.digest.nbytes
         if profile.is_repeatable:
+            if (
+                self._finds_dear
+                and profile.stops_early
+                and not (record.has_hooks or profile.has_unstable_saves)
+            ):
+                profile.dear = _find_dear_part(record)
             return
         if iterators := ReachableState(self._options.constants, call.module, call.leaves).iterators:
             raise Unsupported(
@@ -153,6 +166,26 @@ def _agreeing_digest(record: RecordedCall) -> Digest | None:
     except Exception:  # The first run worked, so the stage cannot run on copies, or twice.
         return None
     return None if digest.differs(record.digest) else digest
+
+
+def _find_dear_part(record: RecordedCall) -> DearPart | None:
+    """Runs the call to keep its dear results, and again to use them. Both must change no bit."""
+    dear = record.dear = DearResults(math.inf)
+    try:
+        start = time.perf_counter()
+        outputs, whole = record.run("Fn", needs_outputs=True)
+        dear.finish(outputs)
+        sizes, middle = dear.sizes(), time.perf_counter()
+        del outputs
+        _, partial = record.run("Fn", needs_outputs=False)
+    except (MemoryError, torch.OutOfMemoryError, WriteConflict):
+        raise
+    except Exception:  # Not all code runs under a dispatch mode.
+        return None
+    share, nbytes = (time.perf_counter() - middle) / (middle - start), sum(sizes[: dear.given])
+    agrees = Digest.equals if record.profile.is_exact else lambda a, b: not a.differs(b)
+    is_same = agrees(whole, record.digest) and agrees(partial, record.digest)
+    return DearPart(dear.given, nbytes, share) if is_same and nbytes else None
 
 
 def _check_result(call: Call, result: Any) -> None:

@@ -14,6 +14,7 @@ from torch import nn
 from shoestring import Error
 from shoestring.recompute import Chain
 from shoestring.torch._memory.data_access import Listener, intercept_data_access, may_access_data
+from shoestring.torch._memory.head.deferring import deferring
 from shoestring.torch._memory.interception import intercept_calls
 from shoestring.torch._memory.measuring.allocations import Label, Mark, measure_allocations
 from shoestring.torch._memory.measuring.calls import CallProfiler
@@ -62,11 +63,13 @@ class Measurer:
     Args:
         stages: All the modules that may become stages.
         constants: The large containers that are known not to change. The first pass updates them.
+        head: The output head, if it is to run in chunks. No module that holds it is a stage.
         earlier: The side effects of an earlier call, which this one is assumed to have too.
 
     Attributes:
         footprint: The bytes that the first pass has allocated, call by call.
         effects: The side effects of the first pass.
+        spared_bytes: The bytes of the logits that a chunked loss has done without.
     """
 
     def __init__(
@@ -77,8 +80,11 @@ class Measurer:
         device: torch.device,
         stages: Sequence[nn.Module],
         constants: Constants,
+        head: nn.Linear | None,
         earlier: SideEffects | None = None,
     ) -> None:
+        self.head, self.spared_bytes = head, 0
+        self.stages = stages = [stage for stage in stages if head not in stage.modules()]
         self.model, self.device, self.constants = model, device, constants
         self._forward, self._arguments = forward, arguments
         self._tracer = tracer = OperationTracer()
@@ -104,12 +110,14 @@ class Measurer:
             tracer.communicates,
         )
 
-    def profile_calls(self, stages: Sequence[nn.Module]) -> ProfiledCalls:
+    def profile_calls(self, stages: Sequence[nn.Module], *, finds_dear: bool) -> ProfiledCalls:
         """Runs a forward pass, and profiles each call of these stages."""
         originals, profilers = self.effects.find_writable(self.model), []
 
         def work(mark: Mark) -> None:
-            profilers.append(profiler := CallProfiler(options, self._tracer, mark))
+            profilers.append(
+                profiler := CallProfiler(options, self._tracer, mark, finds_dear=finds_dear)
+            )
             with intercept_calls(stages, profiler), intercept_saves(profiler.pack):
                 result = run()
             profiler.outside_bytes += nbytes_of(tensors_within(result))
@@ -192,8 +200,11 @@ class Measurer:
 
         def run() -> Any:
             # The mode is on as in a step, since some of torch's modules then take another path.
-            with intercept_data_access(self._listen, self._may_access_data):
-                return self._forward(*arguments[0], **arguments[1])
+            listening = intercept_data_access(self._listen, self._may_access_data)
+            with listening, deferring(self.head) as spared:
+                result = self._forward(*arguments[0], **arguments[1])
+            self.spared_bytes = sum(spared)
+            return result
 
         # These hooks hide the caller's, which must not see a pass that is not the caller's own.
         with (

@@ -22,12 +22,12 @@ class HookMonitor:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._has_run = self._has_acted = False
+        self.has_run = self._has_acted = False
 
     @property
     def only_observe(self) -> bool:
         """Whether hooks have run, and none has affected what the stage computes."""
-        return self._has_run and not self._has_acted
+        return self.has_run and not self._has_acted
 
     @contextmanager
     def monitoring_hooks(self, inner: list[nn.Module], saved: list[Any]) -> Iterator[None]:
@@ -53,7 +53,7 @@ class HookMonitor:
     def _call(
         self, hook: Callable[..., Any], saved: list[Any], module: nn.Module, *rest: Any
     ) -> Any:
-        self._has_run = True
+        self.has_run = True
         if self._has_acted:
             return hook(module, *rest)
         random, count, before = (

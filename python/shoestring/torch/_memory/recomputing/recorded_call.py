@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from shoestring.torch._memory.interception import Call
 from shoestring.torch._memory.profiles import CallProfile
+from shoestring.torch._memory.recomputing.dear_results import DearResults
 from shoestring.torch._memory.recomputing.digest import Digest
 from shoestring.torch._memory.recomputing.hooks import HookMonitor
 from shoestring.torch._memory.recomputing.stage_state import CaptureOptions, StageState
@@ -59,6 +60,7 @@ class RecordedCall:
 
     Attributes:
         last_dropped: The index of the last dropped tensor among those that the call saves, or -1.
+        dear: The results that it has kept of the first run, if any.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class RecordedCall:
     ) -> None:
         device = options.device
         self.profile, self.links, self.last_dropped = profile, links, -1
+        self.dear: DearResults | None = None
         tensors = call.tensors
         others = [None if place in tensors else leaf for place, leaf in enumerate(call.leaves)]
         self.state = StageState(call.module, (call.forward, others), options)
@@ -104,6 +107,11 @@ class RecordedCall:
         self._placeholders.append(weakref.ref(placeholder := Placeholder(tensor, fill)))
         return placeholder
 
+    @property
+    def has_hooks(self) -> bool:
+        """Whether a forward hook has run inside the call."""
+        return self._hooks.has_run
+
     def monitoring_hooks(self) -> AbstractContextManager[None]:
         """Gives the context for the first run."""
         return self._hooks.monitoring_hooks(self.state.inner[1:], self._placeholders)
@@ -111,6 +119,8 @@ class RecordedCall:
     def finish(self, result: Any) -> None:
         """Completes the record with the first run's result."""
         self.state.note_writes()
+        if self.dear is not None:
+            self.dear.finish(result)
         for tensor in tensors_in(result):
             self.digest.add(tensor, is_summed=True)
         self.digest.close()
@@ -187,7 +197,7 @@ class RecordedCall:
         old_state = self.state.swapped_in(has_hooks=has_hooks)
         with torch.enable_grad(), old_state as (forward, leaves), suppress(_StopEarly):
             args, kwargs = pytree.tree_unflatten(self._with_inputs(leaves), self._structure)
-            with intercept_saves(save):
+            with intercept_saves(save), self.dear or nullcontext():
                 outputs = tensors_in(forward(*args, **kwargs))
             if next(places, None) is not None:
                 raise Unrepeatable(_OTHER_TENSORS)

@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from shoestring.recompute import Schedule
+from shoestring.recompute import Plan
 from shoestring.torch._memory.profiles import CallProfile
 
 
@@ -22,24 +22,25 @@ class CallSchedule(NamedTuple):
     later: list[ForwardPass]  # the recomputations, during the backward pass
     outside_bytes: int  # what the model saves outside its stages, and its result
     growth: float  # All sizes may be this many times those that were measured.
+    partial: frozenset[int]  # the calls that keep their dear results
 
     @classmethod
-    def from_schedule(
-        cls, schedule: Schedule, profiles: Sequence[CallProfile], outside_bytes: int, growth: float
+    def from_plan(
+        cls, plan: Plan, profiles: Sequence[CallProfile], outside_bytes: int, growth: float
     ) -> "CallSchedule":
-        """Takes the schedule's forward operations. Autograd itself runs the backward ones."""
-        starts = [call for call, profile in enumerate(profiles) if not profile.joins] + [
-            len(profiles)
-        ]
+        """Takes the plan's forward operations. Autograd itself runs the backward ones."""
+        starts = [call for call, profile in enumerate(profiles) if not profile.joins]
+        starts.append(len(profiles))
         passes = []
-        for kind, _, number in (op.partition("_") for op in schedule):
-            if kind not in ("L", "B"):
+        for kind, _, number in (op.partition("_") for op in plan.schedule):
+            if kind != "L" and int(number) in plan.partial:
+                passes.append(ForwardPass("Fe" if kind == "B" else "CF", starts[int(number)]))
+            elif kind not in ("L", "B"):
                 first, *rest = range(starts[int(number)], starts[int(number) + 1])
                 passes.append(ForwardPass(kind, first))
                 passes += (ForwardPass("Fe" if kind == "Fe" else "Fn", call) for call in rest)
-        return cls(
-            profiles, passes[: len(profiles)], passes[len(profiles) :], outside_bytes, growth
-        )
+        partial, count = frozenset(starts[stage] for stage in plan.partial), len(profiles)
+        return cls(profiles, passes[:count], passes[count:], outside_bytes, growth, partial)
 
     def select_later(self, calls: Container[int]) -> list[ForwardPass]:
         """Gives the recomputations for a step in which only these calls have run.

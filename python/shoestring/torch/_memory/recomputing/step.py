@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from torch import nn
 
 from shoestring import Error
 from shoestring.torch._memory.interception import Call, intercept_calls
+from shoestring.torch._memory.recomputing.dear_results import DearResults
 from shoestring.torch._memory.recomputing.recorded_call import (
     Placeholder,
     RecordedCall,
@@ -122,7 +124,10 @@ class Step:
                 record.hold({place: call.leaves[place] for place in links}, is_in_use=True)
             # The graph holds its hooks, and must not hold a record that has been used.
             self._records[index] = record
-            with intercept_saves(partial(self._drop, index, self._fill)), record.monitoring_hooks():
+            if profile.dear and index in self._schedule.partial:
+                record.dear = DearResults(profile.dear.operations)
+            drop = partial(self._drop, index, self._fill)
+            with intercept_saves(drop), record.monitoring_hooks(), record.dear or nullcontext():
                 result = call.run()
             record.finish(result)
         # The bytes that may still be saved by the running call, or outside the calls.
