@@ -26,7 +26,16 @@ from corpus.update import Update, read
 # Each is a module that is imported only if asked for, since it may need a host that is missing.
 PARTS_APART = (
     *("flower_traffic", "flower_memory", "hivemind_drift", "sync_ranks", "sharding", "faults"),
-    *("federations", "fine_tuning", "stores", "planner", "activations", "owners", "shampoo"),
+    *(
+        "federations",
+        "fine_tuning",
+        "stores",
+        "planner",
+        "activations",
+        "language_memory",
+        "owners",
+        "shampoo",
+    ),
 )
 PARTS_ON_CHECKPOINTS = ("trainer", "trainer_sizes", "resuming", "checkpoint")
 PARTS = (

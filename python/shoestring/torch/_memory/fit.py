@@ -23,6 +23,7 @@ from shoestring.torch._memory.plans import FittedPlan
 from shoestring.torch._memory.predicting import Predictor
 from shoestring.torch._memory.recomputing.stage_state import CaptureOptions, autocast_state
 from shoestring.torch._memory.recomputing.step import Step
+from shoestring.torch._memory.sharding import check_stages
 from shoestring.torch._memory.stages import find_blocks, resolve_stages
 from shoestring.torch._memory.state.constants import Constants
 from shoestring.torch._memory.state.modules import modules_in, state_in, weights_in, weights_of
@@ -54,10 +55,11 @@ def fit_memory(
     is on `model.module`. To undo it all, run `del model.forward, model.memory_plan`.
 
     Args:
-        model: The model, in the mode that you will train it in. It may be wrapped in DDP.
+        model: The model, in the mode that you will train it in. It may be wrapped in DDP,
+            or sharded by FSDP2.
         sample: A batch as the model takes it: a tensor, a tuple of arguments, or a mapping of
-            keyword arguments. Give a batch of your largest shape, from which other shapes' sizes are
-            worked out.
+            keyword arguments. Give one of your largest shape, from which other shapes' sizes
+            are worked out.
         budget: The most memory that a step may allocate, in bytes or like "2GB". It does not cover
             weights, their gradients or optimizer state. With None, the model is only measured.
         stages: The modules that may be recomputed, or their names. They must run one after another.
@@ -118,6 +120,7 @@ def _unplanned(
         raise Unsupported("the model checkpoints itself; call gradient_checkpointing_disable()")
     nbytes = None if budget is None else size("budget", budget)
     modules = find_blocks(inner) if stages is None else (resolve_stages(inner, stages), [])
+    check_stages(inner, modules[0])
     return inner, _FittedForward(inner, nbytes, *modules)
 
 

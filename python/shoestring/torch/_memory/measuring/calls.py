@@ -122,16 +122,13 @@ class CallProfiler:
         profile.is_repeatable = digest is not None
         if digest is not None and not digest.equals(record.digest):
             profile.is_exact = False
+        is_tidy = profile.stops_early and not (record.has_hooks or profile.has_unstable_saves)
+        if self._finds_dear and profile.is_repeatable and is_tidy:
+            profile.dear = _find_dear_part(record)
         profile.last_dropped = record.last_dropped
         profile.record_bytes = record.state.nbytes + record.digest.nbytes
         profile.digest_bytes = record.digest.nbytes
         if profile.is_repeatable:
-            if (
-                self._finds_dear
-                and profile.stops_early
-                and not (record.has_hooks or profile.has_unstable_saves)
-            ):
-                profile.dear = _find_dear_part(record)
             return
         if iterators := ReachableState(self._options.constants, call.module, call.leaves).iterators:
             raise Unsupported(

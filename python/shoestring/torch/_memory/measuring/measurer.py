@@ -29,6 +29,7 @@ from shoestring.torch._memory.measuring.stagewise import StagewiseStep
 from shoestring.torch._memory.profiles import CallProfile, SideEffects, TensorSet
 from shoestring.torch._memory.recomputing.stage_state import CaptureOptions
 from shoestring.torch._memory.saved_tensors import Saved, intercept_saves
+from shoestring.torch._memory.sharding import is_fsdp, unsharded
 from shoestring.torch._memory.state.constants import Constants
 from shoestring.torch._memory.state.modules import state_in
 from shoestring.torch._memory.state.reachable import ReachableState, global_hooks
@@ -102,12 +103,13 @@ class Measurer:
             written += earlier.written.now().values()
             accessed += earlier.accessed.now().values() if earlier.accessed else ()
         sample = set(map(id, tensors_within(arguments)))
+        is_sharded = any(map(is_fsdp, model.modules()))
         self.footprint = tracer.footprint.copy()
         self.effects = SideEffects(
             TensorSet(model, [tensor for tensor in written if id(tensor) not in sample]),
-            TensorSet(model, accessed) if self._may_access_data else None,
+            TensorSet(model, accessed) if self._may_access_data and not is_sharded else None,
             any(id(tensor) in sample for tensor in written),
-            tracer.communicates,
+            tracer.communicates or is_sharded,
         )
 
     def profile_calls(self, stages: Sequence[nn.Module], *, finds_dear: bool) -> ProfiledCalls:
@@ -212,6 +214,7 @@ class Measurer:
             torch.inference_mode(False),
             torch.enable_grad(),
             intercept_saves(Saved),
+            unsharded(self.model),
         ):
             reachable = ReachableState(self.constants, arguments, self.model, self._forward)
             snapshot = Snapshot(reachable, self.device, (), _MAX_ARRAY)

@@ -1,4 +1,4 @@
-"""Keeps the results of a call's dear operations, so that recomputing it runs only the cheap ones."""
+"""Keeps the results of a call's dear operations, so that only its cheap ones run again."""
 
 from collections import deque
 from functools import cache

@@ -34,6 +34,7 @@ from shoestring.torch._memory.saved_tensors import (
     current_packer,
     intercept_saves,
 )
+from shoestring.torch._memory.sharding import is_fsdp
 from shoestring.torch._memory.stages import describe_stage
 from shoestring.torch._memory.state.modules import modules_in, weights_of
 from shoestring.torch._memory.state.writers import WriteConflict
@@ -71,6 +72,7 @@ class Step:
         self._without_gradient: list[nn.Parameter] | None = None  # when the backward pass began
         self._had_gradients = False
         self._deferred: list[tuple[nn.Module, torch.Tensor]] = []  # digest checks, still on a GPU
+        self._is_sharded = any(is_fsdp(profile.module) for profile in schedule.profiles)
         self._lock = threading.RLock()
 
     def run(self, forward: Callable[[], Any], stages: list[nn.Module]) -> Any:
@@ -117,7 +119,7 @@ class Step:
         if self._schedule.first[index].kind == "Fe" or not profile.is_repeatable:
             result = call.run()
         else:
-            links = self._last.links(call.leaves)
+            links = {} if self._is_sharded else self._last.links(call.leaves)
             record = RecordedCall(call, profile, links, self._options)
             # It keeps its input in place of the calls that were skipped, too.
             if any(kind != "Fn" for kind, _ in self._schedule.first[start : index + 1]):
@@ -126,7 +128,7 @@ class Step:
             self._records[index] = record
             if profile.dear and index in self._schedule.partial:
                 record.dear = DearResults(profile.dear.operations)
-            drop = partial(self._drop, index, self._fill)
+            drop = partial(self._drop, index, partial(self._fill, index))
             with intercept_saves(drop), record.monitoring_hooks(), record.dear or nullcontext():
                 result = call.run()
             record.finish(result)
@@ -165,7 +167,7 @@ class Step:
                     f"{describe_stage(self._model, record.profile.module)} {cause}"
                 ) from None
 
-    def _fill(self, placeholder: Placeholder) -> Saved:
+    def _fill(self, index: int, placeholder: Placeholder) -> Saved:
         with self._lock:
             self.begin_backward()
             if self._later is None:
@@ -174,7 +176,9 @@ class Step:
             while placeholder.saved is None:
                 if not self._later:
                     raise Error("an earlier backward pass has failed while it was recomputing")
-                now = self._later.popleft()
+                # FSDP gathers a stage's weights only for its own backward pass. Each call then holds
+                # its inputs, and is recomputed alone.
+                now = ForwardPass("Fe", index) if self._is_sharded else self._later.popleft()
                 try:
                     self._run_again(now, self._later[0].call if self._later else None)
                 except BaseException as error:
