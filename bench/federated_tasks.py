@@ -36,12 +36,12 @@ class Task:
             optimizer.step()
         return self._read()
 
-    @torch.no_grad()
     def accuracy(self, weights: Weights) -> float:
         """Gives the percentage of the test images that are classed rightly."""
         self._write(weights)
         images, labels = _load()[1]
-        guesses = torch.cat([self._model(batch).argmax(dim=1) for batch in images.split(250)])
+        with torch.no_grad():
+            guesses = torch.cat([self._model(batch).argmax(dim=1) for batch in images.split(250)])
         return 100 * float((guesses == labels).float().mean())
 
     def _read(self) -> Weights:

@@ -1,4 +1,4 @@
-"""`fit_memory` on language models, beside whole and selective checkpointing, and at many lengths."""
+"""`fit_memory` on language models, beside two kinds of checkpointing, and at many lengths."""
 
 import copy
 import random
@@ -54,7 +54,7 @@ def _report_peers(name: str, model: Any, batch: dict[str, Any]) -> None:
         return peaks[label]
 
     for label, options in ("Hugging Face's switch", {}), ("selective checkpointing", selective):
-        (peer := twin()).gradient_checkpointing_enable({"use_reentrant": False, **options})
+        (peer := twin()).activation_checkpointing_enable({"use_reentrant": False, **options})
         add(label, peer)
     add(
         "`fit_memory` at the switch's peak",

@@ -35,7 +35,10 @@ def report() -> None:
         {
             "AdamW": (_adamw, 300),
             "Shampoo": (Shampoo, 180),
-            "Shampoo, in 0.75 of AdamW's state": (partial(Shampoo, budget=0.75 * adamw_state), 180),
+            "Shampoo, in 0.75 of AdamW's state": (
+                partial(Shampoo, budget=3 * adamw_state // 4),
+                180,
+            ),
         },
     )
     half = _from_scratch(_published_soap, 1e-3, 11).state // 2

@@ -1,14 +1,12 @@
 """shoestring: train on a byte budget."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shoestring._aggregator import Aggregator
 from shoestring._apply import apply
 from shoestring._base import Base
-from shoestring._checkpoint.packing import pack_path
 from shoestring._checkpoint.report import PathReport
-from shoestring._checkpoint.unpacking import unpack_path
 from shoestring._errors import (
     BudgetTooSmall,
     CorruptPacket,
@@ -26,6 +24,10 @@ from shoestring._shards import own_shards, shards_in
 from shoestring._sparse import Sparse
 from shoestring._subscriber import Subscriber
 from shoestring._update import TensorChanges, Update
+
+if TYPE_CHECKING:
+    from shoestring._checkpoint.packing import pack_path
+    from shoestring._checkpoint.unpacking import unpack_path
 
 __version__ = "0.1.0"
 
@@ -65,13 +67,25 @@ __all__ = [
     "unpack_path",
 ]
 
+# These would take a third of the time of an import, and so are imported when first used.
+_LATE = {"pack_path": "_checkpoint.packing", "unpack_path": "_checkpoint.unpacking"}
+_MODULES = ("fl4health", "flower", "hivemind", "placement", "recompute", "summable", "torch")
+
 # Tracebacks and pickles use the public names, so that the private modules are free to move.
-for _name in __all__:
+for _name in {*__all__} - {*_LATE}:
     globals()[_name].__module__ = __name__
 
 
 def __getattr__(name: str) -> Any:
     """Imports a module, and with it any framework, only when it is asked for."""
-    if name in ("fl4health", "flower", "hivemind", "placement", "recompute", "torch"):
+    if name in _LATE:
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_LATE[name]}"), name)
+        globals()[name].__module__ = __name__
+        return globals()[name]
+    if name in _MODULES:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LATE})

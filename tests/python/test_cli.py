@@ -184,3 +184,23 @@ def test_a_terminal_gets_a_progress_bar():
     os.close(theirs)
     assert "packing new" in shown
     assert "100%" in shown
+
+
+def test_fingerprint_prints_what_a_packet_and_its_errors_cite(run):
+    run("pack new.safetensors --base old.safetensors -o u.shoe")
+    old, new = (
+        line.split()[0] for line in run("fingerprint old.safetensors new.safetensors").splitlines()
+    )
+    assert old != new
+    assert f"base: {old}" in run("inspect u.shoe")
+    assert old in run("unpack u.shoe --base new.safetensors -o out.safetensors", fails=True)
+
+
+def test_inspect_lists_the_largest_tensors_first(run):
+    np.savez(
+        "three.npz", small=np.arange(9), large=np.arange(9000) ** 2, middle=np.arange(900) ** 2
+    )
+    run("pack three.npz -o three.shoe")
+    *_, first, second, rest = run("inspect three.shoe --top 2").splitlines()
+    assert (first.split()[0], second.split()[0]) == ("large", "middle")
+    assert rest.startswith("and 1 more")

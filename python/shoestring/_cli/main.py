@@ -11,7 +11,18 @@ import shoestring
 from shoestring._cli.quantities import join_units
 from shoestring._cli.terminal import printable
 
-_NAMES = ("aggregate", "compare", "demo", "follow", "inspect", "pack", "place", "plan", "unpack")
+_NAMES = (
+    "aggregate",
+    "compare",
+    "demo",
+    "fingerprint",
+    "follow",
+    "inspect",
+    "pack",
+    "place",
+    "plan",
+    "unpack",
+)
 
 
 class _Commands(click.Group):

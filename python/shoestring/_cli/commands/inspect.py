@@ -26,17 +26,22 @@ from shoestring._views import storage_dtype
 @click.argument("source", metavar="PACKET|STORE")
 @base_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
+@click.option("--top", type=click.IntRange(1), metavar="N", help="List only the N largest tensors.")
 @threads_option
-def inspect(source: str, base: Path | None, as_json: bool, threads: int | None) -> None:
+def inspect(
+    source: str, base: Path | None, as_json: bool, top: int | None, threads: int | None
+) -> None:
     """List a packet's files, tensors and extras, or a store's versions.
 
-    A packet that has a base leaves the tensors' names, dtypes and shapes to it: give --base to see
-    them.
+    The table has the tensors with the most bytes first. A packet that has a base leaves the
+    tensors' names, dtypes and shapes to it: give --base to see them.
     """
+    if as_json and top is not None:
+        raise click.UsageError("--json lists all tensors, so it takes no --top")
     packet = Path(source)
     if is_url(source) or packet.is_dir():
-        if base is not None:
-            raise click.UsageError("a store takes no --base")
+        if base is not None or top is not None:
+            raise click.UsageError("a store takes no --base and no --top")
         show_store(source, as_json=as_json)
         return
     with Inputs() as inputs:
@@ -73,7 +78,10 @@ def inspect(source: str, base: Path | None, as_json: bool, threads: int | None) 
         say(f"extra: {name} = {value!r}")
     say_files(files, links)
     if entries:
-        console().print(_table(entries, any(entry.shape is not None for entry in entries)))
+        largest = sorted(enumerate(entries), key=lambda pair: -pair[1].nbytes)
+        console().print(_table(largest[:top], any(entry.shape is not None for entry in entries)))
+        if top is not None and (rest := largest[top:]):
+            say(f"and {len(rest):,} more, with {sum(entry.nbytes for _, entry in rest):,} bytes")
 
 
 def _for_json(value: Any) -> Any:
@@ -87,7 +95,7 @@ def _decoded_size(entry: shoestring.EntryInfo) -> int:
     return math.prod(entry.shape or ()) * storage_dtype(entry.dtype or "uint8").itemsize
 
 
-def _table(entries: list[shoestring.EntryInfo], is_described: bool) -> Table:
+def _table(entries: list[tuple[int, shoestring.EntryInfo]], is_described: bool) -> Table:
     table = plain_table()
     table.add_column("tensor", overflow="fold")
     for heading in ("dtype", "shape", "role", "codec") if is_described else ("role", "codec"):
@@ -95,7 +103,7 @@ def _table(entries: list[shoestring.EntryInfo], is_described: bool) -> Table:
     for heading in ("bytes", "ratio") if is_described else ("bytes",):
         table.add_column(heading, justify="right", no_wrap=True)
 
-    for position, entry in enumerate(entries):
+    for position, entry in entries:
         cells = [entry.role, entry.codec, f"{entry.nbytes:,}"]
         if entry.shape is not None:
             shape = format_shape(entry.shape)

@@ -176,8 +176,8 @@ class Step:
             while placeholder.saved is None:
                 if not self._later:
                     raise Error("an earlier backward pass has failed while it was recomputing")
-                # FSDP gathers a stage's weights only for its own backward pass. Each call then holds
-                # its inputs, and is recomputed alone.
+                # FSDP gathers a stage's weights only for its own backward pass. Each call then
+                # holds its inputs, and is recomputed alone.
                 now = ForwardPass("Fe", index) if self._is_sharded else self._later.popleft()
                 try:
                     self._run_again(now, self._later[0].call if self._later else None)
