@@ -59,7 +59,7 @@ LAYERS = {
     "shoestring.torch._memory": [
         ["tensors"],
         ["saved_tensors", "stages", "state"],
-        ["*"],
+        ["*", "head"],
         ["recomputing"],
         ["measuring"],
         ["plans"],

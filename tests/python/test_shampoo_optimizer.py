@@ -372,6 +372,15 @@ def test_steps_too_small_for_a_16_bit_weight_add_up(dtype, settings):
     assert weight.float().mean().item() == pytest.approx(0.98, abs=0.002)
 
 
+def test_a_compact_residual_grows_by_steps_that_are_below_its_own_precision():
+    weight = nn.Parameter(torch.ones(32, 64, dtype=torch.bfloat16))
+    optimizer = Shampoo([weight], 2e-6, start=10_000, budget=17_000)
+    for _ in range(1500):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    assert weight.float().mean().item() == pytest.approx(1 - 1 / 256, abs=5e-4)
+
+
 def test_loading_runs_its_hooks():
     optimizer, seen = Shampoo(make_model().parameters()), []
     groups = [{**optimizer.state_dict()["param_groups"][0], "lr": 5}]

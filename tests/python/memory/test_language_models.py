@@ -63,7 +63,7 @@ def assert_near(found, wanted, share=1e-5):
 
 @pytest.mark.parametrize("kind", ["Llama", "Gemma2"])
 def test_whole_logits_never_exist_and_can_still_be_read(kind):
-    plain, batch = llama(kind=kind), batch_of(8, 64)
+    plain, batch = llama(kind=kind, layers=2), batch_of(8, 64)
     model = copy.deepcopy(plain)
     budget = least_budget(model, batch)
     assert budget < 1.5 * 8 * 64 * WORDS * 4
@@ -73,7 +73,10 @@ def test_whole_logits_never_exist_and_can_still_be_read(kind):
     assert torch.equal(step(model, batch).logits.argmax(-1), plain(**batch).logits.argmax(-1))
 
     output = step(model, batch)
-    torch.optim.SGD(model.parameters()).step()
+    kept = step(model, batch).logits.clone()
+    torch.optim.AdamW(model.parameters(), fused=True).step()
+    assert kept.requires_grad
+    assert torch.equal(kept, plain(**batch).logits)
     assert output.logits.shape == (8, 64, WORDS)
     with pytest.raises(shoestring.Error, match="before the optimizer's step"):
         output.logits.sum()
@@ -117,6 +120,14 @@ def test_a_linear_layer_and_any_cross_entropy_give_the_plain_gradients(name):
     budget = least_budget(model := copy.deepcopy(plain), batch)
     assert (budget < 4 * 64 * WORDS * 4) == (name != "written")
     assert_near(outcome(fit_memory(model, batch, budget), batch), outcome(plain, batch))
+
+
+def test_a_batch_with_no_target_gives_gradients_of_zero():
+    model = Tagger(LOSSES["module"])
+    batch = {"inputs": torch.randn(4, 64, 16), "targets": torch.full((4, 64), -100)}
+    loss, *gradients = outcome(fit_memory(model, batch, least_budget(model, batch)), batch)
+    assert loss.isnan()
+    assert not any(gradient.any() for gradient in gradients)
 
 
 def test_a_chunked_loss_can_be_differentiated_twice_or_again():

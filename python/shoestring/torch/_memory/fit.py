@@ -148,6 +148,8 @@ class _FittedForward:
                 fitted, device = self.find_plan(args, kwargs, outgrown)
             except BudgetTooSmall as error:
                 cause = f"this call of the model does not fit the budget for activations: {error}"
+                if kwargs.get("attention_mask") is not None:
+                    cause += ". Padding can take more memory, so let the sample have some"
                 raise BudgetTooSmall(cause, error.minimum) from None
             if self._budget is None:
                 return forward()

@@ -42,6 +42,7 @@ class Batch:
         self.group, self.tiles, self.dtype = group, tiles, dtype
         self.owner, self.shape = tiles[0].block.owner, tiles[0].block.shape
         self.state: State = {}
+        self._step = 0  # the latest, which seeds the rounding
 
     def allocate(self, arrays: Iterable[str]) -> bool:
         """Adds what the state lacks, and gives whether it did."""
@@ -73,6 +74,13 @@ class Batch:
             row.copy_(tile.of(source(tile.parameter)))
         return stack
 
+    def store(self, name: str, place: int, values: torch.Tensor) -> None:
+        """Overwrites one block's part of an array. If that is compact, it rounds at random."""
+        if (own := self.state[name][place]).dtype == values.dtype:
+            own.copy_(values)
+        else:
+            round_into(own, values, self._step, name, self.tiles[place].key)
+
     def step(
         self,
         gradient: torch.Tensor,
@@ -85,6 +93,7 @@ class Batch:
         for row, place in enumerate(active):
             rows_at[steps[self.tiles[place].parameter]].append(row)
         for step, rows in rows_at.items():
+            self._step = step
             places = [active[row] for row in rows]
             their_weights = partial(self.gather, weights, places)
             chosen = slice(None) if len(places) == len(self.tiles) else places
@@ -97,9 +106,7 @@ class Batch:
             for name, part in state.items():
                 if part.dtype != self.state[name].dtype:
                     for place, values in zip(places, part, strict=True):
-                        round_into(
-                            self.state[name][place], values, step, name, self.tiles[place].key
-                        )
+                        self.store(name, place, values)
                 elif chosen is places:
                     self.state[name][places] = part
         return gradient

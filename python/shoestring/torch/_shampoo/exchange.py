@@ -56,8 +56,9 @@ class Exchange:
                     "though the gradients are finite: a weight or the optimizer's state holds one, "
                     "or the step has overflowed. The state has taken this step, but no weight has"
                 )
-            for batch, residual in own.items():
-                batch.state["residual"][batch.active()] = residual.to(batch.array_dtype)
+            for batch, residuals in own.items():
+                for place, residual in zip(batch.active(), residuals, strict=True):
+                    batch.store("residual", place, residual)
         for rank in range(self.ranks):
             theirs = [batch for batch in batches if batch.owner == rank]
             if not theirs:

@@ -73,6 +73,6 @@ def _copies_for(
     if unshared := arrays.keys() ^ own.keys():
         raise Error(
             f"only one of the saved run and this one keeps {min(unshared)!r}; make the "
-            "optimizer with that run's method, betas, grafting and momentum"
+            "optimizer with that run's method, betas, grafting, momentum, sides and width"
         )
     return [(own[name], tensor) for name, tensor in check_tensors(key, {key: arrays}, own).items()]

@@ -380,7 +380,8 @@ class Shampoo(torch.optim.Optimizer):
                 tile = batch.tiles[place]
                 weights = tile.of(weights_of(tile.parameter))
                 if "residual" in batch.state and weights.itemsize == 2:
-                    batch.state["residual"][place] += add_and_give_rest(weights, update)
+                    rest = add_and_give_rest(weights, update).add_(batch.state["residual"][place])
+                    batch.store("residual", place, rest)
                 else:
                     weights.add_(update)
         for parameter in self._parameters():

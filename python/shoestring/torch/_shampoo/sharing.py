@@ -47,7 +47,8 @@ class Sharing:
         if self.budget is not None and held > self.budget:
             subject = "the new parameters" if may_search else "the saved run's blocks"
             message = f"with {subject}, the least budget that works is {held} bytes a rank"
-            raise BudgetTooSmall(message, held)
+            hint = ". Parameters that are all trained from the start may need less" * may_search
+            raise BudgetTooSmall(message + hint, held)
         return found
 
     def add(self, needs: Needs, found: placement.Placement) -> list[Batch]:

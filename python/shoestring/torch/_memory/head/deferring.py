@@ -52,4 +52,5 @@ def deferring(head: nn.Linear | None) -> Iterator[list[int]]:
             for call in calls
             if call.has_chunked and call.whole is None
         )
-        calls.clear()
+        while calls:
+            calls.pop().has_returned = True

@@ -1,6 +1,7 @@
 """A head's output that is computed only if something other than a cross-entropy reads it."""
 
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -26,8 +27,12 @@ _ON_ROWS = {"view", "reshape", "flatten", "__getitem__", "transpose", "permute",
 _DESCRIBING = {
     *("shape", "dtype", "device", "layout", "ndim", "size", "dim", "numel", "element_size"),
     *("is_floating_point", "is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "__len__"),
-    *("requires_grad", "grad_fn", "is_leaf", "_version", "_base", "is_inference", "__hash__"),
+    *("_version", "_base", "is_inference", "__hash__"),
 }
+# These hosts pass a model's result on without reading it. To them it has no graph.
+_HOSTS = ("shoestring.", "torch.", "accelerate.")
+_OF_THE_GRAPH = {"requires_grad", "grad_fn", "is_leaf"}
+_SAMPLES = 4096  # of the head's weight. A fused optimizer's step does not change its version.
 _CROSS_ENTROPY = inspect.signature(functional.cross_entropy)
 _TOO_LATE = (
     "fit_memory ran the output head in chunks and kept no logits, and the head's weights have "
@@ -41,12 +46,14 @@ class HeadCall:
     Attributes:
         whole: The real logits, once anything has needed them.
         has_chunked: Whether a loss has been computed without them.
+        has_returned: Whether the model's forward pass has ended.
     """
 
     def __init__(self, head: nn.Linear, hidden: torch.Tensor) -> None:
         self.inputs = hidden, head.weight, head.bias
         self.whole: torch.Tensor | None = None
-        self.has_chunked = False
+        self.has_chunked = self.has_returned = False
+        self._sample = self._sample_weight()
         self._versions = [version_of(each) for each in self.inputs if each is not None]
         kind = hidden.device.type
         is_cast = torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64
@@ -71,13 +78,18 @@ class HeadCall:
         if self.whole is not None:
             return
         versions = [version_of(each) for each in self.inputs if each is not None]
-        if versions != self._versions or not self.inputs[1].untyped_storage().nbytes():
+        is_there = versions == self._versions and self.inputs[1].untyped_storage().nbytes()
+        if not (is_there and self._sample_weight().allclose(self._sample, 0, 0, equal_nan=True)):
             raise Error(_TOO_LATE)
         with torch.inference_mode(False), torch.enable_grad():
             with self._autocast():
                 self.whole = functional.linear(*self.inputs)
             for logits in (alive for each in self._derived if (alive := each()) is not None):
                 logits.follow(self.whole)
+
+    def _sample_weight(self) -> torch.Tensor:
+        weight = self.inputs[1].detach()
+        return weight[:: max(weight.numel() // _SAMPLES, 1)].clone()
 
 
 class DeferredLogits(torch.Tensor):
@@ -116,11 +128,13 @@ class DeferredLogits(torch.Tensor):
             name = function.__self__.__name__
         first = args[0] if args else None
         if isinstance(first, cls) and first._call.whole is None:
-            if name in _DESCRIBING:
+            is_host = str(sys._getframe(1).f_globals.get("__name__")).startswith(_HOSTS)
+            if name in _DESCRIBING or (name in _OF_THE_GRAPH and is_host):
                 with torch._C.DisableTorchFunctionSubclass():
                     return function(*args, **kwargs)
             is_alone = not any(isinstance(x, cls) for x in pytree.tree_leaves((args[1:], kwargs)))
-            if is_alone and (found := first._defer(function, name, args[1:], kwargs)) is not None:
+            may_defer = is_alone and (is_host or not first._call.has_returned)
+            if may_defer and (found := first._defer(function, name, args[1:], kwargs)) is not None:
                 return found
         args, kwargs = pytree.tree_map_only(cls, cls._real, (args, kwargs))
         return function(*args, **kwargs)
@@ -197,14 +211,16 @@ class DeferredLogits(torch.Tensor):
                 return functional.cross_entropy(logits, targets, reduction="none", **options)
 
         call.has_chunked, targets = True, target.reshape(-1)
-        recipe = Recipe(call.dtype, grid.select(1, 0).reshape(-1), loss_of, reduction != "none")
+        counts = targets != options["ignore_index"]
+        recipe = Recipe(
+            call.dtype, grid.select(1, 0).reshape(-1), loss_of, counts.any(), reduction != "none"
+        )
         loss = ChunkedLoss.apply(
             recipe, targets, hidden.reshape(-1, hidden.shape[-1]), *call.inputs[1:]
         )
         if reduction == "none":
             return loss.view(target.shape)
         if reduction == "mean":
-            counts = targets != options["ignore_index"]
             loss = loss / (counts if weight is None else weight[targets * counts] * counts).sum()
         is_cast = torch.is_autocast_enabled(hidden.device.type) and self.dtype != torch.float64
         return loss if is_cast else loss.to(self.dtype)

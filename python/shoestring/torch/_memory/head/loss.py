@@ -20,12 +20,14 @@ class Recipe(NamedTuple):
         dtype: That in which the layer computes.
         rows: The row of the input that each target is for.
         loss_of: Takes some rows' logits and their targets, and gives each one's loss.
+        has_targets: Whether any target is not ignored.
         is_summed: Whether the result is the sum of those losses.
     """
 
     dtype: torch.dtype
     rows: torch.Tensor
     loss_of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+    has_targets: torch.Tensor
     is_summed: bool
 
 
@@ -58,6 +60,7 @@ class ChunkedLoss(torch.autograd.Function):
         elif gradients is None:
             gradients = _run(recipe, targets, inputs, needs, upstream.expand(len(targets)))[1]
         else:
+            upstream = upstream.where(recipe.has_targets, 0)  # A mean of none has divided by zero.
             gradients = [None if each is None else each.mul_(upstream) for each in gradients]
         return None, None, *gradients
 
