@@ -44,7 +44,7 @@ struct PlaceOptions {
   // the limit; and then the state is compact, with a width down to 16.
   std::optional<uint64_t> budget{};
   // A block's sides are its axes that have a factor. Unless this is set, an axis is no side if it
-  // is over four times as long as the others' product, so that state stays in proportion.
+  // is over twice as long as the others' product, so that state stays in proportion.
   bool all_sides = true;
   // If set, a parameter's longest axis is no side, and its others are cut at this length.
   std::optional<uint64_t> width{};

@@ -142,7 +142,7 @@ def place(
         copies: A block's state is two square matrices for each side, plus this many arrays of its
             own shape. Give one number, or one for each parameter.
         dtype: The dtype of the state and the updates.
-        all_sides: Whether every axis of a block has a factor. If not, one that is over four times
+        all_sides: Whether every axis of a block has a factor. If not, one that is over twice
             the product of the others has none. `Shampoo` uses False.
         width: As in `Placement`. If you give this or the next, a budget changes nothing.
         is_compact: As in `Placement`.

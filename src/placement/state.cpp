@@ -10,7 +10,7 @@
 namespace shoestring::placement {
 namespace {
 
-constexpr uint64_t kMostAspect = 4;
+constexpr uint64_t kMostAspect = 2;
 
 }  // namespace
 

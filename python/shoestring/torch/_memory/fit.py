@@ -16,7 +16,7 @@ from shoestring import BudgetTooSmall, Error, Unsupported
 from shoestring._arguments import size
 from shoestring.torch._memory.arguments import Shapes, describe_arguments, describe_tensor
 from shoestring.torch._memory.data_access import intercept_data_access
-from shoestring.torch._memory.head.deferring import deferring, find_head
+from shoestring.torch._memory.head.deferring import Head, deferring, find_head, stages_without
 from shoestring.torch._memory.measuring.measurer import Measurer
 from shoestring.torch._memory.plan_cache import PlanCache
 from shoestring.torch._memory.plans import FittedPlan
@@ -234,10 +234,10 @@ class _FittedForward:
         model.memory_plan = fitted.plan
         return fitted, device
 
-    def _find_head(self) -> nn.Linear | None:
+    def _find_head(self) -> Head | None:
         """Gives the head that may run in chunks. Some stage must be left without it."""
-        head = None if self._budget is None else find_head(self._model)
-        return head if any(head not in block.modules() for block in self._blocks) else None
+        head = None if self._budget is None else find_head(self._model, self._budget)
+        return head if stages_without(head, self._blocks) else None
 
     def _attempt(
         self, forward: "partial[Any]", fitted: FittedPlan, device: torch.device
@@ -253,7 +253,7 @@ class _FittedForward:
         scans = SharedScans([self._model, self.__wrapped__, *global_hooks()])
         step = Step(self._model, fitted.schedule, CaptureOptions(device, copied, constants, scans))
         stages = {profile.module for profile in fitted.schedule.profiles}
-        blocks = [b for b in self._blocks if fitted.head is None or fitted.head not in b.modules()]
+        blocks = stages_without(fitted.head, self._blocks)
         guarded: set[int] = set()
         if effects.accessed is not None:
             own = {id(held[name]) for held, name in weights_in(self._model) + state_in(self._model)}

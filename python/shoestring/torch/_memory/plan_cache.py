@@ -9,6 +9,7 @@ from torch import nn
 from shoestring import BudgetTooSmall
 from shoestring.recompute import Chain
 from shoestring.torch._memory.arguments import CoveredValues, Values
+from shoestring.torch._memory.head.deferring import LEAST_ROWS, Head
 from shoestring.torch._memory.measuring.measurer import Measurer
 from shoestring.torch._memory.plans import FittedPlan, plan_for, schedule_for, shape_of
 from shoestring.torch._memory.profiles import CallProfile
@@ -17,7 +18,7 @@ _HEADROOM = 1.125  # Sizes that have grown once get this much room, so as not to
 _LARGE_LOGITS = 1 << 24  # bytes. Smaller ones run in chunks only if no other plan fits.
 _LOGIT_COPIES = 3  # that a plain cross-entropy holds at least
 
-Tracer = Callable[[nn.Linear | None], Measurer]  # It takes the head that is to run in chunks.
+Tracer = Callable[[Head | None], Measurer]  # It takes the head that is to run in chunks.
 
 
 class PlanCache:
@@ -39,7 +40,7 @@ class PlanCache:
         return next(holding, None)
 
     def find_or_measure(
-        self, trace: Tracer, head: nn.Linear | None, values: Values, outgrown: list[FittedPlan]
+        self, trace: Tracer, head: Head | None, values: Values, outgrown: list[FittedPlan]
     ) -> FittedPlan:
         """Gives a plan that covers a traced pass and is not `outgrown`, or makes one."""
         measurer = trace(self.plans[0].head if self.plans else head)
@@ -47,7 +48,7 @@ class PlanCache:
             measurer, head = trace(None), None
         for fitted in reversed(self.plans):
             has_calls = measurer.footprint.keys() <= fitted.footprint.keys()
-            is_alike = has_calls and fitted.head is measurer.head and fitted not in outgrown
+            is_alike = has_calls and fitted.head == measurer.head and fitted not in outgrown
             if is_alike and measurer.footprint <= fitted.footprint:
                 fitted.coverage.add(values, is_same=measurer.footprint == fitted.footprint)
                 return fitted
@@ -64,7 +65,7 @@ class PlanCache:
         self,
         traced: Measurer,
         trace: Tracer,
-        head: nn.Linear,
+        head: Head,
         values: Values,
         earlier: FittedPlan | None,
     ) -> FittedPlan:
@@ -72,9 +73,9 @@ class PlanCache:
         budget, is_large = self._budget or 0, traced.spared_bytes >= _LARGE_LOGITS
         errors: list[BudgetTooSmall] = []
 
-        def attempt(own: nn.Linear | None) -> FittedPlan | None:
+        def attempt(own: Head | None) -> FittedPlan | None:
             try:
-                measurer = traced if traced.head is own else trace(own)
+                measurer = traced if traced.head == own else trace(own)
                 if own is None or measurer.spared_bytes:
                     return self._measure(measurer, values, earlier)
             except BudgetTooSmall as error:
@@ -87,6 +88,8 @@ class PlanCache:
             has_room = fitted.plan.peak + _LOGIT_COPIES * traced.spared_bytes <= budget
             if has_room and (plain := attempt(None)) and not plain.plan.overhead:
                 fitted = plain
+        if fitted is None and head.chunk_rows > LEAST_ROWS:
+            fitted = attempt(head._replace(chunk_rows=LEAST_ROWS))
         if fitted is None:
             raise min(errors, key=lambda error: error.minimum)
         return fitted
@@ -104,7 +107,7 @@ class PlanCache:
         plan = plan_for(model, chain, profiles, budget)
         if earlier is not None and earlier.is_predicted:
             earlier = None
-        is_alike = earlier is not None and earlier.head is measurer.head
+        is_alike = earlier is not None and earlier.head == measurer.head
         if earlier and is_alike and shape_of(earlier.schedule.profiles) == shape_of(profiles):
             # One plan for both sizes, if there is one, or each would keep outgrowing the other's.
             with suppress(BudgetTooSmall):

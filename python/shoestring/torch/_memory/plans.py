@@ -9,6 +9,7 @@ from torch import nn
 from shoestring import BudgetTooSmall, recompute
 from shoestring.recompute import Chain
 from shoestring.torch._memory.arguments import CoveredValues
+from shoestring.torch._memory.head.deferring import Head
 from shoestring.torch._memory.measuring.operations import Footprint
 from shoestring.torch._memory.profiles import CallProfile, SideEffects
 from shoestring.torch._memory.recomputing.schedule import CallSchedule
@@ -31,7 +32,7 @@ class FittedPlan:
     coverage: CoveredValues
     effects: SideEffects
     constants: Constants
-    head: nn.Linear | None
+    head: Head | None
     is_predicted: bool = False
 
 

@@ -77,7 +77,7 @@ class Shampoo(torch.optim.Optimizer):
         min_axes: As for `shoestring.placement.merge_axes`.
         even: As for `shoestring.placement.cut`.
         all_sides: Whether every axis of a block has a factor, as in Meta's implementation. By
-            default, one that is over four times the product of the others has none.
+            default, one that is over twice the product of the others has none.
         budget: The most state that one rank may hold, in bytes or like "2GB". To fit it, blocks get
             smaller, then lose a side, and then keep their arrays in bfloat16.
         ratio: If given, updates travel as packets of their bytes divided by this, with error

@@ -49,7 +49,8 @@ class HeadCall:
         has_returned: Whether the model's forward pass has ended.
     """
 
-    def __init__(self, head: nn.Linear, hidden: torch.Tensor) -> None:
+    def __init__(self, head: nn.Linear, hidden: torch.Tensor, chunk_rows: int) -> None:
+        self.chunk_rows = chunk_rows
         self.inputs = hidden, head.weight, head.bias
         self.whole: torch.Tensor | None = None
         self.has_chunked = self.has_returned = False
@@ -213,7 +214,12 @@ class DeferredLogits(torch.Tensor):
         call.has_chunked, targets = True, target.reshape(-1)
         counts = targets != options["ignore_index"]
         recipe = Recipe(
-            call.dtype, grid.select(1, 0).reshape(-1), loss_of, counts.any(), reduction != "none"
+            call.chunk_rows,
+            call.dtype,
+            grid.select(1, 0).reshape(-1),
+            loss_of,
+            counts.any(),
+            reduction != "none",
         )
         loss = ChunkedLoss.apply(
             recipe, targets, hidden.reshape(-1, hidden.shape[-1]), *call.inputs[1:]

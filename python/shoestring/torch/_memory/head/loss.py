@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from shoestring.torch._memory.saved_tensors import Saved, intercept_saves
 
-_CHUNKS, _LEAST_ROWS = 16, 32
+_MOST_CHUNKS = 16
 
 Gradients = list[torch.Tensor | None]  # of the hidden rows, the weight and the bias
 
@@ -17,6 +17,7 @@ class Recipe(NamedTuple):
     """How the loss follows from the layer's inputs.
 
     Attributes:
+        chunk_rows: The rows that a chunk should have at least.
         dtype: That in which the layer computes.
         rows: The row of the input that each target is for.
         loss_of: Takes some rows' logits and their targets, and gives each one's loss.
@@ -24,6 +25,7 @@ class Recipe(NamedTuple):
         is_summed: Whether the result is the sum of those losses.
     """
 
+    chunk_rows: int
     dtype: torch.dtype
     rows: torch.Tensor
     loss_of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -76,7 +78,7 @@ def _run(
     hidden = inputs[0]
     weight, bias = (None if each is None else each.detach().to(recipe.dtype) for each in inputs[1:])
     sums = [torch.zeros_like(x) if need else None for x, need in zip(inputs, needs, strict=True)]
-    losses, size = [], max(-(-len(targets) // _CHUNKS), _LEAST_ROWS)
+    losses, size = [], max(-(-len(targets) // _MOST_CHUNKS), recipe.chunk_rows)
     with torch.autocast(hidden.device.type, enabled=False), intercept_saves(Saved):
         for first in range(0, len(targets), size):
             part = slice(first, first + size)

@@ -14,7 +14,7 @@ from torch import nn
 from shoestring import Error
 from shoestring.recompute import Chain
 from shoestring.torch._memory.data_access import Listener, intercept_data_access, may_access_data
-from shoestring.torch._memory.head.deferring import deferring
+from shoestring.torch._memory.head.deferring import Head, deferring, stages_without
 from shoestring.torch._memory.interception import intercept_calls
 from shoestring.torch._memory.measuring.allocations import Label, Mark, measure_allocations
 from shoestring.torch._memory.measuring.calls import CallProfiler
@@ -81,11 +81,11 @@ class Measurer:
         device: torch.device,
         stages: Sequence[nn.Module],
         constants: Constants,
-        head: nn.Linear | None,
+        head: Head | None,
         earlier: SideEffects | None = None,
     ) -> None:
         self.head, self.spared_bytes = head, 0
-        self.stages = stages = [stage for stage in stages if head not in stage.modules()]
+        self.stages = stages = stages_without(head, stages)
         self.model, self.device, self.constants = model, device, constants
         self._forward, self._arguments = forward, arguments
         self._tracer = tracer = OperationTracer()
