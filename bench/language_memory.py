@@ -5,6 +5,7 @@ import random
 import statistics
 import time
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import peft
@@ -22,7 +23,7 @@ _MODELS = {
     "SmolLM2 with LoRA": ("HuggingFaceTB/SmolLM2-135M-Instruct", True, (2, 256)),
     "distilgpt2": ("distilbert/distilgpt2", False, (4, 256)),
 }
-_ROUNDS, _STEPS = 3, 200
+_ROUNDS, _STEPS = 2, 200
 _ATEN = torch.ops.aten
 _DEAR = [
     _ATEN.mm.default,
@@ -60,18 +61,20 @@ def _report_peers(name: str, model: Any, batch: dict[str, Any]) -> None:
         "`fit_memory` at the switch's peak",
         fit_memory(twin(), batch, peaks["Hugging Face's switch"]),
     )
+    least = 0
     try:
         fit_memory(twin(), batch, 1)
     except BudgetTooSmall as error:
-        add("`fit_memory` at its least", fit_memory(twin(), batch, error.minimum))
+        least = error.minimum
 
-    rounds = [[_step(variant, batch) for variant in variants.values()] for _ in range(_ROUNDS)]
-    seconds = list(map(statistics.median, zip(*rounds, strict=True)))
+    rounds = [[_steady(variant, batch) for variant in variants.values()] for _ in range(_ROUNDS)]
+    seconds = [statistics.median(chain(*own)) for own in zip(*rounds, strict=True)]
     rows = (
         [label, f"{peaks[label] / 1e6:,.0f}", f"{own:.2f}", f"{own / seconds[0] - 1:+.0%}"]
         for label, own in zip(variants, seconds, strict=True)
     )
     print_table([name, "Peak MB", "Seconds", "Added time"], rows)
+    print(f"The least budget is {least / 1e6:,.0f} MB.\n", flush=True)
 
 
 def _report_lengths(model: Any) -> None:
@@ -115,6 +118,11 @@ def _load(path: str, *, has_adapter: bool) -> Any:
 def _batch(rows: int, length: int) -> dict[str, Any]:
     tokens = torch.randint(40_000, (rows, length))
     return {"input_ids": tokens, "labels": tokens, "use_cache": False}
+
+
+def _steady(model: Any, batch: dict[str, Any]) -> list[float]:
+    """Leaves out a first step, whose page faults depend on the heap that another model left."""
+    return [_step(model, batch) for _ in range(3)][1:]
 
 
 def _step(model: Any, batch: dict[str, Any]) -> float:
