@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
+from activations import steady_steps, timed_step
 from peak import peak_of
 from shoestring import BudgetTooSmall
 from shoestring.torch import fit_memory
@@ -45,13 +46,13 @@ def _report_peers(name: str, model: Any, batch: dict[str, Any]) -> None:
     def twin() -> Any:
         return copy.deepcopy(model, {id(p): p for p in model.parameters()})
 
-    _step(model, batch)  # Gradients now exist, and are outside every peak.
+    timed_step(model, batch)  # Gradients now exist, and are outside every peak.
     selective = {"context_fn": partial(create_selective_checkpoint_contexts, _DEAR)}
     variants = {"no recomputation": model}
-    peaks = {"no recomputation": peak_of(partial(_step, model, batch))}
+    peaks = {"no recomputation": peak_of(partial(timed_step, model, batch))}
 
     def add(label: str, variant: Any) -> int:
-        variants[label], peaks[label] = variant, peak_of(partial(_step, variant, batch))
+        variants[label], peaks[label] = variant, peak_of(partial(timed_step, variant, batch))
         return peaks[label]
 
     for label, options in ("Hugging Face's switch", {}), ("selective checkpointing", selective):
@@ -67,7 +68,9 @@ def _report_peers(name: str, model: Any, batch: dict[str, Any]) -> None:
     except BudgetTooSmall as error:
         least = error.minimum
 
-    rounds = [[_steady(variant, batch) for variant in variants.values()] for _ in range(_ROUNDS)]
+    rounds = [
+        [steady_steps(variant, batch) for variant in variants.values()] for _ in range(_ROUNDS)
+    ]
     seconds = [statistics.median(chain(*own)) for own in zip(*rounds, strict=True)]
     rows = (
         [label, f"{peaks[label] / 1e6:,.0f}", f"{own:.2f}", f"{own / seconds[0] - 1:+.0%}"]
@@ -79,8 +82,8 @@ def _report_peers(name: str, model: Any, batch: dict[str, Any]) -> None:
 
 def _report_lengths(model: Any) -> None:
     sample, draws = _batch(1, 192), random.Random(0)
-    _step(model, sample)
-    budget = peak_of(partial(_step, model, sample)) // 3
+    timed_step(model, sample)
+    budget = peak_of(partial(timed_step, model, sample)) // 3
     start = time.process_time()
     fit_memory(model, sample, budget)
     fitting, planning, stepping, peaks = time.process_time() - start, [], [], []
@@ -94,7 +97,7 @@ def _report_lengths(model: Any) -> None:
 
     model.forward.find_plan = timed
     for batch in (_batch(1, draws.randint(8, 192)) for _ in range(_STEPS)):
-        peaks.append(peak_of(lambda batch=batch: stepping.append(_step(model, batch))))  # type: ignore[misc]
+        peaks.append(peak_of(lambda batch=batch: stepping.append(timed_step(model, batch))))  # type: ignore[misc]
     shares = (f"{own / sum(stepping):.1%}" for own in (sum(planning), fitting))
     headings = [
         "Budget MB",
@@ -118,15 +121,3 @@ def _load(path: str, *, has_adapter: bool) -> Any:
 def _batch(rows: int, length: int) -> dict[str, Any]:
     tokens = torch.randint(40_000, (rows, length))
     return {"input_ids": tokens, "labels": tokens, "use_cache": False}
-
-
-def _steady(model: Any, batch: dict[str, Any]) -> list[float]:
-    """Leaves out a first step, whose page faults depend on the heap that another model left."""
-    return [_step(model, batch) for _ in range(3)][1:]
-
-
-def _step(model: Any, batch: dict[str, Any]) -> float:
-    start = time.process_time()
-    output = model(**batch)
-    output.loss.backward()
-    return time.process_time() - start

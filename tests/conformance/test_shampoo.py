@@ -94,7 +94,9 @@ def test_steps_match(case):
         return [torch.tensor(flat, dtype=torch.float64).view(shape) for flat, shape in pairs]
 
     weights = [tensor.requires_grad_() for tensor in tensors(steps["init"])]
-    optimizer = Shampoo(weights, betas=betas, relative_eps=0, min_axes=1, even=False, **options)
+    optimizer = Shampoo(
+        weights, betas=betas, relative_eps=0, min_axes=1, even=False, all_sides=True, **options
+    )
     assert [list(shape) for shape in optimizer.placement.merged] == steps["merged"]
     for gradients, after in zip(steps["grads"], case["after"], strict=True):
         for weight, gradient in zip(weights, tensors(gradients), strict=True):

@@ -154,7 +154,7 @@ def test_a_stale_root_of_a_deficient_factor_does_not_blow_up(method):
 
 def test_the_relative_floor_bounds_the_gain_without_grafting():
     gradients = list(torch.eye(3, dtype=torch.float64))
-    settings = {"lr": 1, "frequency": 2, "grafting": None, "betas": (0, 1)}
+    settings = {"lr": 1, "frequency": 2, "grafting": None, "betas": (0, 1), "all_sides": True}
     assert steps_of(gradients, relative_eps=0, **settings).min() < -1e5
     assert steps_of(gradients, relative_eps=1e-2, **settings).min() == pytest.approx(-10)
 

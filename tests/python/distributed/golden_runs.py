@@ -15,7 +15,17 @@ import shoestring.torch
 from ranks import flat, run
 
 FOLDER = Path(__file__).parents[2] / "format/checkpoints"
-KINDS = ["ddp", "diloco", "shampoo", "soap_eigh", "soap_qr", "sync", "ddp_2", "diloco_2"]
+KINDS = [
+    "ddp",
+    "diloco",
+    "shampoo",
+    "soap_eigh",
+    "soap_qr",
+    "sync",
+    "ddp_2",
+    "diloco_2",
+    "shampoo_2",
+]
 
 
 class Training:

@@ -18,6 +18,7 @@ PINS = {
     "sync": "f336701f21de5278",
     "ddp_2": "9bf7a998de435df0",
     "diloco_2": "5c5bb9440954a228",
+    "shampoo_2": "42823d074a7feac5",
 }
 
 

@@ -472,7 +472,7 @@ def test_measuring_copies_no_weight_that_stays_as_it_is():
     sample = (torch.ones(2, 512),), {}
 
     def watch():
-        Measurer(model, model.forward, sample, torch.device("cpu"), list(model), {})
+        Measurer(model, model.forward, sample, torch.device("cpu"), list(model), {}, None)
 
     assert peak_of(watch) < model[0].weight.nbytes
 
