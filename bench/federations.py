@@ -115,7 +115,8 @@ def _train(federation: Federation, name: str, seed: int, settings: dict[str, Any
     )
     mods = [secaggplus_mod] * federation.is_secure
     if settings:
-        strategy = Compressed(strategy, **dict(settings, base=base))
+        budgets = {name: value for name, value in settings.items() if name != "base"}
+        strategy = Compressed(strategy, base=base, **budgets)
         mods.append(compression_mod(base=base))
     app = ClientApp(lambda context: Client(context).to_client(), mods)
     grid = LocalGrid(app, len(task.shares), keeps_state=federation.clients == federation.per_round)
