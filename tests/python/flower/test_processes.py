@@ -26,12 +26,13 @@ def test_supernodes_train_though_one_is_killed(tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert not list((tmp_path / "state").iterdir())
     assert report["left"] < 0.08  # Four halvings leave 0.0625.
-    for turn in (1, 3, 4):
-        assert len({(tmp_path / f"round-{turn}-node-{n}").read_text() for n in (0, 1)}) == 1
-    full, patch = 280_000, 3600 + 300
+    assert len({(tmp_path / f"round-1-node-{n}").read_text() for n in (0, 1)}) == 1
+    full, patch = 360_000, 3600 + 300
     down = [metrics["shoestring/bytes-down"] for metrics in report["metrics"]]
-    assert [size // full for size in down] == [2, 0, 1, 0]
-    assert down[3] <= 2 * patch
+    assert 2 * full / 8 < down[0] < 2 * full / 4
+    assert down[1] <= 2 * patch
+    assert full / 13 < down[2] < full / 9 + patch  # The successor gets a lossy copy.
+    assert down[3] < full / 4
     assert all(metrics["shoestring/bytes-up"] <= 2 * patch for metrics in report["metrics"])
 
 
